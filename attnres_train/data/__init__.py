@@ -1,0 +1,1 @@
+"""Prepared token files: writing them, and reading them in a reproducible order."""

@@ -1,0 +1,1 @@
+"""The two phases of the depth read, in plain PyTorch and in Triton."""
