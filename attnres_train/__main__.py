@@ -1,0 +1,6 @@
+import sys
+
+from attnres_train.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())
