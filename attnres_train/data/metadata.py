@@ -1,0 +1,66 @@
+"""`PREFIX.meta.json`: what Megatron's `.bin` and `.idx` do not say about their tokens."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from attnres_parallel.errors import InputError
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metadata:
+    """A permanent format: releases may add keys, and raise the version only if a key changes its meaning."""
+
+    format_version: int = FORMAT_VERSION
+    tokenizer: str  # "bytes", a name on the Hugging Face Hub, or an absolute path
+    vocab_size: int  # one more than the largest id that the tokenizer can make
+    eod_id: int
+    max_token_id: int  # the largest id in the .bin
+    documents: int
+    tokens: int  # with the end-of-document ids
+    text_bytes: int  # the documents' size as UTF-8
+    checksum: str  # "sha256:" and the digest of the .bin
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self), indent=2) + "\n"
+
+
+def metadata_path(prefix: str) -> Path:
+    return Path(f"{prefix}.meta.json")
+
+
+def read_metadata(prefix: str) -> Metadata | None:
+    """Returns None for data without metadata, such as that of Megatron's own tools."""
+    path = metadata_path(prefix)
+    try:
+        stored = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise _damaged(path, f"it is not JSON: {error}") from error
+    if not isinstance(stored, dict):
+        raise _damaged(path, "it is not a JSON object")
+
+    version = stored.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade attnres-train, or run `attnres prepare` again."
+        )
+    fields = dataclasses.fields(Metadata)
+    for field in fields:
+        if field.name not in stored:
+            raise _damaged(path, f"{field.name} is missing")
+        value = stored[field.name]
+        if type(value) is not field.type or (isinstance(value, int) and value < 0):
+            raise _damaged(path, f"{field.name} is {value!r}")
+    return Metadata(**{field.name: stored[field.name] for field in fields})
+
+
+def _damaged(path: Path, reason: str) -> InputError:
+    return InputError(f"{path} is damaged ({reason}). Copy it again, or run `attnres prepare` again.")
