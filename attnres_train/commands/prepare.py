@@ -1,0 +1,49 @@
+"""Tokenize text, JSONL or Parquet into Megatron's PREFIX.bin and PREFIX.idx."""
+
+import argparse
+import os
+import signal
+import sys
+
+from attnres_parallel.errors import require
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a file, a folder or a quoted glob")
+    parser.add_argument(
+        "--out", required=True, metavar="PREFIX", help="writes PREFIX.bin, PREFIX.idx and PREFIX.meta.json"
+    )
+    parser.add_argument(
+        "--tokenizer",
+        default="bytes",
+        metavar="NAME_OR_PATH",
+        help="bytes (the default), or a Hugging Face tokenizer: a name, a folder or a tokenizer.json",
+    )
+    parser.add_argument(
+        "--text-key", default="text", metavar="KEY", help="the JSONL key or Parquet column (default: text)"
+    )
+    parser.add_argument(
+        "--workers",
+        type=int,
+        default=_usable_cores(),
+        metavar="N",
+        help="tokenizing processes; the output is the same for any number (default: the usable cores)",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from attnres_train.prepare.job import prepare
+
+    require(args.workers >= 1, f"--workers is {args.workers}, but must be at least 1.")
+    if "LOCAL_RANK" in os.environ and os.environ.get("RANK", "0") != "0":
+        print(f"rank {os.environ['RANK']}: only rank 0 prepares data", file=sys.stderr)
+        return
+    # A scheduler's SIGTERM should remove the unfinished files, as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    prepare(
+        args.inputs, args.out, tokenizer_name=args.tokenizer, text_key=args.text_key, workers=args.workers
+    )
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,229 @@
+"""From text, JSONL and Parquet files to a stream of documents."""
+
+import codecs
+import gzip
+import io
+import json
+import sys
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+from attnres_parallel.errors import InputError, require
+from attnres_train.prepare.inputs import InputFile
+from attnres_train.prepare.progress import Skipped
+
+# Not the `zstandard` package, whose reader takes a cut archive for a whole one.
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+# A document is tokenized whole, which takes a Hugging Face tokenizer over 100 times its size in memory.
+MAX_DOCUMENT_BYTES = 64 * 2**20
+
+_FORMATS = {".jsonl": "JSONL", ".ndjson": "JSONL", ".json": "JSONL", ".parquet": "Parquet"}
+_COMPRESSED = (".gz", ".zst", ".zstd")
+# UTF-32's mark begins with UTF-16's, so it is tried first.
+_ENCODINGS = {
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+}
+_BINARY_TEST_CHARACTERS = 8192
+_PARQUET_BATCH_ROWS = 128
+_CONVERT = "Convert the file to UTF-8, for example with `iconv -f cp1252 -t utf-8`."
+
+
+class Document(NamedTuple):
+    utf8: bytes
+    place: str  # the file, and the line or row
+
+
+class DocumentReader:
+    def __init__(self, files: Sequence[InputFile], text_key: str, skipped: Skipped) -> None:
+        self._files = files
+        self._text_key = text_key
+        self._skipped = skipped
+        self._finished_bytes = 0
+        self._open_file: io.BufferedReader | None = None
+        self.files_read: Counter[str] = Counter()
+
+    @property
+    def bytes_read(self) -> int:
+        """Counted as stored, before decompression, since that is the total known in advance."""
+        stored = self._open_file
+        return self._finished_bytes + (0 if stored is None or stored.closed else stored.tell())
+
+    def __iter__(self) -> Iterator[Document]:
+        for file in self._files:
+            try:
+                with file.path.open("rb") as self._open_file:
+                    for document in self._read(file, self._open_file):
+                        if document.utf8:
+                            yield document
+                        else:
+                            self._skipped.add("empty document", document.place)
+            except (EOFError, zlib.error, gzip.BadGzipFile, zstd.ZstdError) as error:
+                raise InputError(
+                    f"{file.path} is cut short or is no {file.path.suffix} archive ({error}). "
+                    "Download or copy it again."
+                ) from error
+            except UnicodeDecodeError as error:
+                raise InputError(
+                    f"{file.path} is not valid {error.encoding}: {error.reason}. {_CONVERT}"
+                ) from error
+            except OSError as error:
+                raise InputError(f"cannot read {file.path}: {error.strerror or error}") from error
+            self._finished_bytes += file.size
+
+    def _read(self, file: InputFile, stored: io.BufferedReader) -> Iterator[Document]:
+        path = file.path
+        compressed = path.suffix.lower() in _COMPRESSED
+        ending = (Path(path.stem) if compressed else path).suffix.lower()
+        form = _FORMATS.get(ending, "text")
+        if form == "Parquet":
+            yield from _parquet_rows(path, stored, self._text_key)
+        else:
+            with _decoded(path, stored) as text:
+                if form == "JSONL":
+                    yield from _json_lines(path, text, self._text_key)
+                elif "\0" not in (start := text.read(_BINARY_TEST_CHARACTERS)):
+                    yield _whole_text(path, start + text.read(MAX_DOCUMENT_BYTES), self._text_key)
+                elif file.named:
+                    raise _binary(str(path))
+                else:
+                    # By ending, so that one unreadable .txt stands out among a thousand .pyc.
+                    self._skipped.add(f"binary {path.suffix} file" if path.suffix else "binary file", path)
+                    return
+        self.files_read[form] += 1
+
+
+def _decoded(path: Path, stored: io.BufferedReader) -> TextIO:
+    """Line ends become LF. Bad UTF-8 becomes surrogates, so that `_document` can name its line."""
+    data: io.BufferedReader | gzip.GzipFile | zstd.ZstdFile = stored
+    if path.suffix.lower() in _COMPRESSED:
+        if not stored.peek(1):
+            raise EOFError("it has 0 bytes")
+        data = gzip.GzipFile(fileobj=stored) if path.suffix.lower() == ".gz" else zstd.ZstdFile(stored)
+    start = data.peek(4)
+    for marks, encoding in _ENCODINGS.items():
+        if start.startswith(marks):
+            return io.TextIOWrapper(data, encoding)
+    return io.TextIOWrapper(data, "utf-8-sig", errors="surrogateescape")
+
+
+def _whole_text(path: Path, text: str, text_key: str) -> Document:
+    if text.startswith("{"):
+        try:
+            is_jsonl = text_key in json.loads(text.partition("\n")[0])
+        except (ValueError, RecursionError):
+            is_jsonl = False
+        require(
+            not is_jsonl, f"{path} holds JSONL, but is named like plain text. Rename it to end in .jsonl."
+        )
+    return _document(text, str(path), is_whole_file=True)
+
+
+def _json_lines(path: Path, text: TextIO, text_key: str) -> Iterator[Document]:
+    lines = iter(lambda: text.readline(MAX_DOCUMENT_BYTES + 1), "")
+    for number, line in enumerate(lines, start=1):
+        place = f"{path}, line {number}"
+        if len(line) > MAX_DOCUMENT_BYTES:
+            raise _too_large(place, "Write one JSON object a line, and split long texts.")
+        # Files joined with `cat` keep their byte-order marks.
+        line = line.removeprefix("\ufeff").rstrip()
+        if not line:
+            continue
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise _not_an_object(place, line, error) from error
+        if not isinstance(record, dict):
+            raise _not_an_object(place, line, None)
+        if text_key not in record:
+            raise _missing_key(place, text_key, record)
+        yield _document(_string(record[text_key], place, text_key), place)
+
+
+def _parquet_rows(path: Path, stored: io.BufferedReader, text_key: str) -> Iterator[Document]:
+    import pyarrow.parquet
+
+    try:
+        # The defaults would load a whole row group, which may be the whole file.
+        table = pyarrow.parquet.ParquetFile(
+            stored, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+        )
+        if text_key not in table.schema_arrow.names:
+            raise _missing_key(str(path), text_key, table.schema_arrow.names)
+        batches = table.iter_batches(_PARQUET_BATCH_ROWS, columns=[text_key], use_threads=False)
+        values = (value for batch in batches for value in batch.column(0).to_pylist())
+        for number, value in enumerate(values, start=1):
+            place = f"{path}, row {number}"
+            yield _document(_string(value, place, text_key), place)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(
+            f"{path} is cut short or is not Parquet ({error}). Download or copy it again."
+        ) from error
+
+
+def _string(value: object, place: str, text_key: str) -> str:
+    if isinstance(value, str):
+        return value
+    shown = "null" if value is None else f"{value!r:.60}"
+    raise InputError(
+        f"{place}: {text_key!r} is {shown}, not a string. Remove the record, or choose another --text-key."
+    )
+
+
+def _document(text: str, place: str, is_whole_file: bool = False) -> Document:
+    try:
+        utf8 = text.encode()
+    except UnicodeEncodeError as error:
+        if is_whole_file:
+            place += ", line " + str(text.count("\n", 0, error.start) + 1)
+        code = ord(text[error.start])
+        if 0xDC80 <= code <= 0xDCFF:
+            raise InputError(f"{place}: the byte {code & 0xFF:#x} is not UTF-8. {_CONVERT}") from error
+        raise InputError(
+            f"{place}: \\u{code:x} is half of a character. Repair or remove the line."
+        ) from error
+    if len(utf8) > MAX_DOCUMENT_BYTES:
+        advice = (
+            "A text file is one document: cut it up with `split -C 16M`." if is_whole_file else "Split it."
+        )
+        raise _too_large(place, advice)
+    return Document(utf8, place)
+
+
+def _too_large(place: str, advice: str) -> InputError:
+    return InputError(
+        f"{place} is over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB for one document. {advice}"
+    )
+
+
+def _binary(place: str) -> InputError:
+    return InputError(
+        f"{place} is binary (it has NUL bytes). Inputs are UTF-8, or UTF-16 with a byte-order mark; "
+        "the names of other files must end in .gz, .zst or .parquet."
+    )
+
+
+def _not_an_object(place: str, line: str, error: Exception | None) -> InputError:
+    if "\0" in line:
+        return _binary(place)
+    detail = f" ({error.msg}: column {error.colno})" if isinstance(error, json.JSONDecodeError) else ""
+    if line.startswith("[") or line == "{":
+        program = "'.[]'" if line.startswith("[") else "."
+        advice = f"JSONL has one object a line: convert the file with `jq -c {program}`."
+    else:
+        advice = "Repair or remove the line."
+    return InputError(f"{place} is not a JSON object{detail}: {line[:60]!r}. {advice}")
+
+
+def _missing_key(place: str, text_key: str, keys: Iterable[str]) -> InputError:
+    found = ", ".join(map(repr, keys)) or "none"
+    return InputError(
+        f"{place} has no key {text_key!r}. Keys found: {found:.500}. Choose one with --text-key."
+    )

@@ -1,0 +1,155 @@
+"""Writes a Megatron dataset in constant memory, and gives it its name only when it is whole.
+
+PREFIX.bin is the ids, end to end. PREFIX.idx is, in little-endian order: the header below; each sequence's
+length (int32); its byte offset in the .bin (int64); and the sequence at which each document starts, with
+the sequence count last (int64). Here a document is one sequence.
+megatron-core's builder writes the same bytes, but keeps the index in Python lists.
+"""
+
+import errno
+import fcntl
+import hashlib
+import os
+import shutil
+import struct
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from attnres_parallel.errors import InputError, RunError, require
+from attnres_train.data.metadata import Metadata, metadata_path
+from attnres_train.prepare.tokenizer import TokenBatch, Tokenizer
+
+_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, document starts
+_MAGIC = b"MMIDIDX\0\0"
+_DTYPE_CODES = {"int32": 4, "uint16": 8}
+_INDEX_CHUNK_DOCUMENTS = 2**16
+
+
+class DatasetPaths(NamedTuple):
+    bin: Path
+    metadata: Path
+    idx: Path
+
+
+def dataset_paths(prefix: str) -> DatasetPaths:
+    return DatasetPaths(Path(f"{prefix}.bin"), metadata_path(prefix), Path(f"{prefix}.idx"))
+
+
+def check_prefix(prefix: str) -> None:
+    require(
+        prefix.rpartition("/")[2] not in ("", ".", ".."),
+        f"--out {prefix!r} names a folder. Add a name for the files, as in {Path(prefix, 'corpus')}.",
+    )
+    for path in dataset_paths(prefix):
+        require(not os.path.isdir(path), f"--out {prefix}: {path} is a folder. Choose another prefix.")  # noqa: PTH112
+
+
+class DatasetWriter:
+    def __init__(
+        self, staged: DatasetPaths, final: DatasetPaths, tokenizer: Tokenizer, files: ExitStack
+    ) -> None:
+        self._staged = staged
+        self._final = final
+        self._tokenizer = tokenizer
+        self._bin = files.enter_context(staged.bin.open("wb"))
+        self._index = files.enter_context(staged.idx.open("wb"))
+        self._index.seek(_HEADER.size)  # its counts are known last
+        self._digest = hashlib.sha256()
+        self._max_token_id = 0
+        self._text_bytes = 0
+        self.documents = 0
+        self.tokens = 0
+
+    def append(self, batch: TokenBatch) -> None:
+        self._bin.write(batch.ids.data)
+        self._digest.update(batch.ids.data)
+        self._index.write(batch.lengths.astype("<i4").data)
+        self._max_token_id = max(self._max_token_id, int(batch.ids.max()))
+        self._text_bytes += batch.text_bytes
+        self.documents += len(batch.lengths)
+        self.tokens += len(batch.ids)
+
+    def commit(self) -> Metadata:
+        self._finish_index()
+        metadata = Metadata(
+            tokenizer=self._tokenizer.name,
+            vocab_size=self._tokenizer.vocab_size,
+            eod_id=self._tokenizer.eod_id,
+            max_token_id=self._max_token_id,
+            documents=self.documents,
+            tokens=self.tokens,
+            text_bytes=self._text_bytes,
+            checksum=f"sha256:{self._digest.hexdigest()}",
+        )
+        with self._staged.metadata.open("wb") as metadata_file:
+            metadata_file.write(metadata.to_json().encode())
+            for file in (self._bin, self._index, metadata_file):
+                _flush_to_disk(file)
+
+        # Three renames are not atomic. With the index gone first and back last, no mixture can be opened.
+        self._final.idx.unlink(missing_ok=True)
+        self._staged.bin.replace(self._final.bin)
+        self._staged.metadata.replace(self._final.metadata)
+        self._staged.idx.replace(self._final.idx)
+        return metadata
+
+    def _finish_index(self) -> None:
+        self._index.flush()
+        dtype = self._tokenizer.dtype
+        next_offset = 0
+        for chunk in _chunks(self.documents):
+            lengths = np.fromfile(self._staged.idx, "<i4", len(chunk), offset=_HEADER.size + 4 * chunk.start)
+            sizes = lengths.astype(np.int64) * dtype.itemsize
+            ends = next_offset + np.cumsum(sizes)
+            self._index.write((ends - sizes).astype("<i8").data)
+            next_offset = int(ends[-1])
+        for chunk in _chunks(self.documents + 1):
+            self._index.write(np.arange(chunk.start, chunk.stop, dtype="<i8").data)
+        self._index.seek(0)
+        self._index.write(
+            _HEADER.pack(_MAGIC, 1, _DTYPE_CODES[dtype.name], self.documents, self.documents + 1)
+        )
+
+
+@contextmanager
+def open_dataset(prefix: str, tokenizer: Tokenizer) -> Iterator[DatasetWriter]:
+    """Until `commit`, everything is in a hidden folder beside the output, which is removed on leaving."""
+    # The name is fixed, so that the next run clears what a killed one left.
+    staging = Path(prefix).with_name(f".{Path(prefix).name}.partial")
+    try:
+        with ExitStack() as stack:
+            staging.mkdir(parents=True, exist_ok=True)
+            _lock(stack.enter_context((staging / "lock").open("wb")), prefix)
+            stack.callback(shutil.rmtree, staging, ignore_errors=True)
+            staged = dataset_paths(str(staging / "dataset"))
+            yield DatasetWriter(staged, dataset_paths(prefix), tokenizer, stack)
+    except OSError as error:
+        problem = f"cannot write {prefix}.bin and .idx: {error.strerror}."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO):
+            raise RunError(f"{problem} Free some space, or give --out on another disk.") from error
+        raise InputError(f"{problem} Give --out in a folder that you can write to.") from error
+
+
+def _lock(file: BinaryIO, prefix: str) -> None:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise InputError(
+            f"another process is writing {prefix}. Wait for it, or give another --out."
+        ) from None
+    except OSError:
+        pass  # some cluster file systems have no locks, and that must not keep anyone from working
+
+
+def _flush_to_disk(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _chunks(count: int) -> Iterator[range]:
+    for start in range(0, count, _INDEX_CHUNK_DOCUMENTS):
+        yield range(start, min(start + _INDEX_CHUNK_DOCUMENTS, count))
