@@ -191,7 +191,7 @@ def _document(text: str, place: str, is_whole_file: bool = False) -> Document:
         ) from error
     if len(utf8) > MAX_DOCUMENT_BYTES:
         advice = (
-            "A text file is one document: cut it up with `split -C 16M`." if is_whole_file else "Split it."
+            "A text file is one document: cut it up with `split -C 1M`." if is_whole_file else "Split it."
         )
         raise _too_large(place, advice)
     return Document(utf8, place)
@@ -205,8 +205,8 @@ def _too_large(place: str, advice: str) -> InputError:
 
 def _binary(place: str) -> InputError:
     return InputError(
-        f"{place} is binary (it has NUL bytes). Inputs are UTF-8, or UTF-16 with a byte-order mark; "
-        "the names of other files must end in .gz, .zst or .parquet."
+        f"{place} is binary: it has NUL bytes. Text must be UTF-8, or UTF-16 with a byte-order mark, "
+        "without NULs. The names of other files must end in .gz, .zst or .parquet."
     )
 
 
