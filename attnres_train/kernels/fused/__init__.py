@@ -1,0 +1,6 @@
+"""The two phases of the depth read in Triton, with the signatures and results of `kernels.plain`."""
+
+from attnres_train.kernels.fused.merge import merge_and_norm
+from attnres_train.kernels.fused.read import read_blocks
+
+__all__ = ["merge_and_norm", "read_blocks"]

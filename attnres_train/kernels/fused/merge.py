@@ -1,0 +1,111 @@
+"""Phase 2: add the update to the partial sum, merge that into phase 1's mix, and apply the pre-norm.
+
+Shapes: T tokens, D width.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from attnres_train.kernels.fused import merge_kernels
+from attnres_train.kernels.fused.inputs import check_rows, check_tensor, dense
+
+PROGRAMS_PER_MULTIPROCESSOR = 4
+PREFETCH_BYTES = 64 * 1024  # of shared memory for one program, so that several fit on a multiprocessor
+
+
+def merge_and_norm(
+    mix: Tensor,
+    lse: Tensor,
+    query: Tensor,
+    gain: Tensor,
+    update: Tensor | None,
+    partial: Tensor | None,
+    eps: float,
+) -> tuple[Tensor, Tensor | None]:
+    """See `kernels.plain.merge_and_norm`. `lse` is float32, and all other tensors have one dtype."""
+    check_rows("mix", mix)
+    if partial is not None and update is None:
+        raise ValueError("partial was given without an update")
+    check_tensor("lse", lse, mix.shape[:1], torch.float32, mix.device)
+    for name, vector in [("query", query), ("gain", gain)]:
+        check_tensor(name, vector, mix.shape[1:], mix.dtype, mix.device)
+    for name, rows in [("update", update), ("partial", partial)]:
+        if rows is not None:
+            check_tensor(name, rows, mix.shape, mix.dtype, mix.device)
+    with torch.cuda.device_of(mix):
+        normed, total = _MergeAndNorm.apply(  # type: ignore[no-untyped-call]
+            mix, lse, query, gain, update, partial, float(eps)
+        )
+    return normed, total
+
+
+class _MergeAndNorm(torch.autograd.Function):
+    """Saves its two outputs and no other [T, D] tensor. The sublayer keeps the first alive in any case."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        mix: Tensor,
+        lse: Tensor,
+        query: Tensor,
+        gain: Tensor,
+        update: Tensor | None,
+        partial: Tensor | None,
+        eps: float,
+    ) -> tuple[Tensor, Tensor | None]:
+        T, D = mix.shape
+        tile = triton.next_power_of_2(D)
+        normed, total = mix.new_empty(T, D), None if partial is None else mix.new_empty(T, D)
+        statistics = lse.new_empty(T, merge_kernels.STATISTICS.value)
+        merge_kernels.merge_forward[(T,)](
+            dense(mix), lse.contiguous(), dense(query), dense(gain), dense(update), dense(partial),
+            total, normed, statistics, eps, D, tile, num_warps=max(1, min(16, tile // 512)),
+        )  # fmt: skip
+        if update is not None and partial is None:
+            total = update.view_as(update)  # returned, so that its later gradient is added in the kernel
+        ctx.save_for_backward(normed, total, query, gain, statistics)
+        ctx.set_materialize_grads(False)
+        ctx.has_partial = partial is not None
+        if total is not None and not any(ctx.needs_input_grad[4:6]):
+            ctx.mark_non_differentiable(total)
+        return normed, total
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dnormed: Tensor | None, dlater: Tensor | None) -> tuple[Tensor | None, ...]:
+        if dnormed is None:
+            return None, None, None, None, dlater, dlater if ctx.has_partial else None, None
+        normed, total, query, gain, statistics = ctx.saved_tensors
+        T, D = normed.shape
+        programs = min(T, _program_limit(normed.device))
+        dmix, sums = normed.new_empty(T, D), statistics.new_empty(programs, 2, D)
+        dtotal, dlse = (None, None) if total is None else (normed.new_empty(T, D), statistics.new_empty(T))
+        merge_kernels.merge_backward[(programs,)](
+            dense(dnormed), dense(dlater), dense(normed), dense(total), dense(query), dense(gain), statistics,
+            dmix, dtotal, dlse, sums, T, D, **_backward_tile(D, normed.dtype),
+        )  # fmt: skip
+        dgain, dquery = sums.sum(0).to(gain.dtype)
+        dpartial = dtotal if ctx.has_partial else None
+        return dmix, dlse, None if total is None else dquery, dgain, dtotal, dpartial, None
+
+
+@cache
+def _program_limit(device: torch.device) -> int:
+    """Backward's programs loop over tokens, to sum the gain's and the query's gradients in registers."""
+    if device.type != "cuda":
+        return PROGRAMS_PER_MULTIPROCESSOR
+    return PROGRAMS_PER_MULTIPROCESSOR * torch.cuda.get_device_properties(device).multi_processor_count
+
+
+@cache
+def _backward_tile(width: int, dtype: torch.dtype) -> dict[str, int]:
+    tile = triton.next_power_of_2(width)
+    prefetched_bytes = 2 * 4 * tile * dtype.itemsize  # three stages hold two tokens of four tensors
+    stages = 3 if prefetched_bytes <= PREFETCH_BYTES else 1
+    warps = 4 if tile <= 1024 else 8 if tile <= 4096 else 16  # nine float32 rows live in registers
+    return {"TILE": tile, "STAGES": stages, "num_warps": warps}
