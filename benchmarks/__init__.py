@@ -1,0 +1,1 @@
+"""Measurements and checks that are too slow, or need too much hardware, for the test suite."""

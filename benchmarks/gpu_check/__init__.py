@@ -1,0 +1,1 @@
+"""The parts of `make gpu-check`. Each can be run alone."""
