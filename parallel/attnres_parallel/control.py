@@ -1,0 +1,54 @@
+"""Decisions that all ranks take alike. They travel on the host, and never wait for a GPU."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from attnres_parallel.errors import InputError, RunError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Control:
+    group: dist.ProcessGroup
+
+    @classmethod
+    def among(cls, jobs: list[list[int]]) -> "Control":
+        """For the one of `jobs` that has this rank."""
+        return cls(dist.new_subgroups_by_enumeration(jobs, backend="gloo")[0])
+
+    @property
+    def rank(self) -> int:
+        return self.group.rank()
+
+    def largest(self, number: int) -> int:
+        numbers = torch.tensor(number)
+        dist.all_reduce(numbers, dist.ReduceOp.MAX, self.group)
+        return int(numbers)
+
+    def gather_on_first_rank(self, value: T) -> list[T]:
+        """Empty on the other ranks."""
+        values: list[Any] = [None] * self.group.size() if self.rank == 0 else []
+        dist.gather_object(value, values or None, group=self.group, group_dst=0)
+        return values
+
+    def from_rank(self, rank: int, value: T) -> T:
+        values = [value]
+        dist.broadcast_object_list(values, group=self.group, group_src=rank)
+        return values[0]
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the body fails on any rank, all ranks raise one error. The body must hold no collective."""
+        failure: Any = None
+        try:
+            yield
+        except (InputError, RunError) as error:
+            failure = error
+        if (failed_rank := self.largest(self.rank if failure else -1)) >= 0:
+            raise self.from_rank(failed_rank, failure)

@@ -1,0 +1,88 @@
+"""Takes tokens to their experts and brings the results back, over an expert-parallel group of any size.
+
+No token is dropped, nothing is summed with atomics, and only an exchange between ranks waits for the device.
+Shapes: T tokens, K choices a token, H hidden, E experts.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from attnres_parallel.collectives import exchange_rows
+
+
+class Sorting(NamedTuple):
+    """A stable sort of the T x K (token, choice) pairs."""
+
+    order: Tensor
+    inverse: Tensor
+    choices: int
+
+    @classmethod
+    def by(cls, keys: Tensor) -> "Sorting":
+        order = keys.flatten().argsort(stable=True)
+        inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+        return cls(order, inverse, keys.shape[1])
+
+    def spread(self, rows: Tensor) -> Tensor:
+        """[T, H] -> [T x K, H]: a copy of each row for each of its choices, in sorted order."""
+        spread: Tensor = _Spread.apply(rows, self)
+        return spread
+
+    def collect(self, rows: Tensor) -> Tensor:
+        """[T x K, H] -> [T, H]: the sum over each token's choices."""
+        collected: Tensor = _Collect.apply(rows, self)
+        return collected
+
+    def sort(self, values: Tensor) -> Tensor:
+        """[T, K] -> [T x K, 1]."""
+        return self._replace(choices=1).spread(values.reshape(-1, 1))
+
+
+# (rows, a weight for each of their choices, the sorting by expert, where each expert's rows end) -> rows
+LocalExperts = Callable[[Tensor, Tensor, Sorting, Tensor], Tensor]
+
+
+def dispatch(
+    rows: Tensor, choices: Tensor, weights: Tensor, counts: Tensor, experts: LocalExperts, group: ProcessGroup
+) -> Tensor:
+    """`choices` and `weights` are [T, K], and `counts` [E] is how often each expert was chosen."""
+    by_expert = Sorting.by(choices)
+    if group.size() == 1:
+        return experts(rows, weights, by_expert, counts.cumsum(0, dtype=torch.int32))
+
+    arriving = exchange_rows(counts, group).view(group.size(), -1)  # [sender, local expert]
+    sent, received = torch.stack([counts.view_as(arriving), arriving]).sum(-1).tolist()
+    rows = exchange_rows(by_expert.spread(rows), group, sent, received)
+    weights = exchange_rows(by_expert.sort(weights), group, sent, received)
+
+    local_experts = torch.arange(arriving.shape[1], device=rows.device).repeat(group.size())
+    keys = local_experts.repeat_interleave(arriving.flatten(), output_size=len(rows)).unsqueeze(1)
+    results = experts(rows, weights, Sorting.by(keys), arriving.sum(0).cumsum(0, dtype=torch.int32))
+    return by_expert.collect(exchange_rows(results, group, received, sent))
+
+
+class _Spread(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sorting: Sorting) -> Tensor:
+        ctx.sorting = sorting
+        return rows.index_select(0, sorting.order // sorting.choices)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.sorting.collect(gradient), None
+
+
+class _Collect(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sorting: Sorting) -> Tensor:
+        ctx.sorting = sorting
+        by_token = rows.index_select(0, sorting.inverse)
+        return by_token if sorting.choices == 1 else by_token.unflatten(0, (-1, sorting.choices)).sum(1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.sorting.spread(gradient), None

@@ -1,0 +1,96 @@
+"""Accumulates gradients in float32 and sums them over replicas while the backward passes still run."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from attnres_parallel.arena import Arena
+from attnres_parallel.groups import Groups, all_reduce
+from attnres_parallel.sharding import Declared
+
+BUCKET_ELEMENTS = 2**25
+
+
+@dataclass
+class _Bucket:
+    arena: Arena
+    members: list[Declared]
+    awaited: int = 0  # gradients still to arrive in this step
+    started: bool = False
+
+
+class GradientReducer:
+    """A bucket starts when each of its parameters has had a gradient from every microbatch.
+
+    Replicas run the same graphs in the same order, so they start their buckets in the same order too.
+    """
+
+    def __init__(self, arenas: Sequence[Arena], groups: Groups) -> None:
+        self._arenas, self._groups = arenas, groups
+        self._buckets = [_Bucket(arena, members) for arena in arenas for members in _fill_buckets(arena)]
+        self._reductions: list[dist.Work] = []
+        for bucket in self._buckets:
+            for member in bucket.members:
+                total = bucket.arena.gradients[bucket.arena.spans[member]].view(member.parameter.shape)
+                member.parameter.register_post_accumulate_grad_hook(partial(self._accumulate, bucket, total))
+
+    @contextmanager
+    def accumulating(self, microbatches: int) -> Iterator[None]:
+        """After the body's backward passes, every arena's `owned_gradients` are the job's sums."""
+        for arena in self._arenas:
+            arena.gradients.zero_()
+        for bucket in self._buckets:
+            bucket.awaited, bucket.started = microbatches * len(bucket.members), False
+        yield
+        for bucket in self._buckets:
+            if not bucket.started:
+                self._start(bucket)
+        while self._reductions:
+            self._reductions.pop().wait()
+        for arena in self._arenas:
+            if arena.tied and arena.pieces:
+                all_reduce(arena.owned_gradients, self._groups.ends)
+
+    def norm(self) -> float:
+        """The L2 norm of the whole model's gradient: the same number on every rank."""
+        total = torch.zeros((), dtype=torch.float64, device=self._groups.device)
+        for arena in self._arenas:
+            if not arena.is_copy:
+                for chunk in arena.owned_gradients.split(BUCKET_ELEMENTS):
+                    total += chunk.square().sum()
+        return all_reduce(total, self._groups.world).sqrt().item()
+
+    def _accumulate(self, bucket: _Bucket, total: Tensor, parameter: Tensor) -> None:
+        if parameter.grad is None:  # it was queued, and arrives with the weight pass
+            return
+        if bucket.started:
+            name = next(member.parts[0].name for member in bucket.members if member.parameter is parameter)
+            raise RuntimeError(f"a gradient of {name} arrived after its bucket was sent")
+        total.add_(parameter.grad)
+        parameter.grad = None
+        bucket.awaited -= 1
+        # Tied embeddings can get two gradients a microbatch, so they wait for the end.
+        if bucket.awaited == 0 and not bucket.arena.tied:
+            self._start(bucket)
+
+    def _start(self, bucket: _Bucket) -> None:
+        spans, bucket.started = bucket.arena.spans, True
+        self._reductions += bucket.arena.reduce(slice(spans[bucket.members[0]].start, spans[bucket.members[-1]].stop))
+
+
+def _fill_buckets(arena: Arena) -> Iterator[list[Declared]]:
+    # Stages finish at different times, so a bucket stays within one.
+    for _, members in groupby(arena.members, key=lambda member: member.stage):
+        bucket: list[Declared] = []
+        for member in members:
+            if bucket and member.parameter.numel() + sum(m.parameter.numel() for m in bucket) > BUCKET_ELEMENTS:
+                yield bucket
+                bucket = []
+            bucket.append(member)
+        yield bucket

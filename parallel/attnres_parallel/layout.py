@@ -1,0 +1,103 @@
+"""The `parallel` section of the configuration, and what it means for a given number of ranks."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+from attnres_parallel.errors import require
+from attnres_parallel.pipeline.orders import Schedule, placement
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    tp: int = 1
+    pp: int = 1
+    vpp: int = 1
+    ep: int = 1
+    cp: int = 1
+    schedule: Literal["auto", "1f1b", "interleaved", "zbv"] = "auto"
+    block_cache: bool = True
+    cuts: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A parallel configuration on `world` ranks. Making one checks that it is possible."""
+
+    config: ParallelConfig
+    world: int
+
+    def __post_init__(self) -> None:
+        config = self.config
+        for key in ("tp", "pp", "vpp", "ep", "cp"):
+            require(getattr(config, key) >= 1, f"parallel.{key}={getattr(config, key)} must be at least 1.")
+        sizes = " x ".join(f"parallel.{key}={getattr(config, key)}" for key in ("pp", "tp", "cp"))
+        require(
+            self.world % self.replica_ranks == 0,
+            f"{sizes} takes {self.replica_ranks} ranks for one copy of the model, but the job has "
+            f"{self.world}. Launch a multiple of {self.replica_ranks} ranks (torchrun --nproc-per-node), "
+            "or lower these sizes.",
+        )
+        require(
+            self.stage_ranks % config.ep == 0,
+            f"parallel.ep={config.ep} must divide the {self.stage_ranks} rank(s) of one pipeline stage "
+            f"({self.world} in all, parallel.pp={config.pp}). Lower it, or launch more ranks.",
+        )
+        require(
+            config.schedule != "1f1b" or config.vpp == 1,
+            f"parallel.schedule=1f1b runs one chunk a rank, but parallel.vpp={config.vpp}. "
+            "Set parallel.schedule=interleaved or parallel.vpp=1.",
+        )
+        require(
+            config.schedule != "zbv" or config.vpp <= 2,
+            f"parallel.schedule=zbv runs two chunks a rank, but parallel.vpp={config.vpp}. "
+            "Set parallel.vpp=2 or parallel.schedule=interleaved.",
+        )
+
+    @property
+    def replica_ranks(self) -> int:
+        return self.config.pp * self.config.tp * self.config.cp
+
+    @property
+    def stage_ranks(self) -> int:
+        return self.world // self.config.pp
+
+    @property
+    def dp(self) -> int:
+        return self.world // self.replica_ranks
+
+    @property
+    def schedule(self) -> Schedule:
+        if self.config.schedule == "auto":
+            return "1f1b" if self.config.vpp == 1 else "interleaved"
+        return self.config.schedule
+
+    @property
+    def chunks(self) -> int:
+        """Stages on each rank. The V has two arms, whether or not `vpp` says so."""
+        return 2 if self.schedule == "zbv" else self.config.vpp
+
+    @property
+    def placement(self) -> list[int]:
+        """The pipeline rank of each stage."""
+        return placement(self.schedule, self.config.pp, self.chunks)
+
+    def check_depth(self, sublayers: int) -> None:
+        stages, cuts = len(self.placement), self.config.cuts
+        shape = f"parallel.pp={self.config.pp} x parallel.vpp={self.chunks} makes {stages} stage(s)"
+        if cuts is None:
+            require(
+                stages <= sublayers,
+                f"{shape}, but model.layers={sublayers // 2} has only {sublayers} sublayers. "
+                "Lower parallel.pp or parallel.vpp, or add layers.",
+            )
+            return
+        require(
+            len(cuts) == stages - 1,
+            f"parallel.cuts={list(cuts)} must have {stages - 1} entries, one for each hop: {shape}.",
+        )
+        require(
+            all(before < after for before, after in pairwise([-1, *cuts, sublayers + 1])),
+            f"parallel.cuts={list(cuts)} counts the sublayers ahead of each hop, so it must rise strictly "
+            f"and stay within 0 to {sublayers}.",
+        )

@@ -1,0 +1,81 @@
+"""Runs programs without processes, under rules at least as strict as NCCL's.
+
+Messages have no tags, and every send and receive blocks until the peer posts its other half. Programs
+that finish under these rules finish on any number of streams and communicators.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+
+from attnres_parallel.pipeline.orders import Compute
+from attnres_parallel.pipeline.plan import Plan
+from attnres_parallel.pipeline.program import (
+    Action,
+    Message,
+    Receive,
+    Release,
+    ScheduleError,
+    Send,
+    prerequisite_of,
+)
+
+
+def check_programs(plan: Plan, programs: Sequence[Sequence[Action]]) -> None:
+    """Raises ScheduleError on a deadlock, a mismatched message, a missing input or a buffer never freed."""
+    queues = [deque(program) for program in programs]
+    done: set[Compute] = set()
+    delivered: set[Compute] = set()
+    unreleased: set[Message] = set()
+    awake = list(range(len(programs)))
+    while awake:
+        rank = awake.pop()
+        while queues[rank]:
+            match action := queues[rank][0]:
+                case Compute():
+                    _check_pass(action, rank, plan, done, delivered)
+                case Release(message):
+                    if message not in unreleased:
+                        raise ScheduleError(f"rank {rank} releases {message}, which it has not sent")
+                    unreleased.remove(message)
+                case Send(message) | Receive(message):
+                    peer = message.receiver if isinstance(action, Send) else message.sender
+                    if not _meets(action, queues[peer], rank):
+                        break
+                    producer = prerequisite_of(message.consumer, plan)
+                    if producer not in done:
+                        raise ScheduleError(f"{message} is sent before {producer} has run")
+                    delivered.add(message.consumer)
+                    unreleased.add(message)
+                    queues[peer].popleft()
+                    awake.append(peer)
+            queues[rank].popleft()
+    if any(queues):
+        raise ScheduleError(f"deadlock at {[queue[0] for queue in queues if queue]}")
+    if delivered or unreleased:
+        raise ScheduleError(f"buffers are never freed: {delivered or unreleased}")
+
+
+def _check_pass(compute: Compute, rank: int, plan: Plan, done: set[Compute], delivered: set[Compute]) -> None:
+    if compute in done or plan.stages[compute.stage].rank != rank:
+        raise ScheduleError(f"{compute} is repeated or misplaced on rank {rank}")
+    prerequisite = prerequisite_of(compute, plan)
+    if prerequisite and prerequisite not in done:
+        raise ScheduleError(f"{compute} runs before {prerequisite}")
+    if prerequisite and plan.stages[prerequisite.stage].rank != rank and compute not in delivered:
+        raise ScheduleError(f"{compute} runs before its input is received")
+    delivered.discard(compute)
+    done.add(compute)
+
+
+def _meets(action: Send | Receive, peer_queue: deque[Action], rank: int) -> bool:
+    """Whether the peer is blocked in the opposite operation with this rank."""
+    match action, peer_queue[0] if peer_queue else None:
+        case Send(mine), Receive(theirs) if theirs.sender == rank:
+            pass
+        case Receive(mine), Send(theirs) if theirs.receiver == rank:
+            pass
+        case _:
+            return False
+    if mine != theirs:
+        raise ScheduleError(f"{mine} would be matched with {theirs}")
+    return True

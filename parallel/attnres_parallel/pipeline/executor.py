@@ -1,0 +1,114 @@
+"""Runs one rank's program, whatever schedule made it."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from attnres_parallel.linear import WeightGradientQueue
+from attnres_parallel.pipeline.cache import BlockCache
+from attnres_parallel.pipeline.orders import Compute, Pass
+from attnres_parallel.pipeline.plan import Plan
+from attnres_parallel.pipeline.program import Action, Receive, Release, Send, consumer_of
+from attnres_parallel.pipeline.state import DepthState
+from attnres_parallel.pipeline.transport import Transport
+
+# (stage, microbatch, incoming state) -> (outgoing state, this stage's share of the loss, if it has one)
+StageFunction = Callable[[int, int, DepthState], tuple[DepthState, Tensor | None]]
+
+
+class _Graph(NamedTuple):
+    """What a backward pass needs. Outputs are held by their edges alone, so that a sent one can be freed."""
+
+    inputs: DepthState
+    blocks: dict[int, GradientEdge]
+    live: list[GradientEdge]
+    loss: Tensor | None
+
+
+class Executor:
+    def __init__(self, plan: Plan, transport: Transport, weight_gradients: WeightGradientQueue) -> None:
+        self._plan, self._transport, self._weight_gradients = plan, transport, weight_gradients
+        self._cache = BlockCache()
+        self._graphs: dict[tuple[int, int], _Graph] = {}
+
+    def run(self, program: Sequence[Action], stage_function: StageFunction) -> None:
+        """Gradients accumulate in the parameters. Run a program without backward passes under `no_grad`."""
+        split_backward = any(isinstance(action, Compute) and action.kind is Pass.WEIGHTS for action in program)
+        for action in program:
+            match action:
+                case Compute(Pass.FORWARD):
+                    self._forward(action, stage_function)
+                case Compute(Pass.BACKWARD, stage, microbatch) if split_backward:
+                    with self._weight_gradients.deferred((stage, microbatch)):
+                        self._backward(action)
+                case Compute(Pass.BACKWARD):
+                    self._backward(action)
+                case Compute(Pass.WEIGHTS, stage, microbatch):
+                    self._weight_gradients.run((stage, microbatch))
+                case Send(message):
+                    self._transport.send(message)
+                case Receive(message):
+                    self._transport.receive(message)
+                case Release(message):
+                    self._transport.release(message)
+        if self._cache or self._graphs or self._transport or self._weight_gradients:
+            raise RuntimeError("the program ended with tensors still held")
+
+    def _forward(self, compute: Compute, stage_function: StageFunction) -> None:
+        stage, microbatch = self._plan.stages[compute.stage], compute.microbatch
+        arrived = self._transport.take(compute) if stage.index else []
+        blocks = self._cache.take_blocks(stage, microbatch) | dict(zip(stage.received, arrived, strict=False))
+        # Every input is a leaf, a cached block too: each stage's graph is then walked exactly once.
+        inputs = DepthState(
+            {number: blocks[number].requires_grad_() for number in sorted(blocks)},
+            tuple(tensor.requires_grad_() for tensor in arrived[len(stage.received) :]),
+        )
+        outputs, loss = stage_function(stage.index, microbatch, inputs)
+
+        self._cache.keep_blocks(stage, microbatch, outputs.blocks)
+        if consumer := consumer_of(compute, self._plan):
+            lacking = self._plan.stages[consumer.stage].received
+            self._transport.put(consumer, [*(outputs.blocks[number] for number in lacking), *outputs.live])
+        if torch.is_grad_enabled():
+            edges = {number: get_gradient_edge(block) for number, block in outputs.blocks.items()}
+            live_edges = [get_gradient_edge(tensor) for tensor in outputs.live]
+            self._graphs[stage.index, microbatch] = _Graph(inputs, edges, live_edges, loss)
+
+    def _backward(self, compute: Compute) -> None:
+        stage, microbatch = self._plan.stages[compute.stage], compute.microbatch
+        graph = self._graphs.pop((stage.index, microbatch))
+        torch.autograd.backward(*self._roots(compute, graph))
+
+        gradients = {number: _gradient(block) for number, block in graph.inputs.blocks.items()}
+        self._cache.keep_gradients(stage, microbatch, gradients)
+        if consumer := consumer_of(compute, self._plan):
+            returned = [gradients[number] for number in stage.received]
+            self._transport.put(consumer, [*returned, *map(_gradient, graph.inputs.live)])
+
+    def _roots(self, compute: Compute, graph: _Graph) -> tuple[list[GradientEdge], list[Tensor]]:
+        """A stage's outputs, and their gradients from the next stage and from this rank's later ones."""
+        block_gradients = self._cache.take_gradients(self._plan.stages[compute.stage], compute.microbatch)
+        live_gradients: list[Tensor] = []
+        if compute.stage + 1 < len(self._plan.stages):
+            sent, arrived = self._plan.stages[compute.stage + 1].received, self._transport.take(compute)
+            for number, gradient in zip(sent, arrived, strict=False):
+                earlier = block_gradients.get(number)
+                block_gradients[number] = gradient if earlier is None else earlier + gradient
+            live_gradients = arrived[len(sent) :]
+
+        roots = [
+            *(graph.blocks[number] for number in block_gradients),
+            *graph.live,
+        ]
+        gradients = [*block_gradients.values(), *live_gradients]
+        if graph.loss is not None:
+            roots.append(get_gradient_edge(graph.loss))
+            gradients.append(torch.ones_like(graph.loss))
+        return roots, gradients
+
+
+def _gradient(leaf: Tensor) -> Tensor:
+    return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad

@@ -1,0 +1,73 @@
+"""The order in which each rank computes, for each schedule. `program.py` adds the messages."""
+
+from enum import Enum
+from itertools import pairwise
+from typing import Literal, NamedTuple
+
+Schedule = Literal["1f1b", "interleaved", "zbv"]
+
+
+class Pass(Enum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    WEIGHTS = "weights"  # the weight gradients that a split backward pass put off
+
+
+class Compute(NamedTuple):
+    kind: Pass
+    stage: int
+    microbatch: int
+
+
+def placement(schedule: Schedule, ranks: int, chunks: int) -> list[int]:
+    """The rank of each stage."""
+    if schedule == "zbv":
+        return [*range(ranks), *reversed(range(ranks))]
+    return list(range(ranks)) * chunks
+
+
+def training_order(schedule: Schedule, rank: int, ranks: int, chunks: int, microbatches: int) -> list[Compute]:
+    if schedule == "zbv":
+        return _zero_bubble_v(rank, ranks, microbatches)
+    return _one_forward_one_backward(rank, ranks, chunks, microbatches)
+
+
+def evaluation_order(stages: list[int], microbatches: int) -> list[Compute]:
+    """Forward passes of a rank's stages, as a wave: a microbatch leaves the rank's cache soon after it enters."""
+    passes = [Compute(Pass.FORWARD, stage, microbatch) for stage in stages for microbatch in range(microbatches)]
+    # A rank has len(stages) passes for each microbatch, so microbatches enter that many slots apart.
+    return sorted(passes, key=lambda compute: compute.stage + compute.microbatch * len(stages))
+
+
+def _one_forward_one_backward(rank: int, ranks: int, chunks: int, microbatches: int) -> list[Compute]:
+    """Plain 1F1B with one chunk, interleaved 1F1B with more."""
+    # A round with fewer microbatches than ranks could deadlock, so the remainder is spread over the rounds.
+    count = max(1, microbatches // ranks)
+    rounds = [range(*ends) for ends in pairwise(i * microbatches // count for i in range(count + 1))]
+    stages = range(rank, ranks * chunks, ranks)
+    forwards = [Compute(Pass.FORWARD, stage, m) for round_ in rounds for stage in stages for m in round_]
+    backwards = [Compute(Pass.BACKWARD, stage, m) for round_ in rounds for stage in stages[::-1] for m in round_]
+
+    downstream = ranks - 1 - rank
+    warmup = downstream if chunks == 1 else 2 * downstream + (chunks - 1) * max(map(len, rounds))
+    steady = [compute for pair in zip(forwards[warmup:], backwards, strict=False) for compute in pair]
+    return forwards[:warmup] + steady + backwards[len(steady) // 2 :]
+
+
+def _zero_bubble_v(rank: int, ranks: int, microbatches: int) -> list[Compute]:
+    """ZB-V, from Qi et al., "Pipeline Parallelism with Controllable Memory"."""
+    down, up = rank, 2 * ranks - 1 - rank  # this rank's stage on each arm of the V
+    (f_down, b_down, w_down), (f_up, b_up, w_up) = ([(kind, stage) for kind in Pass] for stage in (down, up))
+    # The pattern needs a full pipeline. Passes of microbatches that do not exist are dropped below.
+    full = max(microbatches, 2 * ranks - 1)
+    pattern = (
+        [f_down] * (2 * (ranks - rank) - 1)
+        + [f_up, f_down] * rank
+        + [f_up, b_up, w_up] * (ranks - rank)
+        + [f_down, b_down, w_down, f_up, b_up, w_up] * (full - ranks)
+        + [b_down, b_up] * rank
+        + [b_down, w_down] * (ranks - rank)
+        + [w_up, w_down] * rank
+    )
+    upcoming = {slot: iter(range(microbatches)) for slot in set(pattern)}
+    return [Compute(*slot, m) for slot in pattern if (m := next(upcoming[slot], None)) is not None]

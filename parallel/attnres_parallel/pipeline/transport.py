@@ -1,0 +1,56 @@
+"""Moves a pass's results to the pass that consumes them, on this rank or another."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from attnres_parallel.groups import Groups
+from attnres_parallel.pipeline.orders import Compute
+from attnres_parallel.pipeline.program import Message
+
+
+class Transport:
+    def __init__(self, groups: Groups, shape: tuple[int, int], dtype: torch.dtype) -> None:
+        self.bytes_sent = 0
+        self._groups, self._shape, self._dtype = groups, shape, dtype
+        self._mailbox: dict[Compute, list[Tensor]] = {}
+        self._transfers: dict[Compute, list[dist.Work | None]] = {}
+
+    def __len__(self) -> int:
+        return len(self._mailbox)
+
+    def put(self, consumer: Compute, tensors: list[Tensor]) -> None:
+        """A consumer on this rank takes the same tensors back out; for any other, a send follows."""
+        self._mailbox[consumer] = [tensor.detach().contiguous() for tensor in tensors]
+
+    def take(self, consumer: Compute) -> list[Tensor]:
+        for transfer in self._transfers.pop(consumer, []):
+            assert transfer is not None
+            transfer.wait()
+        return self._mailbox.pop(consumer)
+
+    def send(self, message: Message) -> None:
+        tensors, group = self._mailbox[message.consumer], self._channel(message)
+        # The receiver allocates from the plan alone, and NCCL would not notice a mismatch.
+        found = [(tensor.shape, tensor.dtype) for tensor in tensors]
+        if found != [(self._shape, self._dtype)] * message.tensors:
+            raise RuntimeError(f"{message} was planned as {self._shape} {self._dtype}, but holds {found}")
+        self._transfers[message.consumer] = [
+            dist.isend(tensor, group=group, group_dst=message.receiver) for tensor in tensors
+        ]
+        self.bytes_sent += sum(tensor.nbytes for tensor in tensors)
+
+    def receive(self, message: Message) -> None:
+        device, group = self._groups.device, self._channel(message)
+        buffers = [torch.empty(self._shape, dtype=self._dtype, device=device) for _ in range(message.tensors)]
+        self._mailbox[message.consumer] = buffers
+        self._transfers[message.consumer] = [
+            dist.irecv(buffer, group=group, group_src=message.sender) for buffer in buffers
+        ]
+
+    def release(self, message: Message) -> None:
+        self.take(message.consumer)
+
+    def _channel(self, message: Message) -> dist.ProcessGroup:
+        # NCCL gives a pair of ranks one stream in each group. A group for each direction lets both flow at once.
+        return self._groups.pipeline if message.sender < message.receiver else self._groups.pipeline_return

@@ -1,0 +1,106 @@
+"""Every parameter declares here, once, what it is a shard of.
+
+A *logical tensor* is a vector or matrix of the whole model, with a name and shape that no layout changes.
+A parameter is this rank's shards of one or more of them, back to back: a fused QKV weight holds three, a
+stack of experts many. Initialisation, gradient reduction, the norm, Muon and checkpoints all read this.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from attnres_parallel.groups import Groups
+
+
+class Role(Enum):
+    """What the optimizer should make of a tensor."""
+
+    MATRIX = "matrix"  # a linear map between hidden spaces; one rank owns it whole
+    TABLE = "table"  # one row for each token or expert
+    GAIN = "gain"
+    QUERY = "query"
+
+
+@dataclass(frozen=True)
+class Logical:
+    name: str
+    shape: tuple[int, ...]
+    mean: float = 0.0  # of the initial values
+    std: float = 0.0
+    split_axis: int | None = None  # the axis that tensor parallelism splits
+
+
+class Shard(NamedTuple):
+    """A box within a named tensor of the whole model."""
+
+    name: str
+    full_shape: tuple[int, ...]
+    start: tuple[int, ...]
+    values: Tensor
+
+    @property
+    def box(self) -> tuple[slice, ...]:
+        return tuple(slice(at, at + size) for at, size in zip(self.start, self.values.shape, strict=True))
+
+
+@dataclass(frozen=True, eq=False)
+class Declared:
+    parameter: nn.Parameter
+    parts: tuple[Logical, ...]
+    role: Role
+    replicas: ProcessGroup  # the ranks that hold this same shard, and whose gradients add up
+    tied: bool  # the other end of the pipeline uses it too
+    stage: int
+
+
+class ParameterStore:
+    """Makes a rank's parameters, without values: `Arena` gives them memory, and their owners fill them."""
+
+    def __init__(self, groups: Groups, dtype: torch.dtype) -> None:
+        self.groups, self.dtype = groups, dtype
+        self.declared: list[Declared] = []
+        self._by_name: dict[str, Declared] = {}
+
+    def declare(
+        self, parts: Sequence[Logical], role: Role, stage: int, *, experts: int = 0, tied: bool = False
+    ) -> nn.Parameter:
+        """The parts are joined along their first axis, then folded into `experts` equal slices if given."""
+        existing = self._by_name.get(parts[0].name)
+        if existing and tied and existing.tied:
+            return existing.parameter
+        shapes = [self.local_shape(part) for part in parts]
+        if len({(part.split_axis, shape[1:]) for part, shape in zip(parts, shapes, strict=True)}) != 1:
+            raise ValueError(f"{[part.name for part in parts]} differ in width or split, and cannot be fused")
+
+        rows = sum(shape[0] for shape in shapes)
+        shape = (experts, rows // experts, *shapes[0][1:]) if experts else (rows, *shapes[0][1:])
+        placeholder = torch.empty((), dtype=self.dtype, device=self.groups.device).expand(shape)
+        if experts:
+            replicas = self.groups.expert_replicas
+        else:
+            replicas = self.groups.stage if parts[0].split_axis is None else self.groups.split_replicas
+        declared = Declared(nn.Parameter(placeholder), tuple(parts), role, replicas, tied, stage)
+        for part in parts:
+            if self._by_name.setdefault(part.name, declared) is not declared:
+                raise ValueError(f"{part.name} is declared twice")
+        self.declared.append(declared)
+        return declared.parameter
+
+    def local_shape(self, logical: Logical) -> tuple[int, ...]:
+        ranks = self.groups.tensor.size()
+        return tuple(size // ranks if axis == logical.split_axis else size for axis, size in enumerate(logical.shape))
+
+    def local_start(self, logical: Logical) -> tuple[int, ...]:
+        rank, shape = self.groups.tensor.rank(), self.local_shape(logical)
+        return tuple(rank * size if axis == logical.split_axis else 0 for axis, size in enumerate(shape))
+
+    def check_complete(self, module: nn.Module) -> None:
+        known = {id(declared.parameter) for declared in self.declared}
+        for name, parameter in module.named_parameters():
+            if id(parameter) not in known:
+                raise ValueError(f"{name} has not declared its sharding: make it with ParameterStore.declare")

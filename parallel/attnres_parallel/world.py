@@ -1,0 +1,75 @@
+"""Joining the job that a launcher started: this process's rank, its device and the default group."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Literal
+
+from attnres_parallel.errors import InputError, require
+
+if TYPE_CHECKING:
+    import torch
+
+DeviceChoice = Literal["auto", "cuda", "cpu"]
+
+
+def world_size() -> int:
+    return _launcher_number("WORLD_SIZE", 1)
+
+
+def choose_device(choice: DeviceChoice, share_gpus: bool) -> "torch.device":
+    import torch
+
+    if choice == "cpu" or (choice == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    require(
+        torch.cuda.is_available(),
+        f"run.device=cuda, but torch {torch.__version__} sees no GPU. Check the driver, or set run.device=cpu.",
+    )
+    gpus, local_rank = torch.cuda.device_count(), _launcher_number("LOCAL_RANK", 0)
+    local_ranks = _launcher_number("LOCAL_WORLD_SIZE", local_rank + 1)
+    if local_ranks > gpus:
+        require(
+            share_gpus,
+            f"This node runs {local_ranks} ranks on {gpus} GPU(s), and run.share_gpus=false. Launch one rank "
+            "a GPU, or set run.share_gpus=true (slow: for trying out a layout) or run.device=cpu.",
+        )
+        # NCCL refuses two ranks on one device of one host, so each rank poses as a host and uses sockets.
+        os.environ.update(NCCL_HOSTID=f"rank{_launcher_number('RANK', 0)}", NCCL_IB_DISABLE="1")
+        if local_ranks == world_size():
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    return torch.device("cuda", local_rank % gpus)
+
+
+@contextmanager
+def joined(device: "torch.device") -> Iterator[None]:
+    """The default process group. A process without a launcher is a job of one rank, on the same code."""
+    import torch
+    import torch.distributed as dist
+
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    # No `device_id`: with it NCCL runs a group's sends and receives on one stream, one after another.
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    if world_size() == 1:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
+    else:
+        missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
+        require(
+            not missing,
+            f"WORLD_SIZE={world_size()} is set, but not {', '.join(missing)}. Launch with torchrun, or unset it.",
+        )
+        dist.init_process_group(backend)
+    try:
+        yield
+    except InputError:
+        dist.destroy_process_group()
+        raise
+    # After any other error a peer may still be inside a collective, and an orderly shutdown would wait for it.
+    dist.destroy_process_group()
+
+
+def _launcher_number(name: str, default: int) -> int:
+    text = os.environ.get(name, str(default))
+    require(text.isdecimal(), f"The environment has {name}={text!r}, which is no count. Unset or correct it.")
+    return int(text)
