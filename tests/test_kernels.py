@@ -98,9 +98,7 @@ def compare(
     assert all(map(torch.equal, given, before)), "an input or an incoming gradient was overwritten"
 
     for results, leaves in [(got, x), (want, x64)]:
-        results |= {
-            f"d{name}": torch.zeros_like(t) if t.grad is None else t.grad for name, t in leaves.items()
-        }
+        results |= {f"d{name}": torch.zeros_like(t) if t.grad is None else t.grad for name, t in leaves.items()}
     for name, expected in want.items():
         assert got[name].shape == expected.shape, name
         error, size = (got[name].double() - expected).norm().item(), expected.norm().item()
@@ -140,9 +138,7 @@ def test_unused_outputs(kernels: ModuleType, N: int, used: tuple[str, ...]) -> N
 
 
 @both_forms
-@pytest.mark.parametrize(
-    "frozen", [("block1", "update1"), ("queries", "gains"), ("block", "update")], ids="+".join
-)
+@pytest.mark.parametrize("frozen", [("block1", "update1"), ("queries", "gains"), ("block", "update")], ids="+".join)
 def test_frozen_inputs(kernels: ModuleType, frozen: tuple[str, ...]) -> None:
     compare(bind(two_phase_segment, kernels), draw(), frozen=frozen)
 
@@ -246,12 +242,8 @@ def bfloat16(monkeypatch: pytest.MonkeyPatch) -> None:
             return TensorHandle(torch.tensor(source.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
         return cast(builder, source, to)
 
-    def wide_dot(
-        builder: InterpreterBuilder, a: TensorHandle, b: TensorHandle, *rest: object
-    ) -> TensorHandle:
-        return dot(
-            builder, rounding_cast(builder, a, tl.float32), rounding_cast(builder, b, tl.float32), *rest
-        )
+    def wide_dot(builder: InterpreterBuilder, a: TensorHandle, b: TensorHandle, *rest: object) -> TensorHandle:
+        return dot(builder, rounding_cast(builder, a, tl.float32), rounding_cast(builder, b, tl.float32), *rest)
 
     monkeypatch.setattr(InterpreterBuilder, "cast_impl", rounding_cast)
     monkeypatch.setattr(InterpreterBuilder, "create_dot", wide_dot)

@@ -43,9 +43,7 @@ def jsonl(texts, key="text"):
 
 def parquet(values, key="text", column_type=None):
     sink = pyarrow.BufferOutputStream()
-    pyarrow.parquet.write_table(
-        pyarrow.table({key: pyarrow.array(values, column_type)}), sink, row_group_size=2
-    )
+    pyarrow.parquet.write_table(pyarrow.table({key: pyarrow.array(values, column_type)}), sink, row_group_size=2)
     return sink.getvalue().to_pybytes()
 
 

@@ -40,9 +40,7 @@ def run(args: argparse.Namespace) -> None:
         return
     # A scheduler's SIGTERM should remove the unfinished files, as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    prepare(
-        args.inputs, args.out, tokenizer_name=args.tokenizer, text_key=args.text_key, workers=args.workers
-    )
+    prepare(args.inputs, args.out, tokenizer_name=args.tokenizer, text_key=args.text_key, workers=args.workers)
 
 
 def _usable_cores() -> int:

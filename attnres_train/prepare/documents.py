@@ -71,9 +71,7 @@ class DocumentReader:
                     "Download or copy it again."
                 ) from error
             except UnicodeDecodeError as error:
-                raise InputError(
-                    f"{file.path} is not valid {error.encoding}: {error.reason}. {_CONVERT}"
-                ) from error
+                raise InputError(f"{file.path} is not valid {error.encoding}: {error.reason}. {_CONVERT}") from error
             except OSError as error:
                 raise InputError(f"cannot read {file.path}: {error.strerror or error}") from error
             self._finished_bytes += file.size
@@ -120,9 +118,7 @@ def _whole_text(path: Path, text: str, text_key: str) -> Document:
             is_jsonl = text_key in json.loads(text.partition("\n")[0])
         except (ValueError, RecursionError):
             is_jsonl = False
-        require(
-            not is_jsonl, f"{path} holds JSONL, but is named like plain text. Rename it to end in .jsonl."
-        )
+        require(not is_jsonl, f"{path} holds JSONL, but is named like plain text. Rename it to end in .jsonl.")
     return _document(text, str(path), is_whole_file=True)
 
 
@@ -163,9 +159,7 @@ def _parquet_rows(path: Path, stored: io.BufferedReader, text_key: str) -> Itera
             place = f"{path}, row {number}"
             yield _document(_string(value, place, text_key), place)
     except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(
-            f"{path} is cut short or is not Parquet ({error}). Download or copy it again."
-        ) from error
+        raise InputError(f"{path} is cut short or is not Parquet ({error}). Download or copy it again.") from error
 
 
 def _string(value: object, place: str, text_key: str) -> str:
@@ -186,21 +180,15 @@ def _document(text: str, place: str, is_whole_file: bool = False) -> Document:
         code = ord(text[error.start])
         if 0xDC80 <= code <= 0xDCFF:
             raise InputError(f"{place}: the byte {code & 0xFF:#x} is not UTF-8. {_CONVERT}") from error
-        raise InputError(
-            f"{place}: \\u{code:x} is half of a character. Repair or remove the line."
-        ) from error
+        raise InputError(f"{place}: \\u{code:x} is half of a character. Repair or remove the line.") from error
     if len(utf8) > MAX_DOCUMENT_BYTES:
-        advice = (
-            "A text file is one document: cut it up with `split -C 1M`." if is_whole_file else "Split it."
-        )
+        advice = "A text file is one document: cut it up with `split -C 1M`." if is_whole_file else "Split it."
         raise _too_large(place, advice)
     return Document(utf8, place)
 
 
 def _too_large(place: str, advice: str) -> InputError:
-    return InputError(
-        f"{place} is over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB for one document. {advice}"
-    )
+    return InputError(f"{place} is over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB for one document. {advice}")
 
 
 def _binary(place: str) -> InputError:
@@ -224,6 +212,4 @@ def _not_an_object(place: str, line: str, error: Exception | None) -> InputError
 
 def _missing_key(place: str, text_key: str, keys: Iterable[str]) -> InputError:
     found = ", ".join(map(repr, keys)) or "none"
-    return InputError(
-        f"{place} has no key {text_key!r}. Keys found: {found:.500}. Choose one with --text-key."
-    )
+    return InputError(f"{place} has no key {text_key!r}. Keys found: {found:.500}. Choose one with --text-key.")

@@ -30,16 +30,12 @@ def find_files(inputs: Sequence[str], prefix: str, skipped: Skipped) -> list[Inp
                 if not named and _is_prepared(path):
                     skipped.add("prepared data file", path)
                 elif real_path in outputs:
-                    raise InputError(
-                        f"--out {prefix} would overwrite the input {path}. Choose another prefix."
-                    )
+                    raise InputError(f"--out {prefix} would overwrite the input {path}. Choose another prefix.")
                 elif real_path in files:
                     skipped.add("repeated file", path)
                 else:
                     size = path.stat().st_size
-                    require(
-                        path.is_file(), f"{path} is a pipe or a device. Save its content to a file first."
-                    )
+                    require(path.is_file(), f"{path} is a pipe or a device. Save its content to a file first.")
                     files[real_path] = InputFile(path, size, named)
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from error

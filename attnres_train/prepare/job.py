@@ -13,9 +13,7 @@ from attnres_train.prepare.workers import encode_in_order
 from attnres_train.prepare.writer import check_prefix, open_dataset
 
 
-def prepare(
-    inputs: Sequence[str], prefix: str, *, tokenizer_name: str, text_key: str, workers: int
-) -> Metadata:
+def prepare(inputs: Sequence[str], prefix: str, *, tokenizer_name: str, text_key: str, workers: int) -> Metadata:
     check_prefix(prefix)
     skipped = Skipped()
     files = find_files(inputs, prefix, skipped)
@@ -31,9 +29,7 @@ def prepare(
             writer.append(batch)
             progress.update(reader.bytes_read, writer.tokens)
         if writer.documents == 0:
-            problem = (
-                f"no documents in {', '.join(inputs)}. Give text, JSONL or Parquet files that hold text."
-            )
+            problem = f"no documents in {', '.join(inputs)}. Give text, JSONL or Parquet files that hold text."
             raise InputError("\n".join([problem, *skipped.lines()]))
         metadata = writer.commit()
 

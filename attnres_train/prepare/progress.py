@@ -56,9 +56,7 @@ class Progress:
             sys.stderr.write("\n")
 
 
-def summarize(
-    prefix: str, metadata: Metadata, files_read: Counter[str], skipped: Skipped, seconds: float
-) -> None:
+def summarize(prefix: str, metadata: Metadata, files_read: Counter[str], skipped: Skipped, seconds: float) -> None:
     files = ", ".join(_counted(count, f"{form} file") for form, count in files_read.items())
     lines = [
         f"read {files}: {metadata.text_bytes:,} bytes of text in {seconds:.1f} s",

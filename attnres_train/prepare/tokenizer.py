@@ -96,9 +96,7 @@ def _load_backend(name: str) -> tuple["tokenizers.Tokenizer", str | None]:
 
     file = Path(name, "tokenizer.json") if Path(name).is_dir() else Path(name)
     if file.is_file():
-        has_settings = any(
-            file.with_name(other).exists() for other in ("tokenizer_config.json", "config.json")
-        )
+        has_settings = any(file.with_name(other).exists() for other in ("tokenizer_config.json", "config.json"))
         if file.name != "tokenizer.json" or not has_settings:
             return tokenizers.Tokenizer.from_file(str(file)), None
         name = str(file.parent)

@@ -110,9 +110,7 @@ class _Pool:
                 result = pipe.recv()
             batch = self.busy.pop(pipe)
             if isinstance(result, str):
-                raise InputError(
-                    f"the tokenizer failed on {batch.places}: {result}. Try another --tokenizer."
-                )
+                raise InputError(f"the tokenizer failed on {batch.places}: {result}. Try another --tokenizer.")
             done[batch.number] = result
             self.idle.append(pipe)
         return done

@@ -49,9 +49,7 @@ def check_prefix(prefix: str) -> None:
 
 
 class DatasetWriter:
-    def __init__(
-        self, staged: DatasetPaths, final: DatasetPaths, tokenizer: Tokenizer, files: ExitStack
-    ) -> None:
+    def __init__(self, staged: DatasetPaths, final: DatasetPaths, tokenizer: Tokenizer, files: ExitStack) -> None:
         self._staged = staged
         self._final = final
         self._tokenizer = tokenizer
@@ -110,9 +108,7 @@ class DatasetWriter:
         for chunk in _chunks(self.documents + 1):
             self._index.write(np.arange(chunk.start, chunk.stop, dtype="<i8").data)
         self._index.seek(0)
-        self._index.write(
-            _HEADER.pack(_MAGIC, 1, _DTYPE_CODES[dtype.name], self.documents, self.documents + 1)
-        )
+        self._index.write(_HEADER.pack(_MAGIC, 1, _DTYPE_CODES[dtype.name], self.documents, self.documents + 1))
 
 
 @contextmanager
@@ -138,9 +134,7 @@ def _lock(file: BinaryIO, prefix: str) -> None:
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        raise InputError(
-            f"another process is writing {prefix}. Wait for it, or give another --out."
-        ) from None
+        raise InputError(f"another process is writing {prefix}. Wait for it, or give another --out.") from None
     except OSError:
         pass  # some cluster file systems have no locks, and that must not keep anyone from working
 

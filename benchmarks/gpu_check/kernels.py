@@ -101,9 +101,7 @@ def check_case(case: Case, device: torch.device) -> bool:
         return (mean + std * torch.randn(rows, case.width, generator=generator)).to(device, case.dtype)
 
     reads = case.sublayers + 1
-    drawn = Inputs(
-        draw(case.tokens), draw(reads, case.width**-0.5), draw(reads, 0.3, 1), draw(case.sublayers)
-    )
+    drawn = Inputs(draw(case.tokens), draw(reads, case.width**-0.5), draw(reads, 0.3, 1), draw(case.sublayers))
     doutput = draw(case.tokens)
 
     def run(stack: Callable[[Inputs, int], Tensor], dtype: torch.dtype) -> list[Tensor]:
@@ -136,9 +134,7 @@ def check(device: torch.device) -> bool:
         print(", ".join(f"{key} {value}" for key, value in case._asdict().items()))
         print(f"  {'':12}{'fused':>12}{'plain':>12}", flush=True)
         passed &= check_case(case, device)
-    print(
-        f"Depth kernels {'passed' if passed else 'FAILED'} in {time.monotonic() - started:.0f} s", flush=True
-    )
+    print(f"Depth kernels {'passed' if passed else 'FAILED'} in {time.monotonic() - started:.0f} s", flush=True)
     return passed
 
 

@@ -29,9 +29,7 @@ def check_rows(name: str, rows: Tensor) -> None:
         )
 
 
-def check_tensor(
-    name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> None:
+def check_tensor(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
     if (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, device):
         raise ValueError(
             f"{name} is {list(tensor.shape)} {tensor.dtype} on {tensor.device}, "

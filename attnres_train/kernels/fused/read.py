@@ -100,9 +100,7 @@ def _forward(queries: Tensor, blocks: list[Tensor], eps: float) -> tuple[list[Te
     for sources in _grouped(blocks):
         N = len(sources)
         mixes = [queries.new_empty(T, D) for _ in range(S)]
-        lse, logit, rstd = (
-            queries.new_empty(size, dtype=torch.float32) for size in [(S, T), (T, S, N), (T, N)]
-        )
+        lse, logit, rstd = (queries.new_empty(size, dtype=torch.float32) for size in [(S, T), (T, S, N), (T, N)])
         read_kernels.read_forward[(T,)](
             _padded(sources), queries, *earlier, _padded(mixes), lse, logit, rstd,
             T, N, S, eps, D, **TILES[queries.dtype],

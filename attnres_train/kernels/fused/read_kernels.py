@@ -126,9 +126,7 @@ def read_backward_share(
     tl.store(share_ptr + row * T + token, tl.sum(weight * dweight, 1), row < S)
 
 
-@triton.jit(
-    do_not_specialize=["dmix_bits", "dlater_bits", "T", "N", "S"], do_not_specialize_on_alignment=["dlse_ptr"]
-)
+@triton.jit(do_not_specialize=["dmix_bits", "dlater_bits", "T", "N", "S"], do_not_specialize_on_alignment=["dlse_ptr"])
 def read_backward(
     sources,
     query_ptr,

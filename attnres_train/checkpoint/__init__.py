@@ -1,0 +1,1 @@
+"""Checkpoints: safetensors files and a JSON manifest, keyed by global names. See docs/checkpoints.md."""

@@ -1,0 +1,130 @@
+"""One checkpoint's files. Reading them runs no code, and any layout can read what any other wrote."""
+
+import json
+import math
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from attnres_parallel.errors import InputError, require
+from attnres_parallel.sharding import Shard
+from attnres_train.files import replace_text, sync, writing
+from attnres_train.progress import Progress
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+class DamagedCheckpointError(InputError):
+    """Another checkpoint of the run may still serve."""
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A box of a tensor, stored in `file` under the tensor's name."""
+
+    name: str
+    full_shape: list[int]
+    start: list[int]
+    shape: list[int]
+    file: str
+    crc32: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    progress: Progress
+    config: dict[str, Any]
+    data: list[dict[str, Any]]
+    chunks: list[Chunk]
+
+    def write(self, folder: Path) -> None:
+        content = asdict(self)
+        checksum = zlib.crc32(json.dumps(content).encode())
+        replace_text(folder / MANIFEST, json.dumps({"format_version": FORMAT_VERSION, "crc32": checksum} | content))
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        path = folder / MANIFEST
+        try:
+            content = json.loads(path.read_bytes())
+            version = content.pop("format_version")
+            require(
+                version <= FORMAT_VERSION,
+                f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+                "Upgrade attnres-train.",
+            )
+            if content.pop("crc32") != zlib.crc32(json.dumps(content).encode()):
+                raise DamagedCheckpointError(f"{path} does not match its checksum")
+            chunks = [Chunk(**chunk) for chunk in content["chunks"]]
+            return cls(Progress(**content["progress"]), content["config"], content["data"], chunks)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise DamagedCheckpointError(f"{path} cannot be read ({error})") from None
+
+
+def write_shards(path: Path, shards: Sequence[Shard]) -> list[Chunk]:
+    if not shards:
+        return []
+    tensors = {shard.name: shard.values.to("cpu", copy=True) for shard in shards}
+    with writing(path):
+        try:
+            save_file(tensors, path)
+        except SafetensorError as error:
+            raise OSError(str(error)) from None
+        # safetensors makes its files private. Whoever may read the folder should be able to read them.
+        path.chmod(path.parent.stat().st_mode & 0o666)
+        sync(path)
+    return [
+        Chunk(name, list(full_shape), list(start), list(values.shape), path.name, _checksum(tensors[name]))
+        for name, full_shape, start, values in shards
+    ]
+
+
+def read_shards(folder: Path, chunks: Iterable[Chunk], shards: Sequence[Shard]) -> None:
+    """Fills each shard from the chunks that overlap it."""
+    by_name: dict[str, list[Chunk]] = {}
+    for chunk in chunks:
+        by_name.setdefault(chunk.name, []).append(chunk)
+    files: dict[str, Any] = {}
+    for shard in shards:
+        filled = 0
+        for chunk in by_name.get(shard.name, []):
+            require(
+                tuple(chunk.full_shape) == shard.full_shape,
+                f"{folder} holds {shard.name} as {chunk.full_shape}, but the model needs {list(shard.full_shape)}.",
+            )
+            low = [max(ends) for ends in zip(shard.start, chunk.start, strict=True)]
+            high = [min(box.stop, at + size) for box, at, size in zip(shard.box, chunk.start, chunk.shape, strict=True)]
+            if all(a < b for a, b in zip(low, high, strict=True)):
+                overlap = _read_chunk(folder, chunk, files)[_box(low, high, chunk.start)]
+                shard.values[_box(low, high, shard.start)] = overlap
+                filled += overlap.numel()
+        require(filled == math.prod(shard.values.shape), f"{folder} lacks {shard.name}, or part of it.")
+
+
+def _read_chunk(folder: Path, chunk: Chunk, files: dict[str, Any]) -> Tensor:
+    path = folder / Path(chunk.file).name
+    try:
+        if chunk.file not in files:
+            files[chunk.file] = safe_open(path, "pt")
+        values: Tensor = files[chunk.file].get_tensor(chunk.name)
+    except (OSError, SafetensorError) as error:
+        raise DamagedCheckpointError(f"{path} cannot be read ({error})") from None
+    if (list(values.shape), values.dtype, _checksum(values)) != (chunk.shape, torch.float32, chunk.crc32):
+        raise DamagedCheckpointError(f"{chunk.name} in {path} does not match its checksum")
+    return values
+
+
+def _box(low: Sequence[int], high: Sequence[int], origin: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(a - at, b - at) for a, b, at in zip(low, high, origin, strict=True))
+
+
+def _checksum(values: Tensor) -> int:
+    return zlib.crc32(values.view(torch.uint8).numpy().data)

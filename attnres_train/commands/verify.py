@@ -1,0 +1,36 @@
+"""Check, under torchrun, that a layout gives the gradients and updates of one process."""
+
+import argparse
+import logging
+
+from attnres_parallel.errors import RunError
+from attnres_train.commands.config_flags import add_config_arguments, config_from
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.epilog = "Launch it like train, with the same keys. It narrows the model, reads no data and writes no file."
+
+
+def run(args: argparse.Namespace) -> None:
+    from attnres_parallel.world import world_size
+
+    config = config_from(args)
+    layout = config.layout(world_size())
+
+    from attnres_train.job import job
+    from attnres_train.verify.compare import compare_with_one_process
+    from attnres_train.verify.shrink import shrink
+
+    small = shrink(config, layout)
+    layout = small.layout(layout.world)
+    with job(small, layout) as groups:
+        comparisons = compare_with_one_process(small, layout, groups)
+        for comparison in comparisons:
+            log.info(comparison)
+    for comparison in comparisons:
+        if comparison.failures:
+            raise RunError(f"This layout differs from one process in its {comparison}. Do not train with it.")
+    log.info("This layout equals one process.")

@@ -1,0 +1,1 @@
+"""The configuration: composed by Hydra, then turned into checked dataclasses once."""

@@ -1,0 +1,52 @@
+"""Reads `key=value` words, in Hydra's grammar.
+
+Hydra would apply them itself, but for an unknown key it advises `+key`, which accepts the typo.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from attnres_parallel.errors import InputError, require
+from attnres_train.config.schema import Config
+from attnres_train.config.typed import check_key, key_types, suggestion
+
+
+def parse_overrides(words: Sequence[str], groups: Collection[str]) -> tuple[dict[str, str], list[tuple[str, Any]]]:
+    """Returns the choice for each group named, and the value for each key, in order."""
+    known, choices, values = key_types(Config), {}, []
+    for word in words:
+        key, equals, text = word.lstrip("+").partition("=")
+        require(equals, f"{word} is not of the form key=value. In a list, leave no space after the commas.")
+        is_section = any(name.startswith(f"{key}.") for name in known)
+        if key in groups and not text.startswith("{") and (not is_section or key in _SECTION_GROUPS):
+            choices[key] = text
+            continue
+        if "." not in key and not is_section:
+            raise InputError(f"Unknown key {word}. {suggestion(key, [*known, *_SECTION_GROUPS, 'experiment'])}")
+        check_key(key, known, text)
+        values.append((key, _value(key, text, known.get(key))))
+    return choices, values
+
+
+_SECTION_GROUPS = ("model", "residual", "optim", "parallel", "data")
+
+
+def _value(key: str, text: str, kind: Any) -> Any:
+    # Unquoted text is taken as typed. Hydra's grammar refuses many file names, and reads 007 as a number.
+    if kind in (str, str | None) and not text.startswith(("'", '"')) and text != "null":
+        return text
+    if kind == tuple[str, ...] and not text.lstrip("[ ").startswith(("'", '"')):
+        is_list = text.startswith("[") and text.endswith("]")
+        return [item.strip() for item in text[1:-1].split(",") if item.strip()] if is_list else [text]
+    try:
+        override = OverridesParser.create().parse_override(f"key={text}")
+    except HydraException:
+        raise InputError(f"Cannot read the value in {key}={text}. Check its brackets and quotes.") from None
+    require(
+        not override.is_sweep_override(),
+        f"{key}={text} gives several values. Give one, or write a list in brackets.",
+    )
+    return override.value()

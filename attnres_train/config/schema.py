@@ -1,0 +1,102 @@
+"""The whole configuration, and the rules that span its sections. Nothing here imports torch."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from attnres_parallel.errors import require
+from attnres_parallel.layout import Layout, ParallelConfig
+from attnres_parallel.world import DeviceChoice
+from attnres_train.config.typed import Count, Natural, Positive
+from attnres_train.data.config import DataConfig
+from attnres_train.model.config import ModelConfig, Recompute
+from attnres_train.optim.config import OptimConfig
+from attnres_train.residual.config import ResidualConfig
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: Count = 200
+    stop_at: Count | None = None
+    global_batch: Count = 16
+    micro_batch: Count = 2
+    seq_len: Count = 128
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    recompute: Recompute = "none"
+    max_skipped_steps: Natural = 5
+
+    @property
+    def last_step(self) -> int:
+        return min(self.steps, self.stop_at or self.steps)
+
+    def dtype_on(self, device_type: str) -> str:
+        if self.dtype != "auto":
+            return self.dtype
+        return "bfloat16" if device_type == "cuda" else "float32"  # most CPUs emulate bf16, slowly
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    dir: str = "runs/default"
+    seed: Natural = 0
+    device: DeviceChoice = "auto"
+    share_gpus: bool = False
+
+
+@dataclass(frozen=True)
+class LogConfig:
+    every: Natural = 10
+    peak_tflops: Positive | None = None
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    every: Natural = 100
+    batches: Count = 8
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every: Natural = 100
+    keep: Natural = 3
+
+
+@dataclass(frozen=True)
+class WandbConfig:
+    mode: Literal["online", "offline", "disabled"] = "online"
+    project: str = "attnres"
+    entity: str | None = None
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class Config:
+    model: ModelConfig
+    residual: ResidualConfig
+    optim: OptimConfig
+    parallel: ParallelConfig
+    data: DataConfig
+    train: TrainConfig
+    run: RunConfig
+    log: LogConfig
+    eval: EvalConfig
+    checkpoint: CheckpointConfig
+    wandb: WandbConfig
+
+    def layout(self, world: int) -> Layout:
+        """The layout on `world` ranks, once the model and the batch are known to fit it."""
+        layout, train, parallel = Layout(self.parallel, world), self.train, self.parallel
+        layout.check_depth(self.model.sublayers)
+        self.model.check_sharding(parallel)
+        multiple = train.micro_batch * layout.dp
+        require(
+            train.global_batch % multiple == 0,
+            f"train.global_batch={train.global_batch} must be a multiple of train.micro_batch="
+            f"{train.micro_batch} x {layout.dp} data-parallel rank(s). Set it to "
+            f"{train.global_batch + -train.global_batch % multiple}, or change train.micro_batch.",
+        )
+        require(
+            train.seq_len % (parallel.tp * parallel.cp) == 0,
+            f"train.seq_len={train.seq_len} must be a multiple of parallel.tp={parallel.tp} x "
+            f"parallel.cp={parallel.cp}, which split each sequence. Round it, or lower these.",
+        )
+        return layout

@@ -1,0 +1,141 @@
+"""Turns plain nested dictionaries into dataclasses, with errors that name the whole key."""
+
+import difflib
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from attnres_parallel.errors import InputError, require
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float
+    high: float = math.inf
+    open_low: bool = False
+    open_high: bool = False
+
+    def __contains__(self, value: float) -> bool:
+        above = value > self.low if self.open_low else value >= self.low
+        return above and (value < self.high if self.open_high else value <= self.high)
+
+    def __str__(self) -> str:
+        lower = f"{'above' if self.open_low else 'at least'} {self.low}"
+        upper = f" and {'below' if self.open_high else 'at most'} {self.high}"
+        return lower + (upper if self.high < math.inf else "")
+
+
+Count = Annotated[int, Range(1)]
+Natural = Annotated[int, Range(0)]
+Positive = Annotated[float, Range(0, open_low=True)]
+NonNegative = Annotated[float, Range(0)]
+Fraction = Annotated[float, Range(0, 1)]
+BelowOne = Annotated[float, Range(0, 1, open_high=True)]
+
+
+def build(schema: type[T], values: Mapping[str, Any]) -> T:
+    known = key_types(schema)
+    for key, value in flatten(values).items():
+        check_key(key, known, value)
+    built: T = _convert(schema, values, "")
+    return built
+
+
+def check_key(key: str, known: Mapping[str, Any], value: object) -> None:
+    """Accepts a key, or the name of a section. A value of the wrong kind is caught when it is converted."""
+    if not any(f"{name}.".startswith(f"{key}.") or key.startswith(f"{name}.") for name in known):
+        raise InputError(f"Unknown key {key}={value}. {suggestion(key, known)}")
+
+
+def suggestion(key: str, known: Iterable[str]) -> str:
+    known = list(known)
+    same_ending = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    nearest = difflib.get_close_matches(key, same_ending or known, n=1, cutoff=0 if same_ending else 0.5)
+    return f"Did you mean {nearest[0]}?" if nearest else "`attnres train --cfg job` lists all keys."
+
+
+def key_types(schema: Any, prefix: str = "") -> dict[str, Any]:
+    types: dict[str, Any] = {}
+    for name, kind in get_type_hints(schema).items():
+        types |= key_types(kind, f"{prefix}{name}.") if is_dataclass(kind) else {prefix + name: kind}
+    return types
+
+
+def defaults(schema: Any) -> dict[str, Any]:
+    """The nested default values. Keys without one are left out."""
+    hints = get_type_hints(schema)
+    return {
+        field.name: defaults(hints[field.name]) if is_dataclass(hints[field.name]) else field.default
+        for field in fields(schema)
+        if is_dataclass(hints[field.name]) or field.default is not MISSING
+    }
+
+
+def as_plain(config: Any) -> dict[str, Any]:
+    """As JSON and YAML would return it."""
+    return asdict(config, dict_factory=lambda items: {k: list(v) if isinstance(v, tuple) else v for k, v in items})
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        nested = isinstance(value, Mapping) and value
+        flat |= flatten(value, f"{prefix}{name}.") if nested else {f"{prefix}{name}": value}
+    return flat
+
+
+def _convert(kind: Any, value: Any, key: str) -> Any:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if is_dataclass(kind):
+        return _convert_section(kind, value, key)
+    if origin is Annotated:
+        number = _convert(arguments[0], value, key)
+        require(number in arguments[1], f"{key}={value} must be {arguments[1]}.")
+        return number
+    if origin in (Union, UnionType):
+        (inner,) = set(arguments) - {NoneType}
+        return None if value is None else _convert(inner, value, key)
+    if origin is Literal:
+        require(value in arguments, f"{key}={value} must be one of: {', '.join(arguments)}.")
+        return value
+    if origin is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(_convert(arguments[0], item, f"{key}[{i}]") for i, item in enumerate(items))
+    return _convert_scalar(kind, value, key)
+
+
+def _convert_section(schema: Any, values: Any, key: str) -> Any:
+    hints, prefix = get_type_hints(schema, include_extras=True), f"{key}." if key else ""
+    require(
+        isinstance(values, Mapping),
+        f"{key}={values} must be a section, with keys such as {prefix}{fields(schema)[0].name}.",
+    )
+    for name in values:
+        require(name in hints, f"The key {prefix}{name} has a dot in its name. In YAML, nest it instead.")
+    converted = {}
+    for field in fields(schema):
+        kind, name = hints[field.name], prefix + field.name
+        if field.name in values or is_dataclass(kind):
+            converted[field.name] = _convert(kind, values.get(field.name, {}), name)
+        else:
+            require(field.default is not MISSING, f"{name} has no default. Set it, in YAML or as {name}=VALUE.")
+    return schema(**converted)
+
+
+def _convert_scalar(kind: type, value: Any, key: str) -> Any:
+    if kind is bool:
+        require(isinstance(value, bool), f"{key}={value} must be true or false.")
+        return value
+    if kind is str:
+        require(isinstance(value, str) and value, f"{key}={value} must be text. In YAML, put it in quotes.")
+        return value
+    is_number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    shown = repr(value) if isinstance(value, str) else value
+    if kind is int:
+        require(is_number and value == int(value), f"{key}={shown} must be a whole number, such as 8 or 1e4.")
+    require(is_number, f"{key}={shown} must be a finite number, such as 0.5 or 1e-4.")
+    return kind(value)

@@ -1,0 +1,89 @@
+"""One Megatron .bin/.idx pair, read as a single stream of tokens."""
+
+import hashlib
+import struct
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attnres_parallel.errors import InputError, require
+from attnres_train.data.metadata import read_metadata
+
+_PROBES, _PROBE_TOKENS = 64, 16384
+
+
+def require_files(key: str, prefix: str) -> None:
+    """Quick, so that it can run before the slow imports."""
+    for ending in (".bin", ".idx"):
+        advice = (
+            f"Leave out the ending: {prefix[:-4]}"
+            if prefix.endswith((".bin", ".idx"))
+            else f"Correct the prefix, or make the files with: attnres prepare INPUT --out {prefix}"
+        )
+        require(
+            Path(prefix + ending).is_file(),
+            f"{key} names {prefix}, but {prefix}{ending} does not exist. {advice}",
+        )
+
+
+class TokenFile:
+    def __init__(self, prefix: str, vocab_size: int) -> None:
+        from attnres_parallel import mcore
+
+        self.prefix, self._vocab_size = prefix, vocab_size
+        try:
+            self._dataset = mcore.IndexedDataset(prefix)
+        except (AssertionError, ValueError, IndexError, OSError, struct.error) as error:
+            raise InputError(
+                f"{prefix}.idx and .bin are not a readable Megatron dataset ({error or 'the index is inconsistent'})."
+                " They may be cut short: prepare or copy them again."
+            ) from None
+        self.tokens = self._check_size()
+        self.metadata = read_metadata(prefix)
+        if self.metadata:
+            require(
+                self.metadata.tokens == self.tokens,
+                f"{prefix}.meta.json describes {self.metadata.tokens} tokens, but {prefix}.bin has {self.tokens}. "
+                "Prepare the data again, or delete the stale .meta.json.",
+            )
+            self._check_id(self.metadata.max_token_id, "")
+        self.fingerprint = self._probe()
+
+    def read(self, start: int, count: int) -> NDArray[np.int64]:
+        dtype = self._dataset.index.dtype
+        ids: NDArray[np.int64] = self._dataset.bin_reader.read(dtype, count, start * dtype().itemsize).astype(np.int64)
+        for place in (ids.argmin(), ids.argmax()):
+            self._check_id(int(ids[place]), f" at token {start + place}")
+        return ids
+
+    def _check_size(self) -> int:
+        index = self._dataset.index
+        require(
+            np.issubdtype(index.dtype, np.integer),
+            f"{self.prefix}.idx says that it holds {index.dtype.__name__} values, not token ids.",
+        )
+        tokens = int(index.sequence_lengths.sum(dtype=np.int64))
+        expected, found = tokens * index.dtype_size, Path(f"{self.prefix}.bin").stat().st_size
+        require(
+            found == expected,
+            f"{self.prefix}.bin has {found} bytes, but its index describes {expected}. It is cut short or "
+            "belongs to another index: prepare or copy both again.",
+        )
+        return tokens
+
+    def _check_id(self, token: int, place: str) -> None:
+        needed = self.metadata.vocab_size if self.metadata else token + 1
+        require(token >= 0, f"{self.prefix}.bin holds the negative id {token}{place}. Prepare it again.")
+        require(
+            token < self._vocab_size,
+            f"{self.prefix}.bin holds id {token}{place}, beyond model.vocab_size={self._vocab_size}. "
+            f"Set model.vocab_size to the tokenizer's size, at least {max(needed, token + 1)}.",
+        )
+
+    def _probe(self) -> str:
+        """Hashes a million tokens from all over the file: enough to notice other data, at a fixed cost."""
+        digest, count = hashlib.sha256(str(self.tokens).encode()), min(_PROBE_TOKENS, self.tokens)
+        for start in sorted({(self.tokens - count) * i // (_PROBES - 1) for i in range(_PROBES)}):
+            digest.update(self.read(start, count).astype("<i8").tobytes())
+        return digest.hexdigest()

@@ -1,0 +1,36 @@
+"""Which form of the depth read runs on a device. There is no fallback: a missing one is an error."""
+
+import os
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnres_parallel.errors import require
+from attnres_train.kernels import plain
+
+
+class DepthKernels(NamedTuple):
+    name: str
+    read_blocks: Callable[..., tuple[list[Tensor], list[Tensor], list[Tensor]]]
+    merge_and_norm: Callable[..., tuple[Tensor, Tensor | None]]
+
+
+def choose_kernels(choice: str, device: torch.device, dtype: torch.dtype) -> DepthKernels:
+    if choice == "torch" or (choice == "auto" and device.type != "cuda"):
+        return DepthKernels("torch", plain.read_blocks, plain.merge_and_norm)
+    require(
+        find_spec("triton"),
+        f"residual.kernels={choice} needs Triton, which is not installed. Install it, or set the slower "
+        "residual.kernels=torch.",
+    )
+    require(
+        device.type == "cuda" or (os.environ.get("TRITON_INTERPRET") == "1" and dtype == torch.float32),
+        "residual.kernels=triton needs a GPU, or Triton's slow interpreter (TRITON_INTERPRET=1) with "
+        "train.dtype=float32. Set residual.kernels=auto.",
+    )
+    from attnres_train.kernels import fused
+
+    return DepthKernels("triton", fused.read_blocks, fused.merge_and_norm)

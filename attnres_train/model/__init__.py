@@ -1,0 +1,1 @@
+"""The decoder, built one pipeline stage at a time."""

@@ -1,0 +1,84 @@
+from dataclasses import dataclass
+from typing import Literal
+
+from attnres_parallel.errors import require
+from attnres_parallel.layout import ParallelConfig
+from attnres_train.config.typed import Count, Natural, NonNegative, Positive
+
+Recompute = Literal["none", "selective", "full"]
+
+_ROW_ALIGNMENT = 8  # grouped matrix products need rows of whole 16-byte words, in bf16 too
+
+
+@dataclass(frozen=True)
+class MoEConfig:
+    experts: Natural = 0  # 0 makes every layer dense
+    top_k: Count = 2
+    expert_hidden: Count = 64
+    shared_experts: Natural = 1
+    dense_layers: Natural = 1
+    route_scale: Positive = 1.0
+    bias_rate: NonNegative = 1e-3
+    balance_weight: NonNegative = 1e-4
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    layers: Count
+    hidden: Count
+    vocab_size: Count
+    heads: Count
+    kv_heads: Count
+    head_dim: Count
+    mlp_hidden: Count
+    moe: MoEConfig
+    qk_norm: bool = False
+    rope_base: Positive = 10000.0
+    tie_embeddings: bool = False
+    norm_eps: Positive = 1e-5
+    init_std: Positive = 0.02
+
+    def __post_init__(self) -> None:
+        _require_multiple("model.heads", self.heads, f"model.kv_heads={self.kv_heads}", self.kv_heads)
+        _require_multiple("model.head_dim", self.head_dim, "2, for rotary positions", 2)
+        if self.moe.experts:
+            require(
+                self.moe.top_k <= self.moe.experts,
+                f"model.moe.top_k={self.moe.top_k} cannot exceed model.moe.experts={self.moe.experts}. Lower it.",
+            )
+            reason = f"{_ROW_ALIGNMENT}, for the experts' grouped products"
+            _require_multiple("model.hidden", self.hidden, reason, _ROW_ALIGNMENT)
+            _require_multiple("model.moe.expert_hidden", self.moe.expert_hidden, reason, _ROW_ALIGNMENT)
+
+    @property
+    def sublayers(self) -> int:
+        return 2 * self.layers
+
+    def kind(self, sublayer: int) -> Literal["attention", "dense", "moe"]:
+        if sublayer % 2 == 0:
+            return "attention"
+        return "moe" if self.moe.experts and sublayer // 2 >= self.moe.dense_layers else "dense"
+
+    def read_name(self, read: int) -> str:
+        """The prefix of the global names of a sublayer's tensors, or of the output's."""
+        if read == self.sublayers:
+            return "output"
+        return f"layers.{read // 2}.{'mlp' if read % 2 else 'attention'}"
+
+    def check_sharding(self, parallel: ParallelConfig) -> None:
+        tp, cp, ep = parallel.tp, parallel.cp, parallel.ep
+        for key in ("kv_heads", "mlp_hidden", "vocab_size"):
+            _require_multiple(f"model.{key}", getattr(self, key), f"parallel.tp={tp}", tp)
+        _require_multiple("model.heads", self.heads, f"parallel.tp={tp} x parallel.cp={cp}", tp * cp)
+        require(
+            ep == 1 or self.moe.experts,
+            f"parallel.ep={ep} spreads experts, but model.moe.experts=0. Set parallel.ep=1.",
+        )
+        _require_multiple("model.moe.experts", self.moe.experts, f"parallel.ep={ep}", ep)
+
+
+def _require_multiple(key: str, value: int, of: str, divisor: int) -> None:
+    require(
+        value % divisor == 0,
+        f"{key}={value} must be a multiple of {of}. The next such value is {value + -value % divisor}.",
+    )

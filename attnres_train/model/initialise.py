@@ -1,0 +1,24 @@
+"""Initial weights depend on the seed and each tensor's global name, and never on the layout or the device."""
+
+import hashlib
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attnres_parallel.arena import Arena
+from attnres_parallel.sharding import Logical
+
+
+def initialise(arena: Arena, seed: int) -> None:
+    """Fills the master weights that this rank owns."""
+    for piece, shard in zip(arena.pieces, arena.shards(arena.master), strict=True):
+        shard.values.copy_(_draw(piece.logical, seed)[shard.box])
+
+
+def _draw(logical: Logical, seed: int) -> Tensor:
+    # torch's CPU generator keeps 32 bits of a seed: among 20,000 matrices, two are alike once in 20 runs.
+    digest = hashlib.sha256(f"{seed}/{logical.name}".encode()).digest()
+    generator = np.random.Generator(np.random.PCG64(int.from_bytes(digest)))
+    noise = torch.from_numpy(generator.standard_normal(logical.shape, dtype=np.float32))
+    return noise.mul_(logical.std).add_(logical.mean)

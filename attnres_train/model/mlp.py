@@ -1,0 +1,34 @@
+"""The SwiGLU feed-forward network."""
+
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from attnres_parallel.collectives import scatter_row_sums
+from attnres_parallel.linear import linear
+from attnres_train.model.builder import Builder
+from attnres_train.model.recompute import recomputed
+
+
+class MLP(nn.Module):
+    """With `split`, tensor parallelism divides its width. Without, each rank runs all of it on its own tokens."""
+
+    def __init__(self, name: str, width: int, build: Builder, split: bool) -> None:
+        super().__init__()
+        self.group, self.queue = build.groups.tensor if split else None, build.weight_gradients
+        self.recompute = build.recompute == "selective"
+        hidden = build.model.hidden
+        self.gate_up = build.matrices(
+            {f"{name}.gate": (width, hidden), f"{name}.up": (width, hidden)}, split_axis=0 if split else None
+        )
+        self.down = build.matrices({f"{name}.down": (hidden, width)}, split_axis=1 if split else None)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return scatter_row_sums(recomputed(self._summands, self.recompute)(rows), self.group)
+
+    def _summands(self, rows: Tensor) -> Tensor:
+        return linear(swiglu(linear(rows, self.gate_up, self.queue, self.group)), self.down, self.queue)
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return silu(gate) * up

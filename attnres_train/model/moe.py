@@ -1,0 +1,41 @@
+"""The mixture of experts. Expert parallelism deals out the routed ones; tensor parallelism splits none."""
+
+from torch import Tensor, nn
+
+from attnres_parallel.dispatch import Sorting, dispatch
+from attnres_parallel.linear import grouped_linear
+from attnres_train.model.builder import Builder
+from attnres_train.model.mlp import MLP, swiglu
+from attnres_train.model.recompute import recomputed
+from attnres_train.model.router import Router, Routing
+
+
+class MoE(nn.Module):
+    def __init__(self, name: str, build: Builder) -> None:
+        super().__init__()
+        config, hidden = build.model.moe, build.model.hidden
+        self.group, self.queue = build.groups.expert, build.weight_gradients
+        self.recompute = build.recompute == "selective"
+        self.router = Router(f"{name}.router", build)
+
+        count, width = config.experts // self.group.size(), config.expert_hidden
+        local = [f"{name}.experts.{self.group.rank() * count + i}" for i in range(count)]
+        self.gate_up = build.matrices(
+            {f"{expert}.{part}": (width, hidden) for expert in local for part in ("gate", "up")},
+            experts=count,
+        )
+        self.down = build.matrices({f"{expert}.down": (hidden, width) for expert in local}, experts=count)
+        shared_width = config.shared_experts * width
+        self.shared = MLP(f"{name}.shared", shared_width, build, split=False) if shared_width else None
+
+    def forward(self, rows: Tensor, sequences: int) -> tuple[Tensor, Routing]:
+        routing: Routing = self.router(rows, sequences)
+        experts = recomputed(self._local_experts, self.recompute)
+        routed = dispatch(rows, routing.choices, routing.weights, routing.counts, experts, self.group)
+        return routed + self.shared(rows) if self.shared else routed, routing
+
+    def _local_experts(self, rows: Tensor, weights: Tensor, by_expert: Sorting, ends: Tensor) -> Tensor:
+        activations = swiglu(grouped_linear(by_expert.spread(rows), self.gate_up, ends, self.queue))
+        # Weighing here, at the narrow point, spares saving each expert's wide output for the backward pass.
+        weighed = activations * by_expert.sort(weights)
+        return by_expert.collect(grouped_linear(weighed, self.down, ends, self.queue))

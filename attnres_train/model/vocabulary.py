@@ -1,0 +1,48 @@
+"""The two ends of the model. Tensor parallelism splits both by vocabulary."""
+
+import torch
+from torch import Tensor, nn
+
+from attnres_parallel import mcore
+from attnres_parallel.collectives import token_losses
+from attnres_parallel.linear import linear
+from attnres_train.data.batch import UNSCORED
+from attnres_train.model.builder import Builder
+
+
+class Embedding(nn.Module):
+    def __init__(self, build: Builder) -> None:
+        super().__init__()
+        model = build.model
+        with torch.device("meta"):
+            self.lookup = mcore.VocabParallelEmbedding(
+                model.vocab_size,
+                model.hidden,
+                init_method=None,
+                reduce_scatter_embeddings=True,
+                config=mcore.ModelParallelConfig(use_cpu_initialization=True, perform_initialization=False),
+                tp_group=build.groups.tensor,
+            )
+        self.lookup.weight = build.table("embedding", model.vocab_size, split_axis=0, tied=model.tie_embeddings)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """[sequences, positions] -> this rank's [tokens, hidden], position-major."""
+        embedded: Tensor = self.lookup(tokens)
+        return embedded.flatten(0, 1)
+
+
+class Head(nn.Module):
+    def __init__(self, build: Builder) -> None:
+        super().__init__()
+        tied = build.model.tie_embeddings
+        self.group, self.queue = build.groups.tensor, build.weight_gradients
+        self.weight = build.table("embedding" if tied else "head", build.model.vocab_size, split_axis=0, tied=tied)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        """This rank's part of the logits."""
+        return linear(rows, self.weight, self.queue, gather_over=self.group)
+
+    def loss_sum(self, rows: Tensor, labels: Tensor) -> Tensor:
+        """In nats, over the scored tokens. All tensor-parallel ranks get the same sum."""
+        labels = labels.T.flatten()
+        return token_losses(self(rows), labels, self.group).masked_fill(labels == UNSCORED, 0.0).sum()

@@ -1,0 +1,1 @@
+"""Where a run reports: the console, its folder and W&B. Only the first rank does."""

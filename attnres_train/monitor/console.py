@@ -1,0 +1,72 @@
+"""The lines that a user watches."""
+
+import logging
+import sys
+from datetime import timedelta
+
+from attnres_parallel.layout import Layout
+from attnres_train.config.schema import Config
+from attnres_train.model.cost import part_costs
+
+log = logging.getLogger(__name__)
+
+
+def start_logging(rank: int) -> None:
+    package = logging.getLogger("attnres_train")
+    package.handlers = [logging.StreamHandler(sys.stdout) if rank == 0 else logging.NullHandler()]
+    package.setLevel(logging.INFO)
+    package.propagate = False
+
+
+def describe_model(config: Config) -> str:
+    costs, residual = part_costs(config), config.residual
+    blocks = -(-config.model.sublayers // residual.block_size)
+    detail = f" ({blocks} blocks of up to {residual.block_size} sublayers)" if residual.name == "block" else ""
+    return (
+        f"Model: {config.model.layers} layers, {sum(cost.parameters for cost in costs):,} parameters, "
+        f"{sum(cost.active for cost in costs):,} active; residual={residual.name}{detail}"
+    )
+
+
+def describe_layout(layout: Layout) -> str:
+    sizes = ", ".join(f"{key}={getattr(layout.config, key)}" for key in ("tp", "cp", "ep", "pp"))
+    return f"Layout: {layout.world} rank(s) as dp={layout.dp}, {sizes} x {layout.chunks} chunk(s), {layout.schedule}"
+
+
+def size(count: float) -> str:
+    unit = min(max(int(count).bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**unit:.1f} {['B', 'KiB', 'MiB', 'GiB', 'TiB'][unit]}"
+
+
+class Console:
+    def __init__(self, steps: int, last_step: int) -> None:
+        self._steps, self._last_step = steps, last_step
+
+    def show_step(self, metrics: dict[str, float], seconds_a_step: float | None) -> None:
+        step = int(metrics["step"])
+        parts = [
+            f"step {step:>{len(str(self._steps))}}/{self._steps}",
+            f"loss {metrics['loss']:.4f}",
+            f"grad norm {metrics['grad_norm']:.2f}",
+            f"lr {metrics['lr']:.1e}",
+            f"{metrics['tokens_per_second']:,.0f} tokens/s",
+        ]
+        if "mfu" in metrics:
+            parts.append(f"MFU {metrics['mfu']:.1%}")
+        parts.append(size(metrics["memory_gib"] * 2**30))
+        if "expert_load_max" in metrics:
+            parts.append(f"expert load {metrics['expert_load_min']:.2f}-{metrics['expert_load_max']:.2f}")
+        if seconds_a_step is not None:
+            parts.append(f"{timedelta(seconds=round(seconds_a_step * (self._last_step - step)))} left")
+        if "val_loss" in metrics:
+            parts.append(f"val loss {metrics['val_loss']:.4f}")
+        log.info(" | ".join(parts))
+
+    def show_summary(self, metrics: dict[str, float]) -> None:
+        if "val_loss" in metrics:
+            log.info(f"Validation loss: {metrics['val_loss']:.4f} nats a token")
+        if uncached := metrics["pipeline_bytes_uncached"]:
+            sent = metrics["pipeline_bytes"]
+            log.info(
+                f"Pipeline bytes sent a step: {size(sent)}, against {size(uncached)} uncached ({sent / uncached:.0%})"
+            )

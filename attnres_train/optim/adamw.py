@@ -1,0 +1,33 @@
+"""AdamW over one arena's owned range, as a single fused call."""
+
+import torch
+from torch.optim.adamw import adamw
+
+from attnres_parallel.arena import Arena
+from attnres_parallel.sharding import Role
+from attnres_train.optim.config import OptimConfig
+
+
+class AdamW:
+    def __init__(self, arena: Arena, config: OptimConfig) -> None:
+        self.arena, self._config = arena, config
+        self.state = {name: torch.zeros_like(arena.master) for name in ("adam_mean", "adam_square")}
+
+    def step(self, lr: float, earlier_updates: int) -> None:
+        arena, config = self.arena, self._config
+        adamw(
+            [arena.master],
+            [arena.owned_gradients],
+            [self.state["adam_mean"]],
+            [self.state["adam_square"]],
+            max_exp_avg_sqs=[],
+            state_steps=[arena.master.new_full((), earlier_updates)],
+            fused=True,
+            amsgrad=False,
+            beta1=config.beta1,
+            beta2=config.beta2,
+            lr=lr,
+            weight_decay=config.weight_decay if arena.role in (Role.MATRIX, Role.TABLE) else 0.0,
+            eps=config.eps,
+            maximize=False,
+        )

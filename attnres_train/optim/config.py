@@ -1,0 +1,34 @@
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from attnres_train.config.typed import BelowOne, Fraction, Natural, NonNegative, Positive
+
+
+@dataclass(frozen=True)
+class OptimConfig:
+    name: Literal["muon", "adamw"] = "muon"
+    lr: NonNegative = 3e-3
+    weight_decay: NonNegative = 0.1
+    momentum: BelowOne = 0.95  # Muon's
+    beta1: BelowOne = 0.9
+    beta2: BelowOne = 0.95
+    eps: Positive = 1e-8
+    clip_norm: NonNegative = 1.0  # 0 is off
+    schedule: Literal["cosine", "wsd"] = "cosine"
+    warmup_steps: Natural = 20
+    decay_fraction: Fraction = 0.2  # of all steps, for wsd
+    min_lr_ratio: Fraction = 0.1
+
+    def learning_rate(self, step: int, steps: int) -> float:
+        """For `step`, counted from 1, of a run of `steps`."""
+        if step <= self.warmup_steps:
+            return self.lr * step / self.warmup_steps
+        decay_start: float = self.warmup_steps
+        if self.schedule == "wsd":
+            decay_start = max(decay_start, steps * (1 - self.decay_fraction))
+        if step <= decay_start:
+            return self.lr
+        progress = (step - decay_start) / (steps - decay_start)
+        left = (1 + math.cos(math.pi * progress)) / 2 if self.schedule == "cosine" else 1 - progress
+        return self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * left)

@@ -1,0 +1,1 @@
+"""Residual schemes: how the outputs of sublayers become the inputs of later ones."""

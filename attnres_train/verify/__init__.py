@@ -1,0 +1,1 @@
+"""Checks that a layout gives the numbers of one process."""

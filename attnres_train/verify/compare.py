@@ -1,0 +1,120 @@
+"""Compares a layout's step with one process's, tensor by tensor, by relative L2 error in float32."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from attnres_parallel.control import Control
+from attnres_parallel.groups import Groups, make_groups
+from attnres_parallel.layout import Layout
+from attnres_parallel.sharding import Shard
+from attnres_train.config.schema import Config
+from attnres_train.data.batch import Batch
+from attnres_train.data.loader import rows_of
+from attnres_train.engine import Engine
+from attnres_train.verify.one_process import (
+    EARLIER_UPDATES,
+    LR,
+    ONE_PROCESS,
+    Expected,
+    Tensors,
+    gradient_shards,
+    record,
+)
+
+# Another order of summation alone gives about a tenth of each.
+GRADIENT_TOLERANCE, OPTIMIZER_TOLERANCE, UPDATE_TOLERANCE = 5e-5, 1e-5, 1e-3
+
+
+@dataclass(frozen=True)
+class Comparison:
+    subject: str
+    tolerance: float
+    errors: dict[str, float]
+
+    @property
+    def failures(self) -> list[str]:
+        """In the order of their names, layers by number."""
+        failed = [name for name, error in self.errors.items() if not error <= self.tolerance]
+        return sorted(failed, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(8), name))
+
+    def __str__(self) -> str:
+        name = self.failures[0] if self.failures else max(self.errors, key=self.errors.__getitem__)
+        verdict = f"{len(self.failures)} differ, first" if self.failures else "ok, worst"
+        scope = f"{len(self.errors)}, within {self.tolerance:g}"
+        return f"{self.subject} ({scope}): {verdict} {name} at {self.errors[name]:.1e}"
+
+
+def compare_with_one_process(config: Config, layout: Layout, groups: Groups) -> list[Comparison]:
+    """All ranks call this, and get the same list. `config` must be small, and in float32."""
+    control, alone = groups.control, make_groups(ONE_PROCESS, groups.device)
+    expected = control.from_rank(0, record(config, alone) if control.rank == 0 else None)
+    assert expected is not None
+    rows = rows_of(groups.data_rank, layout.dp, config.train.global_batch)
+    batch = Batch(*(part[rows.start : rows.stop] for part in expected.batch))
+
+    engine = Engine(config, layout, groups)
+    engine.initialise()
+    initial = Comparison("initial weights", 0.0, _errors(_live_shards(engine), expected.initial, control))
+
+    _restore(engine, expected)
+    result = engine.compute_gradients(batch)
+    gradients = Comparison(
+        "gradients", GRADIENT_TOLERANCE, _errors(gradient_shards(engine), expected.gradients, control)
+    )
+    totals = {
+        name: abs(getattr(result, name) - wanted) / wanted
+        for name in ("loss", "grad_norm", "imbalance")
+        if (wanted := getattr(expected.result, name))
+    }
+    engine.update(LR, result.grad_norm, EARLIER_UPDATES)
+    updates = Comparison("updates", UPDATE_TOLERANCE, _update_errors(engine, expected))
+
+    _restore(engine, expected)
+    _fill(gradient_shards(engine), expected.gradients)
+    engine.update(LR, expected.result.grad_norm, EARLIER_UPDATES)
+    optimizer = Comparison("updates from equal gradients", OPTIMIZER_TOLERANCE, _update_errors(engine, expected))
+    return [initial, gradients, Comparison("totals", GRADIENT_TOLERANCE, totals), optimizer, updates]
+
+
+def _live_shards(engine: Engine) -> list[Shard]:
+    """What each rank computes with. Unlike master weights, these show a replica that was left behind."""
+    weights = [
+        shard._replace(name=f"weight/{shard.name}") for arena in engine.arenas for shard in arena.parameter_shards()
+    ]
+    return weights + [shard for shard in engine.shards(with_copies=True) if shard.name.startswith("buffer/")]
+
+
+def _restore(engine: Engine, expected: Expected) -> None:
+    _fill(engine.shards(with_copies=True), expected.before)
+    engine.optimizer.publish()
+
+
+def _fill(shards: Iterable[Shard], tensors: Tensors) -> None:
+    for shard in shards:
+        shard.values.copy_(tensors[shard.name][shard.box])
+
+
+def _update_errors(engine: Engine, expected: Expected) -> dict[str, float]:
+    before = expected.before
+    moved = [
+        shard._replace(values=shard.values.cpu() - before[shard.name][shard.box]) for shard in _live_shards(engine)
+    ]
+    return _errors(moved, {name: after - before[name] for name, after in expected.after.items()}, engine.groups.control)
+
+
+def _errors(shards: Iterable[Shard], expected: Tensors, control: Control) -> dict[str, float]:
+    squares = []
+    for shard in shards:
+        wanted = expected[shard.name][shard.box].double()
+        squares.append((shard.name, float((shard.values.cpu() - wanted).square().sum()), float(wanted.square().sum())))
+    wrong: dict[str, float] = defaultdict(float)
+    whole: dict[str, float] = defaultdict(float)
+    for own in control.gather_on_first_rank(squares):
+        for name, wrong_square, whole_square in own:
+            wrong[name] += wrong_square
+            whole[name] += whole_square
+    errors = {name: math.sqrt(wrong[name] / whole[name]) if whole[name] else wrong[name] and math.inf for name in wrong}
+    return control.from_rank(0, errors)

@@ -1,0 +1,90 @@
+"""The step that one process takes, recorded for a layout to be compared with."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnres_parallel.groups import Groups
+from attnres_parallel.layout import Layout, ParallelConfig
+from attnres_parallel.sharding import Shard
+from attnres_train.config.schema import Config
+from attnres_train.data.batch import UNSCORED, Batch
+from attnres_train.engine import Engine, StepResult
+from attnres_train.model.router import Router
+
+ONE_PROCESS = Layout(ParallelConfig(), world=1)
+LR = 0.05  # large, so that an update stands well clear of the weights' rounding
+EARLIER_UPDATES = 2  # they move the depth queries off zero, and give every tensor optimizer state
+_TIE = 2e-6  # router scores this close could swap under another order of summation
+_REDRAWS = 50
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Expected:
+    initial: Tensors
+    before: Tensors
+    batch: Batch
+    result: StepResult
+    gradients: Tensors
+    after: Tensors
+
+
+def record(config: Config, alone: Groups) -> Expected:
+    """The whole batch as one microbatch, without recomputation."""
+    train = replace(config.train, micro_batch=config.train.global_batch, recompute="none")
+    engine = Engine(replace(config, parallel=ONE_PROCESS.config, train=train), ONE_PROCESS, alone)
+    engine.initialise()
+    initial, generator = _copy(engine.shards(with_copies=False)), torch.Generator().manual_seed(config.run.seed)
+    for updates in range(EARLIER_UPDATES):
+        engine.update(LR, engine.compute_gradients(_draw(config, generator)).grad_norm, updates)
+
+    before, batch = _copy(engine.shards(with_copies=False)), _draw_without_ties(engine, generator)
+    result = engine.compute_gradients(batch)
+    gradients = _copy(gradient_shards(engine))
+    engine.update(LR, result.grad_norm, EARLIER_UPDATES)
+    return Expected(initial, before, batch, result, gradients, _copy(engine.shards(with_copies=False)))
+
+
+def gradient_shards(engine: Engine) -> list[Shard]:
+    return [shard for arena in engine.arenas for shard in arena.shards(arena.owned_gradients)]
+
+
+def _copy(shards: Iterable[Shard]) -> Tensors:
+    return {shard.name: shard.values.to("cpu", copy=True) for shard in shards}
+
+
+def _draw(config: Config, generator: torch.Generator) -> Batch:
+    """Sequences differ in how many tokens they score, which a mean of means would get wrong."""
+    rows, length = config.train.global_batch, config.train.seq_len
+    windows = torch.randint(config.model.vocab_size, (rows, length + 1), generator=generator)
+    scored = torch.randint(1, length + 1, (rows, 1), generator=generator)
+    return Batch(windows[:, :-1], windows[:, 1:].masked_fill(torch.arange(length) >= scored, UNSCORED))
+
+
+def _draw_without_ties(engine: Engine, generator: torch.Generator) -> Batch:
+    """A token that changed expert would fail a correct layout, so sequences with near ties are drawn again."""
+    batch = _draw(engine.config, generator)
+    tied = torch.zeros(len(batch.tokens), dtype=torch.bool)
+
+    def find_ties(router: Router, inputs: tuple[Tensor, int], _: Any) -> None:
+        scores, top_k = router.scores(inputs[0]), router.config.top_k
+        ranked = torch.stack([scores, scores + router.bias]).sort(descending=True).values
+        gaps = -ranked[..., top_k - 1 : top_k + 1].diff()
+        tied.logical_or_((gaps < _TIE).any(-1).reshape(-1, len(tied)).any(0).cpu())
+
+    hooks = [router.register_forward_hook(find_ties) for router in engine.routers]
+    for _ in range(_REDRAWS):
+        tied.zero_()
+        engine.evaluate(batch)
+        if not tied.any():
+            break
+        fresh = _draw(engine.config, generator)
+        batch = Batch(*(new.where(tied.unsqueeze(1), old) for old, new in zip(batch, fresh, strict=True)))
+    for hook in hooks:
+        hook.remove()
+    return batch

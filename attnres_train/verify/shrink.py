@@ -1,0 +1,29 @@
+"""A model small enough for one process, which takes the same paths through the same layout."""
+
+import math
+from dataclasses import replace
+
+from attnres_parallel.layout import Layout
+from attnres_train.config.schema import Config
+from attnres_train.pipelines import Pipeline
+
+
+def shrink(config: Config, layout: Layout) -> Config:
+    """Keeps depth, blocks, heads, cuts and the schedule. The widths all differ, so that a mix-up shows."""
+    model, train, parallel = config.model, config.train, config.parallel
+    pipeline = Pipeline(config, layout)
+    experts = min(model.moe.experts, math.lcm(8, 2 * parallel.ep))
+    moe = replace(model.moe, experts=experts, top_k=min(model.moe.top_k, max(1, experts // 2)), expert_hidden=24)
+    micro_batch, microbatches = min(train.micro_batch, 2), min(pipeline.microbatches, 2 * parallel.pp + 1)
+    return replace(
+        config,
+        model=replace(model, hidden=64, head_dim=16, mlp_hidden=40 * parallel.tp, vocab_size=88 * parallel.tp, moe=moe),
+        parallel=replace(parallel, cuts=tuple(pipeline.plan.cuts)),
+        train=replace(
+            train,
+            dtype="float32",
+            seq_len=math.lcm(12, parallel.tp * parallel.cp),
+            micro_batch=micro_batch,
+            global_batch=micro_batch * microbatches * layout.dp,
+        ),
+    )

@@ -1,0 +1,2 @@
+# Full AttnRes: every earlier output is a source.
+name: full

@@ -1,0 +1,2 @@
+# The baseline: a plain sum.
+name: prenorm

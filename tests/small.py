@@ -1,0 +1,106 @@
+"""A very small model whose sizes all differ, and ways to look inside an engine by global name."""
+
+import json
+import zlib
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from attnres_parallel.world import world_size
+from attnres_train.config.compose import load_config
+from attnres_train.data.batch import UNSCORED, Batch
+from attnres_train.data.loader import rows_of
+from attnres_train.engine import Engine
+from attnres_train.job import job
+from attnres_train.verify.one_process import gradient_shards
+
+SMALL = (
+    "model.layers=3 model.hidden=32 model.head_dim=10 model.mlp_hidden=56 model.moe.expert_hidden=24 "
+    "model.qk_norm=true model.moe.route_scale=2.5 model.moe.balance_weight=0.03 model.init_std=0.1 "
+    "residual.block_size=3 train.seq_len=16 train.global_batch=4 train.micro_batch=1 "
+    "run.device=cpu wandb.mode=disabled"
+)
+
+
+@cache
+def small_config(overrides=""):
+    return load_config(f"{SMALL} {overrides}".split())
+
+
+@contextmanager
+def engine_for(config):
+    """Inside a rank."""
+    layout = config.layout(world_size())
+    with job(config, layout) as groups:
+        engine = Engine(config, layout, groups)
+        engine.initialise()
+        yield engine
+
+
+def noise(name, shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+
+
+def perturb(engine):
+    """Moves queries off zero, gains off one and biases off zero, the same way in any layout."""
+    for shard in engine.shards(with_copies=True):
+        if len(shard.full_shape) == 1 and shard.name.startswith(("weight/", "buffer/")):
+            shard.values.add_(noise(shard.name, shard.full_shape), alpha=0.05 if "bias" in shard.name else 0.2)
+    engine.optimizer.publish()
+
+
+def random_batch(config, seed=0, scored=None):
+    """`scored` is the number of scored tokens in each sequence."""
+    rows, length = config.train.global_batch, config.train.seq_len
+    windows = torch.randint(config.model.vocab_size, (rows, length + 1), generator=torch.Generator().manual_seed(seed))
+    counts = torch.tensor(scored or [length] * rows).unsqueeze(1)
+    return Batch(windows[:, :-1], windows[:, 1:].masked_fill(torch.arange(length) >= counts, UNSCORED))
+
+
+def own_rows(engine, batch):
+    groups = engine.groups
+    rows = rows_of(groups.data_rank, groups.stage.size() // groups.sequence.size(), len(batch.tokens))
+    return Batch(*(part[rows.start : rows.stop] for part in batch))
+
+
+def assemble(engine, shards):
+    """Whole tensors by name, on every rank. A hole in one stays NaN."""
+    control, whole = engine.groups.control, {}
+    for own in control.gather_on_first_rank([shard._replace(values=shard.values.clone()) for shard in shards]):
+        for shard in own:
+            whole.setdefault(shard.name, torch.full(shard.full_shape, torch.nan))[shard.box] = shard.values
+    return control.from_rank(0, whole)
+
+
+def state_of(engine):
+    return assemble(engine, engine.shards(with_copies=False))
+
+
+def gradients_of(engine):
+    return assemble(engine, gradient_shards(engine))
+
+
+def step_of(config, batch, moved=True):
+    """Inside a rank: the state, and what one pass over `batch` makes of it."""
+    with engine_for(config) as engine:
+        if moved:
+            perturb(engine)
+        return state_of(engine), engine.compute_gradients(own_rows(engine, batch)), gradients_of(engine)
+
+
+def assert_close(found, expected, tolerance):
+    """By each tensor's relative L2 error."""
+    assert found.keys() == expected.keys()
+    for name, wanted in expected.items():
+        error, size = (found[name].double() - wanted).norm(), wanted.double().norm()
+        assert error <= tolerance * size, f"{name}: {error / size:.1e}"
+
+
+def metrics_of(run_dir):
+    return [json.loads(line) for line in (Path(run_dir) / "metrics.jsonl").read_text().splitlines()]
+
+
+def status_of(run_dir):
+    return json.loads((Path(run_dir) / "status.json").read_text())

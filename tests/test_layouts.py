@@ -1,0 +1,145 @@
+"""Every layout against one process: initial weights, all gradients, and updates."""
+
+from itertools import combinations
+
+import pytest
+
+from attnres_parallel.arena import Arena
+from attnres_parallel.sharding import Role
+from attnres_parallel.world import world_size
+from attnres_train.job import job
+from attnres_train.model.cost import part_costs
+from attnres_train.verify.compare import compare_with_one_process
+from ranks import run_command, run_ranks, torchrun
+from small import SMALL, small_config
+
+
+def compare(config):
+    layout = config.layout(world_size())
+    with job(config, layout) as groups:
+        return compare_with_one_process(config, layout, groups)
+
+
+def assert_equals_one_process(world, overrides):
+    comparisons = run_ranks(world, compare, small_config(overrides))[0]
+    assert not [str(comparison) for comparison in comparisons if comparison.failures]
+    assert len(comparisons[1].errors) > len(part_costs(small_config(overrides)))
+
+
+@pytest.mark.parametrize("chunks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize(
+    ("dp", "cache", "tied"), [(1, True, False), (1, False, True), (2, True, True), (2, False, False)]
+)
+def test_pipeline(ranks, chunks, dp, cache, tied):
+    """14 sublayers in blocks of 3: stages are uneven, blocks end inside them, and the last block is short."""
+    assert_equals_one_process(
+        ranks * dp,
+        f"model.layers=7 model.moe.experts=4 parallel.pp={ranks} parallel.vpp={chunks} parallel.block_cache={cache} "
+        f"model.tie_embeddings={tied} train.global_batch={(ranks + 1) * dp}",
+    )
+
+
+@pytest.mark.parametrize("schedule", ["interleaved", "zbv"])
+@pytest.mark.parametrize(("ranks", "microbatches"), [(2, 1), (2, 5), (3, 2), (4, 1), (4, 7)])
+def test_any_number_of_microbatches(schedule, ranks, microbatches):
+    assert_equals_one_process(
+        ranks,
+        f"model.layers=4 parallel.pp={ranks} parallel.vpp=2 parallel.schedule={schedule} "
+        f"train.global_batch={microbatches}",
+    )
+
+
+@pytest.mark.parametrize("schedule", ["interleaved", "zbv"])
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "residual=full",
+        "residual=prenorm",
+        "residual.block_size=50",
+        "parallel.cuts=[0,1,6]",  # the embedding and the head alone on their stages
+        "parallel.cuts=[0,3,6] residual=prenorm model.tie_embeddings=true",
+        "parallel.cuts=[3,4,5] model.moe.dense_layers=2 optim=adamw",
+        "parallel.block_cache=false train.recompute=full",
+        "residual.kernels=triton train.seq_len=4 train.global_batch=2",
+    ],
+)
+def test_schemes_and_cuts(schedule, overrides):
+    if "triton" in overrides and pytest.importorskip("torch").cuda.is_available():
+        overrides += " run.device=cuda run.share_gpus=true train.dtype=float32"
+    assert_equals_one_process(2, f"parallel.pp=2 parallel.vpp=2 parallel.schedule={schedule} {overrides}")
+
+
+@pytest.mark.parametrize("schedule", ["interleaved", "zbv"])
+def test_chunks_on_one_rank(schedule):
+    assert_equals_one_process(1, f"parallel.vpp=2 parallel.schedule={schedule} model.tie_embeddings=true")
+
+
+DIMENSIONS = {
+    "dp": "",
+    "tp": "parallel.tp=2",
+    "cp": "parallel.cp=2",
+    "ep": "parallel.ep=2",
+    "pp": "parallel.pp=2 parallel.vpp=2",
+}
+
+
+@pytest.mark.parametrize("recompute", ["none", "selective", "full"])
+@pytest.mark.parametrize("names", [*combinations(DIMENSIONS, 1), *combinations(DIMENSIONS, 2)], ids="+".join)
+def test_each_dimension_and_pair(names, recompute):
+    overrides = " ".join(DIMENSIONS[name] for name in names)
+    assert_equals_one_process(2 ** len(names), f"{overrides} train.recompute={recompute} train.global_batch=8")
+
+
+@pytest.mark.parametrize("recompute", ["none", "selective", "full"])
+@pytest.mark.parametrize("schedule", ["1f1b", "interleaved parallel.vpp=2", "zbv"])
+def test_eight_ranks_with_pipeline_tensor_and_expert_parallelism(schedule, recompute):
+    assert_equals_one_process(
+        8,
+        f"parallel.pp=2 parallel.tp=2 parallel.ep=4 parallel.schedule={schedule} train.recompute={recompute} "
+        "model.tie_embeddings=true train.micro_batch=2 train.global_batch=12",
+    )
+
+
+@pytest.mark.parametrize(
+    ("world", "overrides"),
+    [
+        (8, "parallel.pp=2 parallel.tp=2 parallel.cp=2 parallel.ep=2 parallel.schedule=zbv train.micro_batch=2"),
+        (4, "parallel.cp=4 parallel.ep=4"),  # fewer key heads than ranks
+        (3, "parallel.cp=3 model.heads=6 train.seq_len=18 train.micro_batch=2"),  # nor a multiple of them
+        (6, "parallel.tp=2 parallel.ep=3 model.moe.experts=6 train.global_batch=6"),
+        (3, "train.global_batch=6 model.tie_embeddings=true"),
+    ],
+)
+def test_awkward_sizes(world, overrides):
+    assert_equals_one_process(world, overrides)
+
+
+def test_verify_under_torchrun():
+    outcome = torchrun(4, "verify", "parallel.pp=2", "parallel.vpp=2", "model.tie_embeddings=true", "run.device=cpu")
+    assert outcome.code == 0, outcome.stderr
+    assert "equals one process" in outcome.stdout
+
+
+def forget_to_reduce_queries():
+    reduce = Arena.reduce
+    Arena.reduce = lambda self, span: [] if self.role is Role.QUERY else reduce(self, span)
+
+
+def forget_to_publish():
+    publish, calls = Arena.publish, []
+
+    def only_at_first(self):
+        calls.append(self)
+        return publish(self) if calls.count(self) <= 2 or self.replicas.size() == 1 else []
+
+    Arena.publish = only_at_first
+
+
+@pytest.mark.parametrize(
+    ("fault", "named"), [(forget_to_reduce_queries, "first layers.0.mlp.depth_query"), (forget_to_publish, "updates")]
+)
+def test_verify_names_what_a_fault_changed(fault, named):
+    for outcome in run_command(2, "verify", *SMALL.split(), "parallel.tp=2", before=fault):
+        assert outcome.code == 1
+        assert named in outcome.stderr

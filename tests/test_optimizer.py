@@ -1,0 +1,108 @@
+import math
+
+import pytest
+import torch
+
+import reference
+from attnres_train.config.compose import load_config
+from attnres_train.optim import muon
+from attnres_train.optim.config import OptimConfig
+from ranks import run_ranks
+from small import assert_close, engine_for, gradients_of, own_rows, perturb, random_batch, small_config, state_of
+
+LR = 0.1
+
+
+def three_steps(config):
+    steps = []
+    with engine_for(config) as engine:
+        perturb(engine)
+        for number in range(3):
+            before, result = state_of(engine), engine.compute_gradients(own_rows(engine, random_batch(config, number)))
+            gradients = gradients_of(engine)
+            engine.update(LR, result.grad_norm, number)
+            steps.append((before, result, gradients, state_of(engine)))
+    return steps
+
+
+@pytest.mark.parametrize(
+    ("world", "overrides"),
+    [
+        (1, "optim=adamw"),
+        (1, "optim.clip_norm=1000"),
+        (1, "train.micro_batch=1"),
+        (1, "train.micro_batch=4"),
+        (4, "train.micro_batch=2"),
+        (4, "parallel.tp=2 parallel.ep=2"),
+        (4, "optim=adamw parallel.pp=2 model.tie_embeddings=true"),
+    ],
+)
+def test_updates_follow_the_equations_in_any_layout(world, overrides):
+    """Accumulate, reduce, clip, momentum, orthogonalise; each whole matrix of a fused or stacked weight."""
+    config = small_config(f"train.global_batch=8 optim.clip_norm=0.5 {overrides}")
+    for number, (before, result, gradients, after) in enumerate(run_ranks(world, three_steps, config)[0]):
+        assert (result.grad_norm > config.optim.clip_norm) == ("1000" not in overrides)
+        assert_close(gradients, reference.loss_and_gradients(before, random_batch(config, number), config)[1], 5e-5)
+        changes = {name: after[f"weight/{name}"].double() - before[f"weight/{name}"] for name in gradients}
+        # From zero momentum, an expert with few tokens has a gradient of low rank. The iteration magnifies
+        # float32 rounding in its null space 500 times, which only the end-to-end tolerance allows for.
+        matrices = {name for name in changes if f"muon_momentum/{name}" in before}
+        expected = reference.updates(before, gradients, config.optim, LR, number + 1)
+        for names, tolerance in [(matrices, 1e-3), (changes.keys() - matrices, 1e-5)]:
+            assert_close({name: changes[name] for name in names}, {name: expected[name] for name in names}, tolerance)
+
+
+@pytest.mark.parametrize("shape", [(3, 24, 56), (2, 56, 24), (1, 1, 8)])
+def test_orthogonalisation_equals_the_polynomial_on_singular_values(shape):
+    matrices = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    expected = {i: reference.newton_schulz(matrix.double()) for i, matrix in enumerate(matrices)}
+    assert_close(dict(enumerate(muon.orthogonalise(matrices))), expected, 1e-5)
+    assert not muon.orthogonalise(torch.zeros(shape)).any()
+
+
+def orthogonalised_shapes(config):
+    shapes, original = [], muon.orthogonalise
+
+    def spy(matrices):
+        if matrices.shape[1] <= matrices.shape[2]:  # a tall batch calls again, transposed
+            shapes.extend([tuple(matrices.shape[1:])] * len(matrices))
+        return original(matrices)
+
+    muon.orthogonalise = spy
+    with engine_for(config) as engine:
+        engine.update(LR, engine.compute_gradients(own_rows(engine, random_batch(config))).grad_norm, 0)
+        return shapes, state_of(engine)
+
+
+def test_the_job_orthogonalises_each_whole_matrix_once():
+    results = run_ranks(4, orthogonalised_shapes, small_config("parallel.tp=2 parallel.ep=2"))
+    matrices = [tensor.shape for name, tensor in results[0][1].items() if name.startswith("muon_momentum/")]
+    assert sorted(shape for shapes, _ in results for shape in shapes) == sorted(tuple(sorted(s)) for s in matrices)
+
+
+def optimizer_bytes(config):
+    with engine_for(config) as engine:
+        return sum(shard.values.nbytes for shard in engine.optimizer.shards(with_copies=True))
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_optimizer_memory_falls_with_data_parallelism(optimizer):
+    config = load_config(["run.device=cpu", f"optim={optimizer}"])
+    (whole,) = run_ranks(1, optimizer_bytes, config)
+    for world in (2, 4, 8):
+        shares = run_ranks(world, optimizer_bytes, config)
+        assert sum(shares) == whole
+        assert max(shares) <= 1.15 * whole / world
+
+
+def test_cosine_schedule():
+    rate = OptimConfig(lr=2.0, warmup_steps=4, min_lr_ratio=0.1).learning_rate
+    assert [rate(step, 12) for step in (1, 4, 8, 12)] == pytest.approx([0.5, 2.0, 1.1, 0.2])
+    assert rate(6, 12) == pytest.approx(0.2 + 0.9 * (1 + math.sqrt(0.5)))
+    assert rate(2, 2) == 1.0  # a run that ends within its warm-up
+
+
+def test_warmup_stable_decay_schedule():
+    rate = OptimConfig(lr=2.0, schedule="wsd", warmup_steps=2, decay_fraction=0.4, min_lr_ratio=0.0).learning_rate
+    assert [rate(step, 10) for step in range(1, 11)] == pytest.approx([1, 2, 2, 2, 2, 2, 1.5, 1, 0.5, 0])
+    assert OptimConfig(lr=2.0, schedule="wsd", warmup_steps=0, decay_fraction=0).learning_rate(10, 10) == 2.0
