@@ -68,7 +68,8 @@ class Engine:
         self.reducer = GradientReducer(self.arenas, groups)
         self.optimizer = Optimizer(self.arenas, config.optim, groups)
 
-        training, evaluation = self.pipeline.training_programs(), self.pipeline.evaluation_programs()
+        training = self.pipeline.training_programs(self.pipeline.microbatches)
+        evaluation = self.pipeline.evaluation_programs()
         check_programs(plan, training)
         check_programs(plan, evaluation)
         self._training, self._evaluation = training[rank], evaluation[rank]

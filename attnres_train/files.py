@@ -14,7 +14,7 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise RunError(
-            f"Cannot write {path}: {error.strerror or error}. Earlier checkpoints are untouched: "
+            f"Cannot write {path}: {error.strerror or error}. Nothing that was saved is lost: "
             "free space or correct the permissions, and run the same command again."
         ) from None
 

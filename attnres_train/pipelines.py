@@ -23,12 +23,13 @@ class Pipeline:
             model.hidden,
         )
 
-        carried = partial(SCHEMES[config.residual.name].carried, config.residual, model.sublayers)
+        self.carried = carried = partial(SCHEMES[config.residual.name].carried, config.residual, model.sublayers)
         flops = [cost.flops for cost in part_costs(config)]
         flops[0] = model.hidden  # the lookup has no products: it copies one row
         cuts = layout.config.cuts
         if cuts is None:
-            cuts = tuple(balanced_cuts(flops, len(layout.placement), lambda cut: carried(cut).live))
+            live = tuple(carried(cut).live for cut in range(model.sublayers + 1))
+            cuts = balanced_cuts(tuple(flops), len(layout.placement), live)
         self.plan: Plan = make_plan(layout.placement, cuts, model.sublayers, carried, layout.config.block_cache)
         # Each stage's slice of the list of embedding, sublayers and head.
         self.parts = [slice(*ends) for ends in pairwise([0, *(cut + 1 for cut in cuts), len(flops)])]
@@ -41,12 +42,12 @@ class Pipeline:
             passes += (self._layout.schedule != "zbv") + self._recomputes
         return passes * self._stage_flops[compute.stage]
 
-    def training_programs(self) -> list[list[Action]]:
+    def training_orders(self, microbatches: int) -> list[list[Compute]]:
         layout, ranks = self._layout, self._layout.config.pp
-        orders = [
-            training_order(layout.schedule, rank, ranks, layout.chunks, self.microbatches) for rank in range(ranks)
-        ]
-        return make_programs(self.plan, orders, self.flops_per_token)
+        return [training_order(layout.schedule, rank, ranks, layout.chunks, microbatches) for rank in range(ranks)]
+
+    def training_programs(self, microbatches: int) -> list[list[Action]]:
+        return make_programs(self.plan, self.training_orders(microbatches), self.flops_per_token)
 
     def evaluation_programs(self) -> list[list[Action]]:
         stages = [[stage.index for stage in self.plan.stages_on(rank)] for rank in range(self.plan.ranks)]

@@ -1,5 +1,7 @@
 import os
+import textwrap
 
+import pytest
 import torch
 
 if not torch.cuda.is_available():
@@ -7,4 +9,39 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
-torch.set_num_threads(1)
+
+from attnres_train.cli import main
+from ranks import run_command
+from small import SMALL
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """Real text: a module of the standard library, as bytes."""
+    prefix = tmp_path_factory.mktemp("data") / "text"
+    assert main(["prepare", textwrap.__file__, "--out", str(prefix), "--workers", "1"]) == 0
+    return prefix
+
+
+@pytest.fixture
+def train_words(corpus, tmp_path):
+    """The words of an `attnres train` command that writes to `tmp_path / name`."""
+
+    def words(overrides="", name="run"):
+        common = f"{SMALL} train.steps=6 optim.warmup_steps=2 log.every=1 eval.every=3 eval.batches=2"
+        return ["train", *common.split(), f"data.paths=[{corpus}]", f"run.dir={tmp_path / name}", *overrides.split()]
+
+    return words
+
+
+@pytest.fixture
+def train(train_words):
+    """Runs that command on real ranks, checks that each exits with `code`, and returns the first's outcome."""
+
+    def run(world, overrides="", name="run", code=0, before=None):
+        outcomes = run_command(world, *train_words(overrides, name), before=before)
+        assert [outcome.code for outcome in outcomes] == [code] * world, outcomes
+        assert len({outcome.stderr for outcome in outcomes}) == 1 or code == 0
+        return outcomes[0]
+
+    return run

@@ -21,7 +21,7 @@ from attnres_train.cli import main
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["attnres_train.trainer", "attnres_train.job", "attnres_train.verify.compare", "pytest"]
+    ["attnres_train.trainer", "attnres_train.job", "attnres_train.verify.compare", "attnres_train.cli", "pytest"]
 )
 
 

@@ -246,7 +246,7 @@ def test_unusable_tokenizers(monkeypatch):
     with pytest.raises(InputError, match=r"tokenizer failed on a\.txt"):
         run(save("a.txt", "unknown"), tokenizer="small.json")
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(InputError, match=r"attnres-train\[hf\]"):
+    with pytest.raises(InputError, match="hf extra"):
         load_tokenizer("model")
 
 

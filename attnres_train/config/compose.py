@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from attnres_parallel.errors import InputError, require
-from attnres_train.config.overrides import parse_overrides
+from attnres_train.config.overrides import GROUPS, parse_overrides
 from attnres_train.config.schema import Config
 from attnres_train.config.typed import as_plain, build, defaults
 
@@ -24,7 +24,6 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel has the configs inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _BASE = "attnres"
-_GROUPS = ("model", "residual", "optim", "parallel", "data", "experiment")
 
 
 def load_config(overrides: Sequence[str] = (), folders: Sequence[str] = (), name: str | None = None) -> Config:
@@ -70,7 +69,7 @@ def _compose(search: list[Path], own: dict[str, Any], choices: dict[str, str]) -
     }
     store.store("attnres_primary", primary)
     listed = {
-        *_GROUPS,
+        *GROUPS,
         *(group for entry in primary["defaults"] if isinstance(entry, dict) for group in entry),
     }
     picks = [f"{'' if group in listed else '+'}{group}={choice}" for group, choice in choices.items()]
@@ -90,7 +89,7 @@ def _on_top_of_base(entries: Any) -> list[Any]:
     added, overriding = [_BASE], []
     for entry in entries:
         group = str(next(iter(entry), "")).removeprefix("override ").lstrip("/") if isinstance(entry, dict) else ""
-        if group in _GROUPS:
+        if group in GROUPS:
             overriding.append({f"override /{group}": next(iter(entry.values()))})
         elif entry != _BASE:
             added.append(entry)

@@ -3,6 +3,7 @@
 Hydra would apply them itself, but for an unknown key it advises `+key`, which accepts the typo.
 """
 
+import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -13,6 +14,9 @@ from attnres_parallel.errors import InputError, require
 from attnres_train.config.schema import Config
 from attnres_train.config.typed import check_key, key_types, suggestion
 
+GROUPS = ("model", "residual", "optim", "parallel", "data", "experiment")
+_LIST_ITEM = re.compile(r"""'(?:\\.|[^'])*'|"(?:\\.|[^"])*"|[^,\s][^,]*""")
+
 
 def parse_overrides(words: Sequence[str], groups: Collection[str]) -> tuple[dict[str, str], list[tuple[str, Any]]]:
     """Returns the choice for each group named, and the value for each key, in order."""
@@ -21,26 +25,23 @@ def parse_overrides(words: Sequence[str], groups: Collection[str]) -> tuple[dict
         key, equals, text = word.lstrip("+").partition("=")
         require(equals, f"{word} is not of the form key=value. In a list, leave no space after the commas.")
         is_section = any(name.startswith(f"{key}.") for name in known)
-        if key in groups and not text.startswith("{") and (not is_section or key in _SECTION_GROUPS):
+        if key in groups and not text.startswith("{") and (not is_section or key in GROUPS):
             choices[key] = text
             continue
         if "." not in key and not is_section:
-            raise InputError(f"Unknown key {word}. {suggestion(key, [*known, *_SECTION_GROUPS, 'experiment'])}")
+            raise InputError(f"Unknown key {word}. {suggestion(key, [*known, *GROUPS])}")
         check_key(key, known, text)
         values.append((key, _value(key, text, known.get(key))))
     return choices, values
-
-
-_SECTION_GROUPS = ("model", "residual", "optim", "parallel", "data")
 
 
 def _value(key: str, text: str, kind: Any) -> Any:
     # Unquoted text is taken as typed. Hydra's grammar refuses many file names, and reads 007 as a number.
     if kind in (str, str | None) and not text.startswith(("'", '"')) and text != "null":
         return text
-    if kind == tuple[str, ...] and not text.lstrip("[ ").startswith(("'", '"')):
-        is_list = text.startswith("[") and text.endswith("]")
-        return [item.strip() for item in text[1:-1].split(",") if item.strip()] if is_list else [text]
+    if kind == tuple[str, ...]:
+        items = _LIST_ITEM.findall(text[1:-1]) if text.startswith("[") and text.endswith("]") else [text]
+        return [_value(key, item.strip(), str) for item in items]
     try:
         override = OverridesParser.create().parse_override(f"key={text}")
     except HydraException:

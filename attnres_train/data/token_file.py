@@ -32,6 +32,8 @@ class TokenFile:
         from attnres_parallel import mcore
 
         self.prefix, self._vocab_size = prefix, vocab_size
+        bin_bytes = Path(f"{prefix}.bin").stat().st_size
+        require(bin_bytes, f"{prefix}.bin is empty. Prepare or copy it again.")
         try:
             self._dataset = mcore.IndexedDataset(prefix)
         except (AssertionError, ValueError, IndexError, OSError, struct.error) as error:
@@ -39,7 +41,7 @@ class TokenFile:
                 f"{prefix}.idx and .bin are not a readable Megatron dataset ({error or 'the index is inconsistent'})."
                 " They may be cut short: prepare or copy them again."
             ) from None
-        self.tokens = self._check_size()
+        self.tokens = self._check_size(bin_bytes)
         self.metadata = read_metadata(prefix)
         if self.metadata:
             require(
@@ -57,14 +59,14 @@ class TokenFile:
             self._check_id(int(ids[place]), f" at token {start + place}")
         return ids
 
-    def _check_size(self) -> int:
+    def _check_size(self, found: int) -> int:
         index = self._dataset.index
         require(
             np.issubdtype(index.dtype, np.integer),
             f"{self.prefix}.idx says that it holds {index.dtype.__name__} values, not token ids.",
         )
         tokens = int(index.sequence_lengths.sum(dtype=np.int64))
-        expected, found = tokens * index.dtype_size, Path(f"{self.prefix}.bin").stat().st_size
+        expected = tokens * index.dtype_size
         require(
             found == expected,
             f"{self.prefix}.bin has {found} bytes, but its index describes {expected}. It is cut short or "

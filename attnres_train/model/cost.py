@@ -19,6 +19,9 @@ class Cost:
     active: int = 0  # what one token uses, without embedding and head
     flops: int = 0  # of one token's forward pass, in matrix products; causal attention counts half its scores
 
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(*map(sum, zip(vars(self).values(), vars(other).values(), strict=True)))
+
     @property
     def parameters(self) -> int:
         return self.replicated + self.split + self.routed + self.tables + self.small

@@ -33,7 +33,7 @@ def describe_layout(layout: Layout) -> str:
     return f"Layout: {layout.world} rank(s) as dp={layout.dp}, {sizes} x {layout.chunks} chunk(s), {layout.schedule}"
 
 
-def size(count: float) -> str:
+def format_bytes(count: float) -> str:
     unit = min(max(int(count).bit_length() - 1, 0) // 10, 4)
     return f"{count / 1024**unit:.1f} {['B', 'KiB', 'MiB', 'GiB', 'TiB'][unit]}"
 
@@ -53,7 +53,7 @@ class Console:
         ]
         if "mfu" in metrics:
             parts.append(f"MFU {metrics['mfu']:.1%}")
-        parts.append(size(metrics["memory_gib"] * 2**30))
+        parts.append(format_bytes(metrics["memory_gib"] * 2**30))
         if "expert_load_max" in metrics:
             parts.append(f"expert load {metrics['expert_load_min']:.2f}-{metrics['expert_load_max']:.2f}")
         if seconds_a_step is not None:
@@ -67,6 +67,5 @@ class Console:
             log.info(f"Validation loss: {metrics['val_loss']:.4f} nats a token")
         if uncached := metrics["pipeline_bytes_uncached"]:
             sent = metrics["pipeline_bytes"]
-            log.info(
-                f"Pipeline bytes sent a step: {size(sent)}, against {size(uncached)} uncached ({sent / uncached:.0%})"
-            )
+            baseline = f"{format_bytes(uncached)} uncached ({sent / uncached:.0%})"
+            log.info(f"Pipeline bytes sent a step: {format_bytes(sent)}, against {baseline}")

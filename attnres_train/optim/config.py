@@ -4,6 +4,8 @@ from typing import Literal
 
 from attnres_train.config.typed import BelowOne, Fraction, Natural, NonNegative, Positive
 
+MUON_BATCH_ELEMENTS = 2**26  # of the matrices that are orthogonalised at once; bounds the scratch memory
+
 
 @dataclass(frozen=True)
 class OptimConfig:

@@ -13,12 +13,11 @@ from torch.distributed import ProcessGroup
 
 from attnres_parallel.arena import Arena, Piece
 from attnres_parallel.collectives import exchange_rows
-from attnres_train.optim.config import OptimConfig
+from attnres_train.optim.config import MUON_BATCH_ELEMENTS, OptimConfig
 
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 _ADAMW_RMS = 0.2
-_BATCH_ELEMENTS = 2**26  # bounds the scratch memory
 
 
 class Muon:
@@ -30,7 +29,7 @@ class Muon:
             alike[piece.logical.shape, piece.logical.split_axis].append(piece)
         self._batches: list[list[Piece]] = []
         for pieces in alike.values():
-            size = max(tensor_group.size(), _BATCH_ELEMENTS // math.prod(pieces[0].shape))
+            size = max(tensor_group.size(), MUON_BATCH_ELEMENTS // math.prod(pieces[0].shape))
             self._batches += [pieces[first : first + size] for first in range(0, len(pieces), size)]
 
     def step(self, lr: float, earlier_updates: int) -> None:

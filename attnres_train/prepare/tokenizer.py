@@ -64,7 +64,7 @@ def load_tokenizer(name_or_path: str) -> Tokenizer:
         backend, eos_token = _load_backend(name)
     except Exception as error:  # the libraries raise many kinds, down to a bare Exception
         if isinstance(error, ModuleNotFoundError) and error.name in ("transformers", "tokenizers"):
-            advice = "Install the hf extra: pip install 'attnres-train[hf]'"
+            advice = "Install the hf extra: pip install '.[hf]' in a checkout"
         else:
             advice = (
                 "Give `bytes`, a name on the Hugging Face Hub, a folder written by `save_pretrained` or "

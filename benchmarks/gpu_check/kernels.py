@@ -1,13 +1,11 @@
-"""The accuracy of the fused depth kernels on a GPU: `python -m benchmarks.gpu_check.kernels`.
+"""The accuracy of the fused depth kernels on a GPU.
 
 One stack of sublayers runs on the fused kernels, on the plain form, and in float64 from the paper's equation,
-all from the same rounded inputs. Without a GPU this is a small rehearsal in Triton's interpreter.
+all from the same rounded inputs. The rehearsal is small, and runs in Triton's interpreter.
 
 Shapes: T tokens, D width, L sublayers.
 """
 
-import os
-import sys
 import time
 from collections.abc import Callable
 from functools import partial as bind
@@ -17,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnres_train.kernels import plain
+from attnres_train.kernels import fused, plain
 
 EPS = 1e-6
 
@@ -93,8 +91,6 @@ def two_phase_stack(kernels: ModuleType, x: Inputs, block_size: int) -> Tensor:
 
 
 def check_case(case: Case, device: torch.device) -> bool:
-    from attnres_train.kernels import fused  # late: `main` may first have to choose the interpreter
-
     generator = torch.Generator().manual_seed(0)
 
     def draw(rows: int, std: float = 1.0, mean: float = 0.0) -> Tensor:
@@ -136,14 +132,3 @@ def check(device: torch.device) -> bool:
         passed &= check_case(case, device)
     print(f"Depth kernels {'passed' if passed else 'FAILED'} in {time.monotonic() - started:.0f} s", flush=True)
     return passed
-
-
-def main() -> int:
-    if torch.cuda.is_available():
-        return 0 if check(torch.device("cuda")) else 1
-    os.environ["TRITON_INTERPRET"] = "1"
-    return 0 if check(torch.device("cpu")) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -7,7 +7,7 @@ import torch
 with warnings.catch_warnings():
     # It warns that its optimizers and fused layers lack Transformer Engine and Apex. We use neither part.
     warnings.simplefilter("ignore")
-    from megatron.core.datasets.indexed_dataset import IndexedDataset
+    from megatron.core.datasets import indexed_dataset
     from megatron.core.model_parallel_config import ModelParallelConfig
     from megatron.core.parallel_state import RankGenerator
     from megatron.core.tensor_parallel import mappings
@@ -33,6 +33,11 @@ __all__ = [
     "gather_from_sequence_parallel_region",
     "reduce_scatter_to_sequence_parallel_region",
 ]
+
+
+class IndexedDataset(indexed_dataset.IndexedDataset):  # type: ignore[misc]
+    def __del__(self) -> None:
+        """The original prints a traceback if a damaged file made the constructor fail."""
 
 
 class _TorchOnCpu:

@@ -38,9 +38,7 @@ def merge_and_norm(
         if rows is not None:
             check_tensor(name, rows, mix.shape, mix.dtype, mix.device)
     with torch.cuda.device_of(mix):
-        normed, total = _MergeAndNorm.apply(  # type: ignore[no-untyped-call]
-            mix, lse, query, gain, update, partial, float(eps)
-        )
+        normed, total = _MergeAndNorm.apply(mix, lse, query, gain, update, partial, float(eps))
     return normed, total
 
 

@@ -32,7 +32,7 @@ def read_blocks(
     with torch.cuda.device_of(queries):
         # Reads are independent, so each further 16 are one more later reader of the blocks.
         for chunk in queries.split(GROUP) if len(queries) > GROUP else [queries]:
-            lse, *outputs = _ReadBlocks.apply(float(eps), chunk, *blocks)  # type: ignore[no-untyped-call]
+            lse, *outputs = _ReadBlocks.apply(float(eps), chunk, *blocks)
             lses += lse.unbind()
             mixes += outputs[: len(chunk)]
             blocks = outputs[len(chunk) :]

@@ -5,7 +5,7 @@ that finish under these rules finish on any number of streams and communicators.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from attnres_parallel.pipeline.orders import Compute
 from attnres_parallel.pipeline.plan import Plan
@@ -22,37 +22,46 @@ from attnres_parallel.pipeline.program import (
 
 def check_programs(plan: Plan, programs: Sequence[Sequence[Action]]) -> None:
     """Raises ScheduleError on a deadlock, a mismatched message, a missing input or a buffer never freed."""
-    queues = [deque(program) for program in programs]
     done: set[Compute] = set()
     delivered: set[Compute] = set()
     unreleased: set[Message] = set()
+    for rank, event in blocking_order(programs):
+        match event:
+            case Compute():
+                _check_pass(event, rank, plan, done, delivered)
+            case Message(consumer):
+                if (producer := prerequisite_of(consumer, plan)) not in done:
+                    raise ScheduleError(f"{event} is sent before {producer} has run")
+                delivered.add(consumer)
+                unreleased.add(event)
+            case Release(message):
+                if message not in unreleased:
+                    raise ScheduleError(f"rank {rank} releases {message}, which it has not sent")
+                unreleased.remove(message)
+    if delivered or unreleased:
+        raise ScheduleError(f"buffers are never freed: {delivered or unreleased}")
+
+
+def blocking_order(programs: Sequence[Sequence[Action]]) -> Iterator[tuple[int, Compute | Message | Release]]:
+    """All ranks' actions, in an order in which they can happen. A send and its receive become one message."""
+    queues = [deque(program) for program in programs]
     awake = list(range(len(programs)))
     while awake:
         rank = awake.pop()
         while queues[rank]:
-            match action := queues[rank][0]:
-                case Compute():
-                    _check_pass(action, rank, plan, done, delivered)
-                case Release(message):
-                    if message not in unreleased:
-                        raise ScheduleError(f"rank {rank} releases {message}, which it has not sent")
-                    unreleased.remove(message)
-                case Send(message) | Receive(message):
-                    peer = message.receiver if isinstance(action, Send) else message.sender
-                    if not _meets(action, queues[peer], rank):
-                        break
-                    producer = prerequisite_of(message.consumer, plan)
-                    if producer not in done:
-                        raise ScheduleError(f"{message} is sent before {producer} has run")
-                    delivered.add(message.consumer)
-                    unreleased.add(message)
-                    queues[peer].popleft()
-                    awake.append(peer)
+            action = queues[rank][0]
+            if isinstance(action, Send | Receive):
+                peer = action.message.receiver if isinstance(action, Send) else action.message.sender
+                if not _meets(action, queues[peer], rank):
+                    break
+                queues[peer].popleft()
+                awake.append(peer)
+                yield rank, action.message
+            else:
+                yield rank, action
             queues[rank].popleft()
     if any(queues):
         raise ScheduleError(f"deadlock at {[queue[0] for queue in queues if queue]}")
-    if delivered or unreleased:
-        raise ScheduleError(f"buffers are never freed: {delivered or unreleased}")
 
 
 def _check_pass(compute: Compute, rank: int, plan: Plan, done: set[Compute], delivered: set[Compute]) -> None:

@@ -1,13 +1,15 @@
 """Where to cut the model into stages."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate
 
 SLACK = 0.05  # how much slower the slowest stage may be, for the sake of cuts that send less
 
 
-def balanced_cuts(costs: Sequence[float], stages: int, live: Callable[[int], int]) -> list[int]:
-    """`costs` are the embedding's, each sublayer's and the head's. `live(cut)` tensors cross a cut uncached.
+@lru_cache  # a search of layouts asks the same question many times
+def balanced_cuts(costs: tuple[float, ...], stages: int, live: tuple[int, ...]) -> tuple[int, ...]:
+    """`costs` are the embedding's, each sublayer's and the head's. `live[cut]` tensors cross a cut uncached.
 
     Among the partitions whose slowest stage is within SLACK of the best possible, this takes the one
     with the fewest live tensors, and then the most even. The head may get a stage to itself.
@@ -15,7 +17,7 @@ def balanced_cuts(costs: Sequence[float], stages: int, live: Callable[[int], int
     units = [costs[0] + costs[1], *costs[2:]]
     ahead = [0.0, *accumulate(units)]
     limit = (1 + SLACK) * _slowest_stage(units, stages)
-    crossing = [0, *map(live, range(1, len(units))), 0]
+    crossing = [*live, 0]
 
     # For each end position, the best (live tensors, sum of squared costs, stage ends) so far.
     best: dict[int, tuple[int, float, list[int]]] = {0: (0, 0.0, [])}
@@ -28,7 +30,7 @@ def balanced_cuts(costs: Sequence[float], stages: int, live: Callable[[int], int
                 option = (tensors + crossing[stop], squares + cost**2, [*ends, stop])
                 longer[stop] = min(longer.get(stop, option), option)
         best = longer
-    return best[len(units)][2][:-1]
+    return tuple(best[len(units)][2][:-1])
 
 
 def _slowest_stage(units: Sequence[float], stages: int) -> float:

@@ -1,0 +1,71 @@
+"""Show a layout's traffic, memory and simulated step, without GPUs."""
+
+import argparse
+import json
+import math
+import sys
+from pathlib import Path
+
+from attnres_parallel.errors import require
+from attnres_train.commands.config_flags import add_config_arguments, config_from
+
+_CLUSTER_FLAGS = {
+    "node-gpus": (8, "GPUs in one node"),
+    "gpu-gib": (80.0, "memory of one GPU"),
+    "tflops": (400.0, "TFLOP/s that one GPU sustains while it computes"),
+    "node-link": (300.0, "GB/s of one GPU within a node, each way"),
+    "network-link": (40.0, "GB/s of one GPU between nodes, each way"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument("--world", type=int, required=True, metavar="N", help="the number of ranks")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--timeline", type=Path, metavar="FILE", help="draw the step into a .png, .svg or .pdf")
+    parser.add_argument("--best", type=int, metavar="N", help="list the N fastest layouts that fit, and plan the first")
+    cluster = parser.add_argument_group("the cluster")
+    for flag, (default, text) in _CLUSTER_FLAGS.items():
+        cluster.add_argument(
+            f"--{flag}", type=type(default), default=default, metavar="N", help=f"{text} ({default:g})"
+        )
+
+
+def run(args: argparse.Namespace) -> None:
+    for flag in ("world", "best", *_CLUSTER_FLAGS):
+        value = getattr(args, flag.replace("-", "_"))
+        require(value is None or 0 < value < math.inf, f"--{flag} {value} must be a number above 0.")
+    require(
+        not args.timeline or args.timeline.suffix.lower() in (".png", ".svg", ".pdf"),
+        f"--timeline {args.timeline} must end in .png, .svg or .pdf.",
+    )
+    config = config_from(args)
+
+    from attnres_train.planning import summary
+    from attnres_train.planning.search import best_layouts
+    from attnres_train.planning.setup import Cluster, Setup
+    from attnres_train.planning.timing import simulate_step
+
+    speeds = (args.tflops * 1e12, args.node_link * 1e9, args.network_link * 1e9)
+    cluster = Cluster(args.world, args.node_gpus, args.gpu_gib * 2**30, *speeds)
+    if args.best:
+        best = best_layouts(config, cluster, args.best)
+        require(
+            best,
+            f"No layout on --world {args.world} fits --gpu-gib {args.gpu_gib:g} and divides train.global_batch="
+            f"{config.train.global_batch} by train.micro_batch={config.train.micro_batch}. Change one of these.",
+        )
+        setup, step = best[0]
+    else:
+        best, step = [], simulate_step(setup := Setup(config, cluster))
+
+    figures = summary.summarise(setup, step) | ({"best": summary.summarise_best(best)} if best else {})
+    print(json.dumps(figures) if args.json else summary.as_text(setup, figures))
+    if best and not args.json:
+        print(f"\n{summary.best_as_text(figures['best'])}")
+    if not figures["fits"]:
+        print(summary.too_large_warning(setup, figures), file=sys.stderr)
+    if args.timeline:
+        from attnres_train.planning.picture import draw_timeline
+
+        draw_timeline(setup, step, args.timeline)

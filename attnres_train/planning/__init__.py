@@ -1,0 +1,1 @@
+"""What a configuration would cost on a cluster, worked out without one."""

@@ -1,0 +1,79 @@
+"""Bytes that the passes keep for each token, on a GPU with the fused kernels.
+
+This follows what the modules in `model/` save for their backward passes. A test compares it with a real step.
+"""
+
+from dataclasses import dataclass
+
+from attnres_parallel.pipeline.plan import Stage
+from attnres_train.planning.setup import Setup
+
+
+@dataclass(frozen=True)
+class Footprint:
+    saved: float = 0  # from the forward pass to the backward pass
+    deferred: float = 0  # from a split backward pass to the weight pass
+    scratch: float = 0  # at the worst moment of the backward pass
+
+
+def stage_footprint(setup: Setup, stage: Stage) -> Footprint:
+    """Without the blocks, which a rank's stages share."""
+    model, residual = setup.config.model, setup.pipeline.carried
+    row = model.hidden * setup.element_bytes
+    parts = [_sublayer(setup, sublayer) for sublayer in stage.sublayers]
+    # Each read keeps its output, and the stream or partial sum that it was given.
+    saved = [part.saved + row * (1 + residual(i).live) for i, part in zip(stage.sublayers, parts, strict=True)]
+    scratch = max((part.scratch for part in parts), default=0)
+    if setup.config.train.recompute == "full":
+        scratch += max((sum(saved[i : i + 2]) for i in range(len(saved))), default=0)
+        saved = [row * residual(i).live for i in stage.sublayers if i % 2 == 0 or i == stage.sublayers.start]
+    deferred = sum(part.deferred for part in parts)
+
+    if stage is setup.pipeline.plan.stages[-1]:
+        logits = model.vocab_size * setup.element_bytes
+        saved.append(row * (1 + residual(model.sublayers).live) + 4 * model.vocab_size)  # the softmax is float32
+        deferred += row + logits
+        # The softmax is gone by the time that the sublayers need their scratch memory.
+        scratch = max(scratch - 4 * model.vocab_size, logits if setup.element_bytes < 4 else 0)
+    return Footprint(sum(saved), deferred, scratch)
+
+
+def _sublayer(setup: Setup, sublayer: int) -> Footprint:
+    model, element = setup.config.model, setup.element_bytes
+    gathered = setup.config.parallel.tp * model.hidden  # tensor parallelism's products see all ranks' tokens
+    match model.kind(sublayer):
+        case "attention":
+            saved, deferred, scratch = _attention(setup, gathered)
+        case "dense":
+            saved, deferred, scratch = _feed_forward(setup, model.mlp_hidden, gathered)
+        case "moe":
+            saved, deferred, scratch = _mixture(setup)
+    return Footprint(saved * element, deferred * element, scratch * element)
+
+
+def _attention(setup: Setup, gathered: int) -> tuple[float, float, float]:
+    model = setup.config.model
+    queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
+    projected = queries + 2 * keys
+    # In bf16 the values are a view that keeps the whole projection. In float32 they are repeated for each head.
+    inputs = projected + queries + keys if setup.element_bytes < 4 or queries == keys else 3 * queries
+    is_reordered = setup.config.train.micro_batch > 1 or setup.config.parallel.cp > 1
+    saved = inputs + (1 + is_reordered) * queries + model.qk_norm * (queries + keys)
+    return saved, model.hidden + projected + queries + gathered, 3 * queries + gathered
+
+
+def _feed_forward(setup: Setup, width: int, gathered: int) -> tuple[float, float, float]:
+    inner = 4 * width  # gate, up, the gate's activation, and the product
+    saved = 0 if setup.config.train.recompute == "selective" else inner
+    return saved, setup.config.model.hidden + 3 * width + gathered, inner - saved + 2 * width + gathered
+
+
+def _mixture(setup: Setup) -> tuple[float, float, float]:
+    """With even routing. A rank whose experts are popular holds more."""
+    hidden, moe = setup.config.model.hidden, setup.config.model.moe
+    copies, width = moe.top_k * hidden, moe.top_k * moe.expert_hidden
+    inner = copies + 5 * width
+    saved = inner if setup.config.train.recompute != "selective" else copies * (setup.config.parallel.ep > 1)
+    routing = (4 * moe.experts + 32 * moe.top_k) / setup.element_bytes  # float32 scores, int64 indices
+    shared = _feed_forward(setup, moe.shared_experts * moe.expert_hidden, hidden)
+    return saved + routing + shared[0], 2 * copies + 3 * width + shared[1], inner - saved + copies + 2 * width

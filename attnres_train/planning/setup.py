@@ -1,0 +1,49 @@
+"""A configuration placed on a cluster."""
+
+from dataclasses import dataclass
+
+from attnres_train.config.schema import Config
+from attnres_train.model.cost import Cost, part_costs
+from attnres_train.pipelines import Pipeline
+
+
+@dataclass(frozen=True)
+class Cluster:
+    world: int
+    node_gpus: int
+    gpu_bytes: float
+    flops: float  # that one GPU sustains in a pass, a second
+    node_link: float  # bytes a second for each GPU, in each direction
+    network_link: float
+
+    def link(self, span: int) -> float:
+        """The speed within a group that stretches over `span` consecutive ranks."""
+        fits_a_node = self.world <= self.node_gpus or self.node_gpus % span == 0
+        return self.node_link if fits_a_node else self.network_link
+
+
+class Setup:
+    def __init__(self, config: Config, cluster: Cluster) -> None:
+        self.config, self.cluster, self.layout = config, cluster, config.layout(cluster.world)
+        self.pipeline = Pipeline(config, self.layout)
+        self.dtype = config.train.dtype_on("cpu" if config.run.device == "cpu" else "cuda")
+        self.element_bytes = 2 if self.dtype == "bfloat16" else 4
+        self.tokens = self.pipeline.message_shape[0]  # of one microbatch on one rank
+        self.tensor_bytes = self.tokens * config.model.hidden * self.element_bytes
+
+        costs, stages = part_costs(config), self.pipeline.plan.stages
+        if stages[0].rank != stages[-1].rank:  # tied or not, the last rank holds a head
+            costs[-1] += Cost(tables=costs[0].tables - costs[-1].tables)
+        self.stage_costs = [sum(costs[part], Cost()) for part in self.pipeline.parts]
+
+    def rank_cost(self, rank: int) -> Cost:
+        return sum((self.stage_costs[stage.index] for stage in self.pipeline.plan.stages_on(rank)), Cost())
+
+    def held(self, cost: Cost) -> list[tuple[float, int]]:
+        """For each kind of sharding, the elements on one rank and the number of ranks that hold the same."""
+        tp, ep, ranks = self.config.parallel.tp, self.config.parallel.ep, self.layout.stage_ranks
+        return [
+            (cost.replicated + cost.small, ranks),
+            ((cost.split + cost.tables) / tp, ranks // tp),
+            (cost.routed / ep, ranks // ep),
+        ]

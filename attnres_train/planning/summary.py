@@ -1,0 +1,109 @@
+"""A plan as JSON and as text. Counts are exact; the rest says that it is estimated or simulated."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import pairwise
+from typing import Any
+
+from attnres_train.model.cost import part_costs, training_flops_per_token
+from attnres_train.monitor.console import describe_layout, describe_model, format_bytes
+from attnres_train.planning.memory import USABLE, fits, peak_memory
+from attnres_train.planning.search import overrides_of
+from attnres_train.planning.setup import Setup
+from attnres_train.planning.timing import SimulatedStep
+
+
+def summarise(setup: Setup, step: SimulatedStep) -> dict[str, Any]:
+    pipeline, plan, costs, memory = setup.pipeline, setup.pipeline.plan, part_costs(setup.config), peak_memory(setup)
+    return {
+        "parameters": sum(cost.parameters for cost in costs),
+        "active_parameters": sum(cost.active for cost in costs),
+        "flops_per_token": training_flops_per_token(setup.config),
+        "cuts": plan.cuts,
+        "forward_tensors": plan.forward_tensors,
+        "forward_tensors_uncached": plan.uncached_tensors,
+        "pipeline_bytes": pipeline.step_bytes(plan.forward_tensors, setup.element_bytes),
+        "pipeline_bytes_uncached": pipeline.step_bytes(plan.uncached_tensors, setup.element_bytes),
+        "estimated_memory": [
+            {kind: round(count) for kind, count in (asdict(rank) | {"total": rank.total}).items()} for rank in memory
+        ],
+        "fits": all(fits(rank, setup) for rank in memory),
+        "simulated_step": _step_figures(setup, step),
+    }
+
+
+def summarise_best(best: Sequence[tuple[Setup, SimulatedStep]]) -> list[dict[str, Any]]:
+    return [
+        {
+            "overrides": overrides_of(setup.config),
+            "estimated_memory": round(max(rank.total for rank in peak_memory(setup))),
+            "simulated_step": _step_figures(setup, step),
+        }
+        for setup, step in best
+    ]
+
+
+def as_text(setup: Setup, summary: dict[str, Any]) -> str:
+    train, stages, step = setup.config.train, setup.pipeline.plan.stages, summary["simulated_step"]
+    lines = [
+        describe_model(setup.config),
+        f"{describe_layout(setup.layout)}, {setup.pipeline.microbatches} microbatch(es), {setup.dtype}",
+        f"FLOPs: {summary['flops_per_token']:.3g} a token, "
+        f"{summary['flops_per_token'] * train.global_batch * train.seq_len * train.steps:.3g} in {train.steps} steps",
+    ]
+    if summary["cuts"]:
+        keys = ("cuts", "forward_tensors", "forward_tensors_uncached", "pipeline_bytes", "pipeline_bytes_uncached")
+        hops: list[Any] = [[f"{a.rank} to {b.rank}" for a, b in pairwise(stages)], *(summary[k] for k in keys)]
+        rows: list[Any] = [*zip(*hops, strict=True), ("all", "", *map(sum, hops[2:]))]
+        lines += ["", "Hops (tensors for one microbatch; bytes for one step of the whole job, both ways):"]
+        lines += _table(
+            ["ranks", "after sublayer", "tensors", "uncached", "bytes", "uncached"],
+            [[*row[:4], *map(format_bytes, row[4:])] for row in rows],
+        )
+    memory = summary["estimated_memory"]
+    lines += ["", "Estimated peak memory of one GPU:"]
+    lines += _table(["pipeline rank", *memory[0]], [[i, *map(format_bytes, m.values())] for i, m in enumerate(memory)])
+    lines += [
+        "",
+        f"Simulated step: {step['seconds']:.3g} s, {step['tokens_per_second']:,.0f} tokens/s; "
+        f"bubble {step['bubble']:.1%}, exposed communication {step['exposed_communication']:.1%}",
+    ]
+    return "\n".join(lines)
+
+
+def best_as_text(best: list[dict[str, Any]]) -> str:
+    rows = [
+        [
+            f"{(step := layout['simulated_step'])['seconds']:.3g} s",
+            f"{step['bubble']:.1%}",
+            f"{step['exposed_communication']:.1%}",
+            format_bytes(layout["estimated_memory"]),
+            layout["overrides"],
+        ]
+        for layout in best
+    ]
+    title = "Layouts that fit, by simulated step (memory is estimated):"
+    return "\n".join([title, *_table(["step", "bubble", "exposed", "memory", "overrides"], rows)])
+
+
+def too_large_warning(setup: Setup, summary: dict[str, Any]) -> str:
+    needed = max(rank["total"] for rank in summary["estimated_memory"])
+    return (
+        f"warning: this layout will not fit: it needs about {format_bytes(needed)}, over {USABLE:.0%} of a GPU's "
+        f"{format_bytes(setup.cluster.gpu_bytes)}. Lower train.micro_batch, set train.recompute, or see --best 5."
+    )
+
+
+def _step_figures(setup: Setup, step: SimulatedStep) -> dict[str, float]:
+    return {
+        "seconds": step.seconds,
+        "tokens_per_second": setup.config.train.global_batch * setup.config.train.seq_len / step.seconds,
+        "bubble": step.bubble,
+        "exposed_communication": step.exposed_communication,
+    }
+
+
+def _table(header: list[str], rows: list[list[Any]]) -> list[str]:
+    cells = [header, *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  " + "  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in cells]

@@ -1,0 +1,187 @@
+"""`attnres plan` against real steps, and its simulation against cases that can be worked out by hand."""
+
+import json
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+
+from attnres_parallel.pipeline.orders import Pass, placement, training_order
+from attnres_parallel.pipeline.plan import Carried, make_plan
+from attnres_parallel.pipeline.program import make_programs
+from attnres_parallel.pipeline.simulate import simulate
+from attnres_train.cli import main
+from attnres_train.config.compose import load_config
+from attnres_train.planning import search
+from attnres_train.planning.memory import peak_memory
+from attnres_train.planning.setup import Cluster, Setup
+from attnres_train.planning.timing import least_step_seconds, simulate_step
+from ranks import run_ranks
+from small import SMALL, engine_for, metrics_of, own_rows, random_batch, small_config
+
+MEDIUM = (
+    "model.layers=12 model.hidden=2048 model.vocab_size=32000 model.heads=16 model.kv_heads=4 model.head_dim=128 "
+    "model.mlp_hidden=8192 model.moe.experts=16 model.moe.expert_hidden=1024 train.seq_len=4096 "
+    "train.micro_batch=1 train.global_batch=32"
+)
+
+
+def cluster(world, gpu_gib=80, link=40e9):
+    return Cluster(world, node_gpus=4, gpu_bytes=gpu_gib * 2**30, flops=4e14, node_link=8 * link, network_link=link)
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(words):
+        assert main(["plan", "--json", *words.split()]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def timeline(schedule, ranks, chunks, microbatches, transfer=0.0):
+    """Forward, input-gradient and weight-gradient passes each take 1."""
+    stages = ranks * chunks
+    plan = make_plan(placement(schedule, ranks, chunks), range(1, stages), stages, lambda _: Carried(live=1))
+    orders = [training_order(schedule, rank, ranks, chunks, microbatches) for rank in range(ranks)]
+
+    def duration(compute):
+        return 2 if compute.kind is Pass.BACKWARD and schedule != "zbv" else 1
+
+    return simulate(make_programs(plan, orders, duration), duration, lambda _: transfer)
+
+
+def test_simulated_bubbles_equal_their_formulas():
+    assert timeline("1f1b", 8, 1, 32).idle_fraction == pytest.approx(7 / (32 + 7))
+    assert timeline("interleaved", 8, 2, 32).idle_fraction == pytest.approx(7 / (64 + 7))
+    assert timeline("zbv", 8, 2, 32).idle_fraction == pytest.approx(7 / (192 + 7))  # 3.52%
+    assert timeline("1f1b", 2, 1, 1, transfer=0.25).end == 1 + 0.25 + 1 + 2 + 0.25 + 2
+
+
+@pytest.mark.parametrize(("schedule", "chunks"), [("1f1b", 1), ("interleaved", 2), ("zbv", 2)])
+def test_messages_overlap_compute(schedule, chunks):
+    """A rank that waited for each of its sends and receives would lose 4 x 0.2 a stage and microbatch."""
+    lost = timeline(schedule, 4, chunks, 32, transfer=0.2).end - timeline(schedule, 4, chunks, 32).end
+    assert lost < 0.5 * (4 * 0.2 * chunks * 32)
+
+
+@pytest.mark.parametrize(
+    ("world", "overrides"),
+    [
+        (4, "parallel.pp=2 parallel.vpp=3 train.dtype=bfloat16"),
+        (4, "parallel.pp=2 parallel.tp=2 parallel.schedule=zbv residual=full"),
+        (4, "parallel.pp=2 parallel.vpp=2 parallel.cp=2 parallel.block_cache=false"),
+    ],
+)
+def test_planned_bytes_equal_the_measured_ones(plan, train, tmp_path, world, overrides):
+    train(world, f"{overrides} train.steps=1")
+    (row,) = metrics_of(tmp_path / "run")
+    planned = plan(f"--world {world} {SMALL} {overrides}")
+    assert sum(planned["pipeline_bytes"]) == row["pipeline_bytes"] > 0
+    assert sum(planned["pipeline_bytes_uncached"]) == row["pipeline_bytes_uncached"]
+
+
+def allocated_at_the_peak(config):
+    """A real step in which the fused kernels allocate what they would on a GPU, but are never launched."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    from attnres_train.kernels.fused import inputs
+    from attnres_train.residual import attnres
+
+    InterpretedFunction.run = lambda *_, **__: None
+    inputs.INTERPRETER_DTYPES = inputs.GPU_DTYPES
+    choose = attnres.choose_kernels
+    attnres.choose_kernels = lambda _, device, __: choose("triton", device, torch.float32)
+    with torch.profiler.profile(profile_memory=True) as profile, engine_for(config) as engine:
+        for router in engine.routers:  # the outputs of the kernels are garbage, so route evenly without them
+            router.scores = partial(
+                lambda scores, rows: scores(rows).nan_to_num() * 0 + torch.rand(len(rows), 8), router.scores
+            )
+        engine.compute_gradients(own_rows(engine, random_batch(config)))
+        engine.update(0.01, 1.0, 0)
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return int(torch.tensor(changes).cumsum(0).max())
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="`make gpu-check` measures the GPU itself")
+@pytest.mark.parametrize(
+    ("world", "overrides"),
+    [
+        (1, ""),
+        (1, "train.dtype=bfloat16 train.global_batch=2"),
+        (1, "train.recompute=selective model.vocab_size=4096"),
+        (1, "train.recompute=full"),
+        (1, "train.seq_len=8 model.moe.expert_hidden=256"),  # the update sets the peak
+        (2, "parallel.pp=2 parallel.vpp=2"),
+        (2, "parallel.pp=2 parallel.schedule=zbv"),
+        (2, "parallel.pp=2 residual=full train.recompute=full"),
+    ],
+)
+def test_estimated_memory_is_near_a_real_steps(world, overrides):
+    shape = "model.layers=6 model.hidden=64 model.head_dim=16 model.qk_norm=false model.moe.expert_hidden=32"
+    config = small_config(f"{shape} train.seq_len=256 train.micro_batch=2 train.global_batch=8 {overrides}")
+    measured = run_ranks(world, allocated_at_the_peak, config)
+    estimated = [memory.total for memory in peak_memory(Setup(config, cluster(world)))]
+    assert estimated == pytest.approx(measured, rel=0.15)
+
+
+def test_faster_links_and_the_cache_shorten_the_simulated_step():
+    def step(link, cache=True):
+        config = load_config(f"{MEDIUM} parallel.pp=4 parallel.vpp=3 parallel.block_cache={cache}".split())
+        return simulate_step(Setup(config, cluster(16, link=link)))
+
+    free, cached, uncached = step(1e20), step(1e10), step(1e10, cache=False)
+    assert free.seconds < cached.seconds < uncached.seconds
+    assert free.exposed_communication == pytest.approx(0, abs=1e-6)
+    assert cached.exposed_communication == pytest.approx(1 - free.seconds / cached.seconds)
+    assert cached.bubble * cached.seconds == pytest.approx(free.bubble * free.seconds)
+
+
+def test_one_rank_takes_its_flops_over_its_speed(plan):
+    planned = plan(f"--world 1 --tflops 100 {MEDIUM}")
+    assert planned["simulated_step"]["tokens_per_second"] == pytest.approx(1e14 / planned["flops_per_token"], rel=1e-4)
+
+
+def test_the_search_finds_what_trying_every_layout_finds():
+    config, small_gpus = load_config(f"{MEDIUM} model.layers=4 train.global_batch=8".split()), cluster(4, gpu_gib=4)
+    candidates = list(search._candidates(config, small_gpus))
+    fitting = [setup for candidate in candidates if (setup := search._with_least_recomputation(candidate))]
+    assert 3 < len(fitting) < len(candidates)
+    seconds = sorted(simulate_step(setup).seconds for setup in fitting)
+    assert [step.seconds for _, step in search.best_layouts(config, small_gpus, 3)] == seconds[:3]
+    assert all(least_step_seconds(setup) <= simulate_step(setup).seconds * (1 + 1e-9) for setup in candidates)
+
+
+def test_the_best_layouts_overrides_reproduce_its_plan(plan):
+    found = plan(f"--world 8 --best 2 {MEDIUM}")
+    first, second = found.pop("best")
+    assert first["simulated_step"]["seconds"] <= second["simulated_step"]["seconds"]
+    assert plan(f"--world 8 {MEDIUM} {first['overrides']}") == found
+
+
+def test_the_command_draws_warns_and_never_imports_megatron(tmp_path):
+    words = f"plan --world 1024 {MEDIUM} train.global_batch=2048 parallel.pp=4 parallel.schedule=zbv --gpu-gib 4"
+    command = [sys.executable, "-X", "importtime", "-m", "attnres_train", *words.split(), "--timeline", "step.png"]
+    process = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120, check=True)
+    assert all(text in process.stdout for text in ("dp=256", "3 to 3", "Estimated peak memory", "Simulated step"))
+    assert "will not fit" in process.stderr
+    assert "megatron" not in process.stderr
+    assert (tmp_path / "step.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        ("--world 0", "--world 0"),
+        ("--world 2 --network-link nan", "--network-link nan"),
+        ("--world 3 parallel.pp=2", "parallel.pp=2"),
+        ("--world 2 --timeline step.txt", "step.txt"),
+        ("--world 2 --best 1 --gpu-gib 0.001", "No layout"),
+    ],
+)
+def test_bad_input(capsys, words, complaint):
+    assert main(["plan", *words.split()]) == 2
+    assert complaint in capsys.readouterr().err

@@ -1,0 +1,189 @@
+"""The `train` command as a user meets it."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from attnres_parallel.gradients import GradientReducer
+from attnres_train.checkpoint.storage import Manifest
+from attnres_train.cli import main
+from attnres_train.config.compose import load_config
+from ranks import run_command, run_ranks, torchrun
+from small import metrics_of, status_of
+
+
+def test_torchrun_trains_through_the_pipeline_and_reports(train_words, tmp_path):
+    overrides = "parallel.pp=2 parallel.vpp=2 residual.block_size=1 train.steps=42 log.every=10 eval.every=25"
+    words = train_words(f"{overrides} optim.lr=0.02 log.peak_tflops=0.1 --local-rank=0")
+    outcome = torchrun(2, *words)
+    assert outcome.code == 0, outcome.stderr
+
+    rows = metrics_of(tmp_path / "run")
+    assert [row["step"] for row in rows] == [1, 10, 20, 25, 30, 40, 42]
+    assert [row["step"] for row in rows if "val_loss" in row] == [25, 42]
+    assert [row["tokens"] for row in rows] == [64 * row["step"] for row in rows]
+    assert rows[0]["loss"] > 5
+    assert rows[-1]["val_loss"] < 3.5
+    assert 0 < rows[-1]["pipeline_bytes"] < rows[-1]["pipeline_bytes_uncached"]
+    assert rows[-1]["mfu"] == pytest.approx(rows[-1]["tflops_per_rank"] / 0.1)
+    assert rows[-1]["expert_load_min"] < 1 < rows[-1]["expert_load_max"]
+    assert rows[-1]["memory_gib"] > 0
+    assert status_of(tmp_path / "run") == {"state": "finished", "step": 42, "reason": None}
+    assert load_config(name=str(tmp_path / "run" / "config.yaml")) == load_config(words[1:-1])
+    for text in (" left", "tokens/s", f"Validation loss: {rows[-1]['val_loss']:.4f}", "uncached"):
+        assert text in outcome.stdout
+    assert outcome.stdout.count("Validation loss") == 1
+
+
+def test_every_zero_is_off(train, tmp_path):
+    train(1, "log.every=0 eval.every=0 checkpoint.every=0")
+    assert [(row["step"], "val_loss" in row) for row in metrics_of(tmp_path / "run")] == [(1, False), (6, False)]
+    assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step_00000006"]
+
+
+def test_a_torn_metrics_line_is_dropped_on_resume(train, tmp_path):
+    train(1, "train.stop_at=2")
+    with (tmp_path / "run" / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 3, "lo')
+    train(1)
+    assert [row["step"] for row in metrics_of(tmp_path / "run")] == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    ("override", "named"),
+    [
+        ("train.stpes=5", ["train.stpes=5", "train.steps"]),
+        ("parallel.pp=3", ["parallel.pp=3", "Launch a multiple of 3"]),
+        ("train.global_batch=5", ["train.global_batch=5", "Set it to 6"]),
+        ("data.paths=[nowhere/text]", ["data.paths", "nowhere/text.bin", "attnres prepare"]),
+        ("data.paths=[]", ["data.paths=[]", "attnres prepare"]),
+        ("data.val_fraction=0", ["eval.every=3", "data.val_paths"]),
+        ("run.dir=/dev/null/run", ["run.dir=/dev/null/run"]),
+        ("--config-name=nothing", ["nothing", "--config-dir"]),
+        ("model.vocab_size=100", ["text.bin", "model.vocab_size=100", "257"]),
+    ],
+)
+def test_bad_input_ends_a_rank_before_it_waits_for_another(train_words, tmp_path, override, named):
+    """The other rank never starts."""
+    lonely = {"WORLD_SIZE": "2", "RANK": "1", "LOCAL_RANK": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+    command = [sys.executable, "-m", "attnres_train", *train_words(override)]
+    process = subprocess.run(command, env=os.environ | lonely, capture_output=True, text=True, timeout=60)
+    assert process.returncode == 2
+    assert len(process.stderr.splitlines()) == 1
+    assert all(text in process.stderr for text in named), process.stderr
+    assert not (tmp_path / "run").exists()
+
+
+def disagree(words, override):
+    return main([*words, *([override] if os.environ["RANK"] == "1" else [])])
+
+
+@pytest.mark.parametrize("override", ["optim.lr=0.5", "parallel.pp=2"])
+def test_ranks_that_disagree_all_stop(train_words, tmp_path, override):
+    assert run_ranks(2, disagree, train_words(), override) == [2, 2]
+    assert not (tmp_path / "run").exists()
+
+
+def poison_one_rank(steps):
+    norm, calls = GradientReducer.norm, []
+
+    def poisoned(self):
+        calls.append(None)
+        if len(calls) in steps and dist.get_rank() == 1:
+            next(arena for arena in reversed(self._arenas) if arena.pieces).owned_gradients[0] = torch.nan
+        return norm(self)
+
+    GradientReducer.norm = poisoned
+
+
+def test_a_non_finite_gradient_is_skipped_by_all_ranks(train, tmp_path):
+    outcome = train(2, "parallel.ep=2 train.steps=4 train.stop_at=2", before=partial(poison_one_rank, {2}))
+    assert "Step 2 is skipped" in outcome.stdout
+    train(2, "parallel.ep=2 train.steps=4 train.stop_at=1", "clean")
+    skipped = Manifest.read(tmp_path / "run" / "checkpoints" / "step_00000002")
+    assert skipped.chunks == Manifest.read(tmp_path / "clean" / "checkpoints" / "step_00000001").chunks
+
+    train(2, "parallel.ep=2 train.steps=4")
+    rows = metrics_of(tmp_path / "run")
+    assert [(row["grad_norm"] is None, row["skipped_steps"]) for row in rows] == [(0, 0), (1, 1), (0, 1), (0, 1)]
+    assert math.isfinite(rows[-1]["val_loss"])
+
+
+def test_a_streak_of_them_ends_the_run_without_another_checkpoint(train, tmp_path):
+    overrides = "checkpoint.every=1 checkpoint.keep=1 train.max_skipped_steps=2"
+    outcome = train(2, overrides, code=1, before=partial(poison_one_rank, range(3, 7)))
+    assert "nan at step 5" in outcome.stderr
+    assert status_of(tmp_path / "run")["state"] == "failed"
+    assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step_00000002"]
+
+
+def without_login(home):
+    for name in [name for name in os.environ if name.startswith(("WANDB_API", "WANDB_MODE", "WANDB_IDENTITY"))]:
+        del os.environ[name]
+    # Were a login found after all, the client would talk to a closed port on this machine.
+    os.environ.update(HOME=str(home), NETRC=str(home / "none"), WANDB_BASE_URL="http://127.0.0.1:1")
+
+
+def wandb_records(path):
+    """The records of a .wandb file: a log of blocks, as in LevelDB, of protocol buffers."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, at, pending = path.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        if (room := 32768 - at % 32768) < 7:
+            at += room
+            continue
+        length, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
+        pending, at = pending + data[at + 7 : at + 7 + length], at + 7 + length
+        if kind in (1, 4):
+            yield Record.FromString(pending)
+            pending = b""
+
+
+def test_wandb_goes_offline_without_a_login_and_restarts_share_a_run(train, tmp_path):
+    before = partial(without_login, tmp_path)
+    assert "no login" in train(2, "wandb.mode=online train.stop_at=3", before=before).stdout
+    train(2, "wandb.mode=offline", before=before)
+
+    files = sorted((tmp_path / "run" / "wandb").glob("offline-run-*/*.wandb"))
+    records = [record for file in files for record in wandb_records(file)]
+    runs = [record.run for record in records if record.HasField("run")]
+    assert len(files) == 2
+    assert {run.run_id for run in runs} == {json.loads((tmp_path / "run" / "run.json").read_text())["id"]}
+    assert {"model", "residual", "parallel"} <= {item.key for item in runs[0].config.update}
+    assert any(record.metric.step_metric == "step" for record in records)
+    history = [
+        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
+        for record in records
+        if record.HasField("history")
+    ]
+    for logged, row in zip(history, metrics_of(tmp_path / "run"), strict=True):
+        assert {key: logged[key] for key in row} == row
+
+
+def break_wandb(home):
+    import wandb
+
+    without_login(home)
+    wandb.Run.log = lambda *_: 1 / 0
+
+
+def test_a_failing_wandb_never_stops_training(train, tmp_path):
+    outcome = train(1, "wandb.mode=offline", before=partial(break_wandb, tmp_path))
+    assert outcome.stdout.count("W&B failed") == 1
+    assert len(metrics_of(tmp_path / "run")) == 6
+
+
+@pytest.mark.parametrize("flag", ["--local_rank=0", "--local-rank=0"])
+def test_a_launchers_rank_flag_is_accepted(flag):
+    (outcome,) = run_command(1, flag, "train", "train.steps=7", "--cfg", "job", "optim=adamw")
+    assert outcome.code == 0
+    assert "steps: 7" in outcome.stdout
+    assert "name: adamw" in outcome.stdout
