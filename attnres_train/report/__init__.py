@@ -1,0 +1,1 @@
+"""Compares run folders: tables, figures and one page. Nothing here imports torch."""
