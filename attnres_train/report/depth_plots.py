@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import Normalize, PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
@@ -19,7 +20,7 @@ PROFILES = {
     "output_rms": "RMS of the output",
     "input_rms": "RMS of the read",
     "gradient_norm": "gradient norm",
-    "entropy": "entropy of the depth weights, nats",
+    "entropy": "depth-weight entropy, nats",
 }
 MATRICES = ("depth_weights", "mixing")
 _SUBLAYERS = ("attention", "MLP")
@@ -92,7 +93,7 @@ def _weight_maps(depths: Sequence[Depth]) -> Figure:
     figure, grid = _map_grid(len(panels))
     for axes, (depth, parity) in zip(grid, panels, strict=True):
         weights = depth.values["depth_weights"][parity::2]
-        image = axes.imshow(weights, vmin=0, vmax=1, aspect="auto", interpolation="nearest")
+        image = axes.imshow(weights, norm=_root_scale(1), aspect="auto", interpolation="nearest")
         axes.set(xlabel="source (0 is the embedding)", ylabel="layer")
         axes.set_title(f"{literal(wrapped(depth.label, 34))}\nbefore {('attention', 'the MLP')[parity]}", size="medium")
         _number_rows(axes, len(weights), ends_in_output=parity == 0)
@@ -101,19 +102,24 @@ def _weight_maps(depths: Sequence[Depth]) -> Figure:
 
 
 def _mixing_maps(depths: Sequence[Depth]) -> Figure:
-    """Each has its own scale: a plain sum's weights are all 1, where a softmax's are about 1 / sources."""
+    """Each has its own scale, since some schemes' weights are negative or above 1."""
     figure, grid = _map_grid(len(depths))
     for axes, depth in zip(grid, depths, strict=True):
         mixing = depth.values["mixing"]
         known = np.nan_to_num(mixing)
         limit = float(np.abs(known).max()) or 1.0
-        lowest, colours = (-limit, "coolwarm") if known.min() < 0 else (0.0, "viridis")
-        image = axes.imshow(mixing, colours, vmin=lowest, vmax=limit, aspect="auto", interpolation="nearest")
+        scale, colours = (Normalize(-limit, limit), "coolwarm") if known.min() < 0 else (_root_scale(limit), "viridis")
+        image = axes.imshow(mixing, colours, norm=scale, aspect="auto", interpolation="nearest")
         axes.set(xlabel="sublayer output (0 is the embedding)", ylabel="read")
         axes.set_title(literal(wrapped(depth.label, 34)), size="medium")
         _number_rows(axes, len(mixing), ends_in_output=True)
         figure.colorbar(image, ax=axes, label="mean weight")
     return figure
+
+
+def _root_scale(limit: float) -> Normalize:
+    """On a linear scale, the weights of a read with dozens of sources would all look like zero."""
+    return PowerNorm(0.5, vmin=0, vmax=limit)
 
 
 def _map_grid(count: int) -> tuple[Figure, list[Axes]]:

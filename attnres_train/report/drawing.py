@@ -27,7 +27,7 @@ def literal(text: str) -> str:
 
 
 def wrapped(text: str, width: int) -> str:
-    return textwrap.fill(text, width, max_lines=3, placeholder=" ...")
+    return "\n".join(textwrap.fill(line, width, max_lines=3, placeholder=" ...") for line in text.split("\n"))
 
 
 def add_legend(figure: Figure, entries: Sequence[tuple[str, Artist]]) -> None:

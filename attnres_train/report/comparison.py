@@ -1,0 +1,122 @@
+"""The report's numbers, and what a reader must know to trust them."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from attnres_train.report.experiments import Experiment, group_runs, prenorm_twin
+from attnres_train.report.runs import TAIL_SHARE, Run
+from attnres_train.report.scaling import Scaling, fit_scaling
+
+FORMAT_VERSION = 1
+LOSSES = {"val_loss": "validation loss", "loss": "training loss"}
+TAIL = f"the mean of the rows in the last {TAIL_SHARE:.0%} of the steps"
+_KEYS_THAT_DEFINE_THE_LOSS = ("data.", "eval.", "train.seq_len", "model.vocab_size")
+
+
+@dataclass(frozen=True)
+class Gap:
+    """An experiment's final loss less its PreNorm twin's."""
+
+    baseline: int
+    difference: float
+    standard_error: float | None  # treats the two sets of seeds as independent
+
+
+@dataclass(frozen=True)
+class Comparison:
+    experiments: list[Experiment]
+    metric: str  # the one kind of final loss that differences and fits use
+    gaps: dict[Experiment, Gap]
+    scaling: Scaling
+    notes: list[str]
+
+
+def compare(runs: Sequence[Run]) -> Comparison:
+    experiments = group_runs(runs)
+    metric = "val_loss" if all("val_loss" in run.metrics for run in runs if run.finished) else "loss"
+    gaps = {each: gap for each in experiments if (gap := _gap(each, prenorm_twin(each, experiments), metric))}
+    notes = [*_run_notes(runs, metric), *_experiment_notes(experiments)]
+    return Comparison(experiments, metric, gaps, fit_scaling(experiments, metric), notes)
+
+
+def as_json(comparison: Comparison) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "metric": comparison.metric,
+        "experiments": [_experiment_json(each, comparison.gaps.get(each)) for each in comparison.experiments],
+        "fits": [
+            {
+                "scheme": fit.scheme,
+                "A": fit.coefficient,
+                "a": fit.exponent,
+                "points": [
+                    {"experiment": point.experiment.number, "compute": point.compute, "loss": point.loss.mean}
+                    for point in fit.points
+                ],
+            }
+            for fit in comparison.scaling.fits
+        ],
+        "multipliers": [asdict(multiplier) for multiplier in comparison.scaling.multipliers],
+        "notes": comparison.notes + comparison.scaling.notes,
+    }
+
+
+def _experiment_json(experiment: Experiment, gap: Gap | None) -> dict[str, Any]:
+    finals = {name: experiment.final(name) for name in (*LOSSES, "tokens", "flops", "seconds")}
+    return {
+        "number": experiment.number,
+        "label": experiment.label,
+        "scheme": experiment.scheme,
+        "settings": dict(experiment.settings),
+        "runs": [{"name": run.name, "state": run.state, "step": run.step} for run in experiment.runs],
+        **{name: asdict(spread) if spread else None for name, spread in finals.items()},
+        "against_prenorm": asdict(gap) if gap else None,
+    }
+
+
+def _gap(experiment: Experiment, twin: Experiment | None, metric: str) -> Gap | None:
+    if not twin or not (ours := experiment.final(metric)) or not (theirs := twin.final(metric)):
+        return None
+    if ours.std is None or theirs.std is None:
+        return Gap(twin.number, ours.mean - theirs.mean, None)
+    return Gap(twin.number, ours.mean - theirs.mean, math.sqrt(ours.std**2 / ours.count + theirs.std**2 / theirs.count))
+
+
+def _run_notes(runs: Sequence[Run], metric: str) -> Iterator[str]:
+    def note(text: str, concerned: Iterable[Run]) -> list[str]:
+        names = [run.name for run in concerned]
+        return [f"{text}: {', '.join(names)}."] if names else []
+
+    finished = [run for run in runs if run.finished]
+    yield from note(
+        f"Differences and fits use every run's training loss ({TAIL}), because these have no validation loss",
+        (run for run in finished if "val_loss" not in run.metrics),
+    )
+    yield from note(
+        "Not finished, so drawn dashed and left out of final losses and fits", (run for run in runs if not run.finished)
+    )
+    yield from note(
+        f"The final {LOSSES[metric]} is not finite. The means leave these out, which flatters their experiments",
+        (run for run in finished if math.isnan(run.final(metric) or 0)),
+    )
+    yield from note(
+        f"The last logged {LOSSES[metric]} is from before the last step",
+        (run for run in finished if max(run.metrics[metric]) < run.step),
+    )
+    for name in ("tokens", "flops", "seconds"):
+        yield from note(
+            f"No {name} in metrics.jsonl, so left out of that plot",
+            (run for run in runs if run.metrics and name not in run.metrics),
+        )
+
+
+def _experiment_notes(experiments: Sequence[Experiment]) -> Iterator[str]:
+    keys = {key for each in experiments for key, _ in each.settings if key.startswith(_KEYS_THAT_DEFINE_THE_LOSS)}
+    if keys:
+        yield f"The runs differ in {', '.join(sorted(keys))}, so their losses may not measure the same thing."
+    for experiment in experiments:
+        seeds = [str(run.config.get("run.seed")) for run in experiment.finished]
+        if len(set(seeds)) < len(seeds):
+            yield f"Runs of {experiment.title} share a seed, so their spread understates that between seeds."

@@ -1,0 +1,167 @@
+"""Sorts runs into experiments, whose runs are seeds of one another, and experiments into schemes and sizes."""
+
+import json
+import math
+import statistics
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from attnres_train.report.runs import Run
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
+Settings = tuple[tuple[str, str], ...]  # dotted keys, with their values as text
+
+# Keys that change how a run is carried out or watched, and not what it learns.
+_INCIDENTAL_SECTIONS = ("run.", "log.", "checkpoint.", "wandb.", "parallel.")
+_INCIDENTAL_KEYS = ("eval.every", "train.micro_batch", "train.recompute", "train.stop_at", "residual.kernels")
+_NAME, _BLOCK_SIZE = "residual.name", "residual.block_size"
+_MOST_KEYS_IN_A_LABEL = 4
+
+
+@dataclass(frozen=True)
+class Spread:
+    mean: float
+    std: float | None  # the sample standard deviation; None for one run
+    count: int
+
+
+@dataclass(frozen=True, eq=False)
+class Experiment:
+    number: int
+    label: str
+    scheme: str
+    settings: Settings  # its scheme's name, and the keys in which experiments differ
+    runs: list[Run]
+
+    @property
+    def title(self) -> str:
+        return f"#{self.number} {self.label}"
+
+    @property
+    def size(self) -> Settings:
+        return _size(self.settings)
+
+    @property
+    def is_prenorm(self) -> bool:
+        return (_NAME, "prenorm") in self.settings
+
+    @property
+    def finished(self) -> list[Run]:
+        return [run for run in self.runs if run.finished]
+
+    def final(self, metric: str) -> Spread | None:
+        values = [value for run in self.finished if (value := run.final(metric)) is not None and math.isfinite(value)]
+        if not values:
+            return None
+        return Spread(statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None, len(values))
+
+
+def group_runs(runs: Sequence[Run]) -> list[Experiment]:
+    """In order of size, with PreNorm first at each."""
+    relevant = {run: _relevant(run.config) for run in runs}
+    values = grouped((item for settings in relevant.values() for item in settings.items()), lambda item: item[0])
+    # A key that older runs lack splits nothing, unless the runs that have it disagree.
+    keys = [_NAME, *(key for key, items in values.items() if len(set(items)) > 1 and key != _NAME)]
+    seeds = grouped(runs, lambda run: tuple((key, relevant[run][key]) for key in keys if key in relevant[run]))
+    order = sorted(seeds, key=lambda s: (_natural(_size(s)), (_NAME, "prenorm") not in s, _natural(s)))
+    labels, schemes = _labels(order), _schemes(order)
+    return [Experiment(i, labels[s], schemes[s], s, seeds[s]) for i, s in enumerate(order, start=1)]
+
+
+def prenorm_twin(experiment: Experiment, experiments: Sequence[Experiment]) -> Experiment | None:
+    """The experiment that differs only in having plain residuals."""
+
+    def backbone(other: Experiment) -> Settings:
+        return tuple(item for item in other.settings if not item[0].startswith("residual."))
+
+    twins = (other for other in experiments if other.is_prenorm and backbone(other) == backbone(experiment))
+    return None if experiment.is_prenorm else next(twins, None)
+
+
+def size_labels(experiments: Sequence[Experiment]) -> dict[Settings, str]:
+    return _labels(list(grouped(experiments, lambda experiment: experiment.size)))
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def _relevant(config: dict[str, Any]) -> dict[str, str]:
+    ignored = {*_INCIDENTAL_KEYS, *([] if config[_NAME] == "block" else [_BLOCK_SIZE])}
+    return {k: _text(v) for k, v in config.items() if k not in ignored and not k.startswith(_INCIDENTAL_SECTIONS)}
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.14g}"  # so that 1.0 equals 1
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _size(settings: Settings) -> Settings:
+    return tuple(item for item in settings if item[0].startswith("model."))
+
+
+def _natural(settings: Settings) -> list[tuple[str, float, str]]:
+    """Sorts 8 ahead of 16."""
+
+    def number(text: str) -> float:
+        try:
+            return float(text)
+        except ValueError:
+            return math.inf
+
+    return [(key, number(text), text) for key, text in settings]
+
+
+def _labels(all_settings: Sequence[Settings]) -> dict[Settings, str]:
+    """Every key that differs. Where those are many, as on a ladder of sizes, only enough to tell them apart."""
+
+    def label(settings: Settings, keys: Sequence[str]) -> str:
+        return ", ".join(text if key == _NAME else f"{key}={text}" for key, text in settings if key in keys)
+
+    def distinct(keys: Sequence[str]) -> int:
+        return len({label(settings, keys) for settings in all_settings})
+
+    keys = list(dict.fromkeys(key for settings in all_settings for key, _ in settings))
+    if len(keys) > _MOST_KEYS_IN_A_LABEL:
+        for key in reversed([key for key in keys if key != _NAME]):
+            fewer = [other for other in keys if other != key]
+            keys = fewer if distinct(fewer) == len(all_settings) else keys
+    return {settings: label(settings, keys) for settings in all_settings}
+
+
+def _schemes(all_settings: Sequence[Settings]) -> dict[Settings, str]:
+    def options(settings: Settings) -> Settings:
+        return tuple(item for item in settings if item[0].startswith("residual.") and item[0] != _BLOCK_SIZE)
+
+    families = grouped(all_settings, options)
+    schemes: dict[Settings, str] = {}
+    for family, name in _labels(list(families)).items():
+        ladders = _block_ladders(families[family])
+        for ladder in ladders:
+            block_sizes = "/".join(dict.fromkeys(map(_block_size, ladder)))
+            schemes |= dict.fromkeys(ladder, f"{name}, {_BLOCK_SIZE}={block_sizes}" if len(ladders) > 1 else name)
+    return schemes
+
+
+def _block_ladders(family: Sequence[Settings]) -> list[list[Settings]]:
+    """A scheme's block size may grow with the model, but two block sizes on one model are two schemes.
+
+    If every model has equally many, the smallest of each make one scheme, and so on. If not, equal ones do.
+    """
+    choices = {
+        size: sorted(set(map(_block_size, members)), key=lambda text: _natural(((_BLOCK_SIZE, text),)))
+        for size, members in grouped(family, _size).items()
+    }
+    if len(set(map(len, choices.values()))) > 1:
+        return list(grouped(family, _block_size).values())
+    return list(grouped(family, lambda settings: choices[_size(settings)].index(_block_size(settings))).values())
+
+
+def _block_size(settings: Settings) -> str:
+    return dict(settings).get(_BLOCK_SIZE, "")

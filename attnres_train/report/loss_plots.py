@@ -1,0 +1,187 @@
+"""Draws loss curves, final losses and the scaling fit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, StrMethodFormatter
+
+from attnres_train.report.comparison import LOSSES, Comparison
+from attnres_train.report.drawing import Floats, add_legend, colour, literal, wrapped
+from attnres_train.report.experiments import Experiment, grouped, prenorm_twin
+from attnres_train.report.runs import Run
+
+_AXES = {"tokens": "tokens", "flops": "training FLOPs", "seconds": "training time, seconds"}
+_EARLY_SHARE = 0.15  # of a curve. Its first fall may leave the plot, or the gaps at the end would be too small to see.
+
+
+@dataclass(frozen=True)
+class Style:
+    label: str
+    colour: str
+
+
+@dataclass(frozen=True)
+class _Curve:
+    x: Floats
+    mean: Floats
+    std: Floats
+    runs: int
+
+
+def styles_of(experiments: Sequence[Experiment]) -> dict[Experiment, Style]:
+    """On a ladder of sizes, a scheme keeps one colour and one entry in the legend."""
+    is_ladder = len({experiment.size for experiment in experiments}) > 1
+    rivals = grouped(experiments, lambda experiment: (experiment.scheme, experiment.size))
+    labels = {
+        each: each.scheme if is_ladder and len(rivals[each.scheme, each.size]) == 1 else each.title
+        for each in experiments
+    }
+    order = list(dict.fromkeys(labels.values()))
+    return {each: Style(label, colour(order.index(label))) for each, label in labels.items()}
+
+
+def loss_curves(styles: dict[Experiment, Style], metric: str) -> Figure | None:
+    runs = [run for experiment in styles for run in experiment.runs]
+    names = [name for name in _AXES if any(_curve([run], name, metric) for run in runs)]
+    if not names:
+        return None
+    figure = Figure(figsize=(4 + 3 * len(names), 4.6), layout="constrained")
+    grid = figure.subplots(1, len(names), sharey=True, squeeze=False)[0]
+    legend: dict[str, Artist] = {}
+    curves = []
+    for axes, name in zip(grid, names, strict=True):
+        ends = []
+        for experiment, style in styles.items():
+            bundles = [(experiment.finished, "-"), *(([run], "--") for run in experiment.runs if not run.finished)]
+            for seeds, dashes in bundles:
+                if curve := _curve(seeds, name, metric):
+                    _draw_curve(axes, curve, style.colour, dashes)
+                    legend[style.label] = Line2D([], [], color=style.colour)
+                    curves.append((curve, dashes == "-"))
+                    ends += [curve.x[-1]] if dashes == "-" else []
+        if ends and 0 < 5 * min(ends) < max(ends):
+            axes.set(xscale="log", xlim=(_EARLY_SHARE / 2 * min(ends), 1.2 * max(ends)))
+        axes.set_xlabel(_AXES[name])
+        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:.3g}") if name == "flops" else EngFormatter(sep=""))
+        axes.locator_params(axis="x", **({"nbins": 5} if axes.get_xscale() == "linear" else {"numticks": 6}))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.grid(alpha=0.25)
+    grid[0].set_ylabel(f"{LOSSES[metric]}, nats a token")
+    _zoom_to_late_losses(grid[0], curves)
+    if not all(finished for _, finished in curves):
+        legend["not finished"] = Line2D([], [], color="grey", linestyle="--")
+    add_legend(figure, list(legend.items()))
+    return figure
+
+
+def gap_curves(styles: dict[Experiment, Style], metric: str) -> Figure | None:
+    """Schemes differ by hundredths of a nat, which the curves themselves barely show."""
+    gaps = {each: gap for each in styles if (gap := _gap(each, prenorm_twin(each, list(styles)), metric))}
+    if not gaps:
+        return None
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    axes = figure.subplots()
+    for experiment, gap in gaps.items():
+        _draw_curve(axes, gap, styles[experiment].colour, "-")
+    axes.axhline(0, color="black", linewidth=0.8)
+    axes.set(xlabel="tokens", ylabel=f"{LOSSES[metric]} less PreNorm's, nats")
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.grid(alpha=0.25)
+    shown = dict.fromkeys(styles[experiment] for experiment in gaps)
+    add_legend(figure, [(style.label, Line2D([], [], color=style.colour)) for style in shown])
+    return figure
+
+
+def _gap(experiment: Experiment, twin: Experiment | None, metric: str) -> _Curve | None:
+    ours, theirs = (_curve(each.finished, "tokens", metric) if each else None for each in (experiment, twin))
+    if not ours or not theirs:
+        return None
+    # Only where both were logged: the error of interpolating could exceed the gap.
+    x, i, j = np.intersect1d(ours.x, theirs.x, return_indices=True)
+    error = np.sqrt(ours.std[i] ** 2 / ours.runs + theirs.std[j] ** 2 / theirs.runs)
+    has_spread = min(ours.runs, theirs.runs) > 1
+    return _Curve(x, ours.mean[i] - theirs.mean[j], error * has_spread, ours.runs) if len(x) else None
+
+
+def _curve(runs: Sequence[Run], name: str, metric: str) -> _Curve | None:
+    """The mean over the runs that log both. Thinning may have left them different steps, so it interpolates."""
+    runs = [run for run in runs if name in run.metrics and np.isfinite([*run.metrics.get(metric, {}).values()]).any()]
+    if not runs:
+        return None
+    logs = [run.metrics[key] for run in runs for key in (name, metric)]
+    first, last = max(map(min, logs)), min(map(max, logs))
+    steps = sorted({step for run in runs for step in run.metrics[metric] if first <= step <= last})
+    x, losses = (
+        np.array([np.interp(steps, list(run.metrics[key]), list(run.metrics[key].values())) for run in runs])
+        for key in (name, metric)
+    )
+    return _Curve(x.mean(0), losses.mean(0), losses.std(0, ddof=min(1, len(runs) - 1)), len(runs)) if steps else None
+
+
+def _draw_curve(axes: Axes, curve: _Curve, colour: str, dashes: str) -> None:
+    marker = "." if len(curve.x) <= 8 else ""  # a single validation would otherwise be invisible
+    axes.plot(curve.x, curve.mean, color=colour, linestyle=dashes, linewidth=1.2, marker=marker)
+    axes.fill_between(curve.x, curve.mean - curve.std, curve.mean + curve.std, color=colour, alpha=0.2, linewidth=0)
+
+
+def _zoom_to_late_losses(axes: Axes, curves: Sequence[tuple[_Curve, bool]]) -> None:
+    """Every curve keeps a part in view: a finished one all that is late, an unfinished one its best."""
+    any_finished = any(finished for _, finished in curves)
+    shown = []
+    for curve, finished in curves:
+        late = curve.mean[np.isfinite(curve.mean) & (curve.x >= _EARLY_SHARE * curve.x[-1])]
+        shown += list(late) if finished or not any_finished else sorted(late)[:1]
+    if shown and (margin := 0.08 * (max(shown) - min(shown))):
+        axes.set_ylim(min(shown) - margin, max(shown) + margin)
+
+
+def final_losses(comparison: Comparison, styles: dict[Experiment, Style]) -> Figure | None:
+    spreads = {each: spread for each in comparison.experiments if (spread := each.final(comparison.metric))}
+    if not spreads:
+        return None
+    figure = Figure(figsize=(13, 1.1 + 0.32 * len(spreads)), layout="constrained")
+    axes = figure.subplots()
+    for row, (experiment, spread) in enumerate(spreads.items()):
+        shade = styles[experiment].colour
+        losses = np.array([run.final(comparison.metric) for run in experiment.finished], dtype=float)
+        axes.errorbar(spread.mean, row, xerr=spread.std, color=shade, marker="|", markersize=14, capsize=3)
+        axes.plot(losses, [row] * len(losses), "o", color=shade, alpha=0.45, markersize=5)
+    axes.set_yticks(range(len(spreads)), [literal(wrapped(experiment.title, 70)) for experiment in spreads])
+    axes.set(ylim=(len(spreads) - 0.5, -0.5), xlabel=f"final {LOSSES[comparison.metric]}, nats a token")
+    axes.ticklabel_format(axis="x", useOffset=False)
+    axes.grid(alpha=0.25)
+    return figure
+
+
+def scaling_fits(comparison: Comparison, styles: dict[Experiment, Style]) -> Figure | None:
+    if not comparison.scaling.fits:
+        return None
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    axes = figure.subplots()
+    by_label = {style.label: style.colour for style in styles.values()}
+    legend = []
+    for index, fit in enumerate(comparison.scaling.fits):
+        shade = by_label.get(fit.scheme, colour(len(by_label) + index))
+        compute, losses = [point.compute for point in fit.points], [point.loss for point in fit.points]
+        means, stds = [loss.mean for loss in losses], [loss.std or 0 for loss in losses]
+        axes.errorbar(compute, means, stds, fmt="o", color=shade, markersize=4, capsize=3)
+        (line,) = axes.plot(fit.span, [fit.loss_at(end) for end in fit.span], color=shade, linewidth=1.2)
+        legend.append((f"{fit.scheme}: {fit.coefficient:.4g} C^{-fit.exponent:.4f}", line))
+    axes.set(xscale="log", yscale="log", xlabel="C, PFLOP/s-days", ylabel=f"final {LOSSES[comparison.metric]}")
+    low, high = axes.get_xlim()
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 1e3 * low else (1,)))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    for set_formatter in (
+        axes.xaxis.set_major_formatter,
+        axes.yaxis.set_major_formatter,
+        axes.yaxis.set_minor_formatter,
+    ):
+        set_formatter(StrMethodFormatter("{x:.4g}"))
+    axes.grid(alpha=0.25, which="both")
+    add_legend(figure, legend)
+    return figure

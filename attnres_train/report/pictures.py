@@ -1,0 +1,82 @@
+"""Which figures a report has, with their file names and captions."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from attnres_train.report.comparison import Comparison
+from attnres_train.report.depth_plots import Depth, compare_depths
+from attnres_train.report.drawing import as_png
+from attnres_train.report.experiments import Experiment, grouped, size_labels
+from attnres_train.report.loss_plots import Style, final_losses, gap_curves, loss_curves, scaling_fits, styles_of
+
+_SEEDS = "the mean over finished seeds, with one standard deviation to each side"
+_CAPTIONS = {
+    "final_loss": f"Final loss: a dot for each run, and {_SEEDS}.",
+    "validation_loss": f"Validation loss: {_SEEDS}. The first fall is cut off.",
+    "training_loss": f"Training loss of the logged steps, not smoothed: {_SEEDS}. The first fall is cut off.",
+    "against_prenorm": "The mean loss less that of PreNorm with the same other settings, ± one standard error.",
+    "scaling": f"The fits, on logarithmic axes. A point is {_SEEDS}.",
+    "profiles": "Magnitudes and entropy by depth. For reads, the upper row ends with the output's read.",
+    "depth_weights": "Depth weights. A row's sources are the embedding, the finished blocks, then any partial sum.",
+    "mixing": "The mixing matrix: the weight of each earlier output in each read. Each map has its own scale.",
+}
+
+
+@dataclass(frozen=True)
+class Picture:
+    file_name: str
+    caption: str
+    png: bytes
+
+
+@dataclass(frozen=True)
+class Pictures:
+    final: list[Picture]
+    curves: list[Picture]
+    scaling: list[Picture]
+    depth: dict[str, list[Picture]]  # by the label of a model size
+
+    def __iter__(self) -> Iterator[Picture]:
+        for pictures in (self.final, self.curves, self.scaling, *self.depth.values()):
+            yield from pictures
+
+
+def draw(comparison: Comparison) -> Pictures:
+    styles = styles_of(comparison.experiments)
+    sizes, labels = grouped(comparison.experiments, lambda each: each.size), size_labels(comparison.experiments)
+    depth = {}
+    for number, (size, experiments) in enumerate(sizes.items(), start=1):
+        figures = compare_depths([found for each in experiments if (found := _last_depth(each, styles[each]))])
+        suffix = f"_size{number}" if len(sizes) > 1 else ""
+        depth[labels[size]] = [each for name, figure in figures.items() for each in _picture(name, figure, suffix)]
+    return Pictures(
+        final=_picture("final_loss", final_losses(comparison, styles)),
+        curves=_picture("validation_loss", loss_curves(styles, "val_loss"))
+        + _picture("training_loss", loss_curves(styles, "loss"))
+        + _picture("against_prenorm", gap_curves(styles, comparison.metric)),
+        scaling=_picture("scaling", scaling_fits(comparison, styles)),
+        depth={label: pictures for label, pictures in depth.items() if pictures},
+    )
+
+
+def _picture(name: str, figure: Figure | None, suffix: str = "") -> list[Picture]:
+    return [Picture(f"{name}{suffix}.png", _CAPTIONS[name], as_png(figure))] if figure else []
+
+
+def _last_depth(experiment: Experiment, style: Style) -> Depth | None:
+    """The mean over the runs that reached the experiment's last diagnosed step."""
+    diagnosed = [run for run in experiment.runs if run.diagnostics]
+    if not diagnosed:
+        return None
+    latest = max(diagnosed, key=lambda run: run.diagnosed_step)
+    runs = [run for run in diagnosed if run.diagnosed_step == latest.diagnosed_step]
+    means = {}
+    for key, array in latest.diagnostics.items():
+        alike = [run.diagnostics[key] for run in runs if np.shape(run.diagnostics.get(key, ())) == array.shape]
+        means[key] = np.ma.masked_invalid(alike).mean(axis=0).filled(np.nan)
+    seeds = f", {len(runs)} runs" if len(runs) > 1 else ""
+    unfinished = "" if any(run.finished for run in runs) else ", not finished"
+    return Depth(f"{experiment.title}\nstep {latest.diagnosed_step}{seeds}{unfinished}", style.colour, means)

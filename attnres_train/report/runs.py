@@ -1,0 +1,172 @@
+"""Finds run folders and reads them."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from attnres_parallel.errors import InputError, require
+from attnres_train.config.typed import flatten
+from attnres_train.report.depth_plots import MATRICES, PROFILES, as_arrays
+from attnres_train.report.drawing import Floats
+
+TAIL_SHARE = 0.05  # of the steps. One step's training loss is too noisy to compare runs by.
+_METRICS = ("tokens", "flops", "seconds", "loss", "val_loss")
+_WAY_OUT = "Restore the file, or leave this run out."
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    name: str
+    config: dict[str, Any]  # by dotted key
+    state: str
+    step: int
+    metrics: dict[str, dict[int, float]]  # by name, then by rising step. A null is NaN, and an unlogged name is absent.
+    diagnosed_step: int
+    diagnostics: dict[str, Floats]  # of that step
+
+    @property
+    def finished(self) -> bool:
+        return self.state == "finished"
+
+    def final(self, name: str) -> float | None:
+        """None if it was never logged. NaN if it ended as null: an earlier value would hide a run that diverged."""
+        values = self.metrics.get(name)
+        if not values:
+            return None
+        last = max(values)
+        if name != "loss" or math.isnan(values[last]):
+            return values[last]
+        return float(np.nanmean([value for step, value in values.items() if last - step <= TAIL_SHARE * last]))
+
+
+def load_runs(paths: Sequence[Path]) -> list[Run]:
+    folders: dict[Path, Path] = {}
+    for path in paths:
+        with _reading(path):
+            require(path.is_dir(), f"{path} is not a folder. Name a run's folder (its run.dir), or a folder of them.")
+            found = list(_run_folders(path, set()))
+        require(found, f"{path} holds no run. A run's folder (its run.dir) has config.yaml and metrics.jsonl.")
+        for folder in found:
+            folders.setdefault(folder.resolve(), folder)
+    absolute = [Path(os.path.normpath(folder.absolute())) for folder in folders.values()]
+    root = os.path.commonpath([folder.parent for folder in absolute])
+    names = [str(folder.relative_to(root)) for folder in absolute]
+    runs = [_load_run(folder, name) for folder, name in zip(folders.values(), names, strict=True)]
+    require(
+        any(run.metrics for run in runs),
+        f"No metrics.jsonl in {', '.join(map(str, paths))} has a row yet. Try again once a step is logged.",
+    )
+    return runs
+
+
+def _run_folders(path: Path, seen: set[Path]) -> Iterator[Path]:
+    if path.resolve() in seen:  # links can form a loop
+        return
+    seen.add(path.resolve())
+    # A run that has not logged a step yet still belongs in the list.
+    if (path / "metrics.jsonl").exists() or all((path / name).exists() for name in ("config.yaml", "status.json")):
+        yield path
+        return
+    for child in sorted(path.iterdir()):
+        if child.is_dir() and not child.name.startswith("."):
+            yield from _run_folders(child, seen)
+
+
+def _load_run(folder: Path, name: str) -> Run:
+    config, path = _read_config(folder / "config.yaml"), folder / "metrics.jsonl"
+    rows = _read_log(path)
+    state, status_step = _read_status(folder / "status.json")
+    if state in ("finished", "stopped"):  # only then is the status's step the end
+        rows = [row for row in rows if row["step"] <= status_step]
+    require(rows or state != "finished", f"{path} is missing or empty, though the run has finished. {_WAY_OUT}")
+    step = max(rows[-1]["step"] if rows else 0, status_step if state == "finished" else 0)
+    state = state or ("finished" if step == config.get("train.steps") else "unfinished")
+
+    metrics = {key: {row["step"]: _number(row, key, path) for row in rows if key in row} for key in _METRICS}
+    logged = {key: values for key, values in metrics.items() if values}
+    require(not rows or "loss" in logged, f"{path} has no row with a loss. {_WAY_OUT}")
+    return Run(name, config, state, step, logged, *_read_diagnostics(folder / "diagnostics.jsonl", step))
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    with _reading(path):
+        try:
+            nested: Any = OmegaConf.to_container(OmegaConf.create(path.read_text(encoding="utf-8")))
+        except (yaml.YAMLError, OmegaConfBaseException, ValueError, AssertionError):  # the last for a bare number
+            raise InputError(f"{path} is not YAML in UTF-8. {_WAY_OUT}") from None
+    config = flatten(nested) if isinstance(nested, dict) else {}
+    require(isinstance(config.get("residual.name"), str), f"{path} has no residual.name. {_WAY_OUT}")
+    return config
+
+
+def _read_status(path: Path) -> tuple[str | None, int]:
+    if not path.exists():
+        return None, 0
+    with _reading(path):
+        try:
+            status = json.loads(path.read_bytes())
+            return str(status["state"]), int(status["step"])
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{path} is damaged. Delete it, and the run is judged by its last logged step.") from None
+
+
+def _read_log(path: Path) -> list[dict[str, Any]]:
+    """The rows that count. A restart voids every row from its first step on, whether or not it gets as far again."""
+    if not path.exists():
+        return []
+    rows: list[dict[str, Any]] = []
+    with _reading(path), path.open("rb") as file:
+        for number, line in enumerate(file, start=1):
+            try:
+                row = json.loads(line)
+                row["step"] = int(row["step"])
+            except (ValueError, KeyError, TypeError, OverflowError):
+                is_torn = not line.endswith(b"\n")
+                require(
+                    is_torn or not line.strip(),
+                    f"Line {number} of {path} is not a JSON object with a step, in UTF-8. Correct or delete the line.",
+                )
+                continue
+            while rows and rows[-1]["step"] >= row["step"]:
+                rows.pop()
+            rows.append(row)
+    return rows
+
+
+def _number(row: dict[str, Any], key: str, path: Path) -> float:
+    value = row[key]
+    if value is not None and type(value) not in (int, float):
+        raise InputError(f"{path} has {key}={value!r} at step {row['step']}. Make it a number or null.")
+    return float(value) if value is not None and math.isfinite(value) else math.nan
+
+
+def _read_diagnostics(path: Path, last_step: int) -> tuple[int, dict[str, Floats]]:
+    rows = [row for row in _read_log(path) if row["step"] <= last_step]
+    if not rows:
+        return 0, {}
+    problem = f"Step {rows[-1]['step']} of {path} does not hold lists of numbers by depth. Delete that line."
+    try:
+        arrays = as_arrays(rows[-1])
+    except (ValueError, TypeError):
+        raise InputError(problem) from None
+    require(all(arrays[key].ndim == 1 for key in PROFILES if key in arrays), problem)
+    require(all(arrays[key].ndim == 2 and len(arrays[key]) > 2 for key in MATRICES if key in arrays), problem)
+    return rows[-1]["step"], arrays
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename or path}: {error.strerror or error}. {_WAY_OUT}") from None
