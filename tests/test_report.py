@@ -133,8 +133,8 @@ def test_no_number_comes_from_too_few_sizes_or_a_rising_baseline(ladder, summary
 
 
 def test_seeds_are_grouped_across_layouts_and_releases(make_run, summary, tmp_path):
-    make_run("a", "parallel.pp=1 train.micro_batch=1", loss=2.0)
-    make_run("b", "parallel.pp=2 train.micro_batch=2 run.seed=1 model.new_key=true", loss=2.2)
+    make_run("a", "parallel.pp=1 train.micro_batch=1 diagnostics.every=0", loss=2.0)
+    make_run("b", "parallel.pp=2 train.micro_batch=2 diagnostics.every=5 run.seed=1 model.new_key=true", loss=2.2)
     make_run("c", "residual.name=prenorm", loss=2.4)
     make_run("d", "residual.name=prenorm residual.block_size=6 run.seed=1", loss=2.8)
     prenorm, block = summary()["experiments"]

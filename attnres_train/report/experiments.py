@@ -14,7 +14,7 @@ K = TypeVar("K", bound=Hashable)
 Settings = tuple[tuple[str, str], ...]  # dotted keys, with their values as text
 
 # Keys that change how a run is carried out or watched, and not what it learns.
-_INCIDENTAL_SECTIONS = ("run.", "log.", "checkpoint.", "wandb.", "parallel.")
+_INCIDENTAL_SECTIONS = ("run.", "log.", "diagnostics.", "checkpoint.", "wandb.", "parallel.")
 _INCIDENTAL_KEYS = ("eval.every", "train.micro_batch", "train.recompute", "train.stop_at", "residual.kernels")
 _NAME, _BLOCK_SIZE = "residual.name", "residual.block_size"
 _MOST_KEYS_IN_A_LABEL = 4
