@@ -1,6 +1,7 @@
 """`attnres COMMAND`: argument parsing and exit codes."""
 
 import argparse
+import io
 import re
 import sys
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ _LOCAL_RANK_FLAG = re.compile(r"--local[-_]rank=\d+")
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = [word for word in (sys.argv[1:] if argv is None else argv) if not _LOCAL_RANK_FLAG.fullmatch(word)]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale lacks must not end a run
     parser = argparse.ArgumentParser(prog="attnres", description="Pretrain with Attention Residuals.")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():

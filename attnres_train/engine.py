@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from attnres_parallel.arena import make_arenas
@@ -13,16 +13,19 @@ from attnres_parallel.groups import Groups, all_reduce
 from attnres_parallel.layout import Layout
 from attnres_parallel.linear import WeightGradientQueue
 from attnres_parallel.pipeline.check import check_programs
-from attnres_parallel.pipeline.executor import Executor
+from attnres_parallel.pipeline.executor import Executor, StageFunction
 from attnres_parallel.pipeline.state import DepthState
 from attnres_parallel.pipeline.transport import Transport
 from attnres_parallel.sharding import ParameterStore, Shard
 from attnres_train.config.schema import Config
 from attnres_train.data.batch import UNSCORED, Batch
+from attnres_train.model.attention.softmax import SoftmaxAttention
 from attnres_train.model.builder import Builder
 from attnres_train.model.initialise import initialise
 from attnres_train.model.router import Router
-from attnres_train.model.stage import DecoderStage, StageOutput
+from attnres_train.model.stage import DecoderStage, Microbatch, StageOutput
+from attnres_train.model.sublayer import Documents, Notes, Sequences
+from attnres_train.model.tally import Tally
 from attnres_train.optim.optimizer import Optimizer
 from attnres_train.pipelines import Pipeline
 
@@ -35,17 +38,8 @@ class StepResult:
     grad_norm: float
     imbalance: float  # the balance loss before its weight, summed over the layers
     expert_load: tuple[float, float] | None  # the idlest and the busiest expert, against an even share
+    largest_logit: float | None  # of attention; measured only for QK-clip
     pipeline_bytes: int
-
-
-@dataclass
-class _Tally:
-    """This rank's sums over the microbatches of one batch."""
-
-    scored_tokens: Tensor  # of the whole job
-    loss_sum: Tensor
-    imbalance: Tensor
-    counts: Tensor  # [routers, experts]
 
 
 class Engine:
@@ -64,9 +58,10 @@ class Engine:
             )
         store.check_complete(self.stages)
         self.routers = [module for module in self.stages.modules() if isinstance(module, Router)]
+        self._attentions = [module for module in self.stages.modules() if isinstance(module, SoftmaxAttention)]
         self.arenas = make_arenas(store)
         self.reducer = GradientReducer(self.arenas, groups)
-        self.optimizer = Optimizer(self.arenas, config.optim, groups)
+        self.optimizer = Optimizer(self.arenas, config.optim, config.residual.query_lr_multiplier, groups)
 
         training = self.pipeline.training_programs(self.pipeline.microbatches)
         evaluation = self.pipeline.evaluation_programs()
@@ -75,7 +70,7 @@ class Engine:
         self._training, self._evaluation = training[rank], evaluation[rank]
         self._transport = Transport(groups, self.pipeline.message_shape, self.dtype)
         self._executor = Executor(plan, self._transport, weight_gradients)
-        self._expert_counts = torch.empty(0)
+        self._tally = self.new_tally()
 
     def initialise(self) -> None:
         for arena in self.arenas:
@@ -84,32 +79,55 @@ class Engine:
 
     def compute_gradients(self, batch: Batch) -> StepResult:
         """`batch` is this data-parallel rank's rows. Nothing that a checkpoint holds changes."""
-        microbatches, tally = self._begin(batch)
-        bytes_before = self._transport.bytes_sent
+        microbatches, clips = self.split(batch), self.config.optim.qk_clip is not None
+        tokens, tally = self._scored_tokens(microbatches).clamp(min=1), self.new_tally()
+        bytes_before, self._tally = self._transport.bytes_sent, tally
         with self.reducer.accumulating(len(microbatches)):
-            self._executor.run(self._training, partial(self._run_stage, microbatches, tally))
-        self._expert_counts = all_reduce(tally.counts, self.groups.stage) if self.routers else tally.counts
+            self._executor.run(self._training, partial(self._run_stage, microbatches, tokens, tally, clips))
 
         sent = tally.loss_sum.new_full((), self._transport.bytes_sent - bytes_before)
-        shares = [
-            tally.loss_sum / tally.scored_tokens.clamp(min=1),
-            tally.imbalance / self.config.train.global_batch,
-        ]
-        loss, imbalance, all_sent = all_reduce(torch.stack([*shares, sent]), self.groups.world).tolist()
-        return StepResult(loss, self.reducer.norm(), imbalance, self._expert_load(), int(all_sent))
+        shares = torch.stack([tally.loss_sum / tokens, tally.imbalance, sent])
+        loss, imbalance, all_sent = all_reduce(shares, self.groups.world).tolist()
+        load, logit = tally.reduce_expert_counts(), tally.reduce_logits() if clips else None
+        return StepResult(loss, self.reducer.norm(), imbalance, load, logit, int(all_sent))
 
     def update(self, lr: float, grad_norm: float, earlier_updates: int) -> None:
         """Applies what `compute_gradients` found."""
         self.optimizer.step(lr, grad_norm, earlier_updates)
-        for router, counts in zip(self.routers, self._expert_counts, strict=True):
+        if limit := self.config.optim.qk_clip:
+            scales: dict[str, Tensor] = {}
+            for attention, logits in zip(self._attentions, self._tally.logits, strict=True):
+                scales |= attention.row_scales(limit / logits.clamp(min=limit))
+            self.optimizer.scale_rows(scales)
+        self.optimizer.publish()
+        for router, counts in zip(self.routers, self._tally.counts, strict=True):
             router.rebalance(counts)
 
-    @torch.no_grad()
     def evaluate(self, batch: Batch) -> tuple[float, int]:
         """The job's loss sum, and its number of scored tokens."""
-        microbatches, tally = self._begin(batch)
-        self._executor.run(self._evaluation, partial(self._run_stage, microbatches, tally))
-        return all_reduce(tally.loss_sum, self.groups.world).item(), int(tally.scored_tokens)
+        microbatches, tally = self.split(batch), self.new_tally()
+        tokens = self._scored_tokens(microbatches)
+        self.run_forward(partial(self._run_stage, microbatches, tokens, tally, False))
+        return all_reduce(tally.loss_sum, self.groups.world).item(), int(tokens)
+
+    @torch.no_grad()
+    def run_forward(self, stage_function: StageFunction) -> None:
+        self._executor.run(self._evaluation, stage_function)
+
+    def stage(self, index: int) -> DecoderStage:
+        return cast(DecoderStage, self.stages[str(index)])
+
+    def new_tally(self) -> Tally:
+        return Tally(self.config, self.groups, self.routers, self._attentions)
+
+    def split(self, batch: Batch) -> list[Microbatch]:
+        device, context, size = self.groups.device, self.groups.context, self.config.train.micro_batch
+        tokens, labels = (
+            rows.chunk(context.size(), dim=1)[context.rank()].to(device).split(size) for rows in batch[:2]
+        )
+        separate = self.config.data.separate_documents
+        documents = [Documents.starting_at(starts, device) if separate else None for starts in batch.starts.split(size)]
+        return list(map(Microbatch, tokens, labels, (Sequences(size, own) for own in documents)))
 
     def shards(self, with_copies: bool) -> list[Shard]:
         """Views of all that a checkpoint holds. After writing to them, call `optimizer.publish`."""
@@ -119,38 +137,26 @@ class Engine:
         ]
         return self.optimizer.shards(with_copies) + biases
 
-    def _begin(self, batch: Batch) -> tuple[list[Batch], _Tally]:
-        device, context = self.groups.device, self.groups.context
-        tokens, labels = (rows.chunk(context.size(), dim=1)[context.rank()].to(device) for rows in batch)
-        size = self.config.train.micro_batch
-        microbatches = [Batch(*rows) for rows in zip(tokens.split(size), labels.split(size), strict=True)]
-        return microbatches, _Tally(
-            scored_tokens=all_reduce((labels != UNSCORED).sum(), self.groups.split_replicas),
-            loss_sum=torch.zeros((), dtype=torch.float64, device=device),
-            imbalance=torch.zeros((), dtype=torch.float64, device=device),
-            counts=torch.zeros(len(self.routers), self.config.model.moe.experts, dtype=torch.int64, device=device),
-        )
+    def _scored_tokens(self, microbatches: list[Microbatch]) -> Tensor:
+        labels = torch.cat([microbatch.labels for microbatch in microbatches])
+        return all_reduce((labels != UNSCORED).sum(), self.groups.split_replicas)
 
     def _run_stage(
-        self, microbatches: list[Batch], tally: _Tally, stage: int, microbatch: int, state: DepthState
+        self,
+        microbatches: list[Microbatch],
+        scored_tokens: Tensor,
+        tally: Tally,
+        wants_logits: bool,
+        stage: int,
+        microbatch: int,
+        state: DepthState,
     ) -> tuple[DepthState, Tensor | None]:
         """Each term is divided once, by a count over the whole job. Gradients are then only ever summed."""
-        output: StageOutput = self.stages[str(stage)](state, microbatches[microbatch])
-        terms = []
-        for router, routing in output.routings.items():
-            tally.counts[self.routers.index(router)] += routing.counts
-            tally.imbalance += routing.imbalance.detach()
-            terms.append(routing.imbalance * (router.config.balance_weight / self.config.train.global_batch))
+        notes = Notes(wants_logits)
+        output: StageOutput = self.stage(stage)(state, microbatches[microbatch], notes)
+        tally.add(notes, output.loss_sum)
+        weight = self.config.model.moe.balance_weight / self.config.train.global_batch
+        terms = [weight * routing.imbalance for routing in notes.routings.values()]
         if output.loss_sum is not None:
-            if self.groups.tensor.rank() == 0:
-                tally.loss_sum += output.loss_sum.detach()
-            terms.append(output.loss_sum / tally.scored_tokens.clamp(min=1))
+            terms.append(output.loss_sum / scored_tokens)
         return output.state, torch.stack(terms).sum() if terms else None
-
-    def _expert_load(self) -> tuple[float, float] | None:
-        extremes = torch.full((2,), -torch.inf, device=self.groups.device)
-        if self.routers:
-            loads = self._expert_counts / self._expert_counts.float().mean(dim=1, keepdim=True)
-            extremes = torch.stack([-loads.min(), loads.max()])
-        negated_least, most = all_reduce(extremes, self.groups.pipeline, dist.ReduceOp.MAX).tolist()
-        return (-negated_least, most) if most > 0 else None

@@ -1,7 +1,7 @@
-"""Joins the other ranks. Everything that one process can check alone is checked before this."""
+"""Joins the other ranks. Everything that one process can check alone is checked before that."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -10,32 +10,67 @@ from attnres_parallel.control import Control
 from attnres_parallel.errors import require
 from attnres_parallel.groups import Groups, make_groups
 from attnres_parallel.layout import Layout
-from attnres_parallel.world import choose_device, joined
+from attnres_parallel.world import choose_device, joined, world_size
 from attnres_train.config.schema import Config
 from attnres_train.config.typed import as_plain, flatten
-from attnres_train.kernels.choice import choose_kernels
+from attnres_train.kernels.attention import require_attention_kernel
+from attnres_train.kernels.delta_rule import choose_delta_rule
 from attnres_train.monitor.console import describe_layout, describe_model, start_logging
+from attnres_train.residual.scheme import scheme_for
 
 log = logging.getLogger(__name__)
 
 
+class Job:
+    def __init__(self, device: torch.device, control: Control) -> None:
+        self.device, self.control = device, control
+        self._groups: dict[tuple[object, ...], Groups] = {}
+
+    def begin(self, config: Config) -> tuple[Layout, Groups]:
+        """All ranks call this together, once for each run."""
+        layout, sizes = config.layout(world_size()), config.parallel
+        log.info(f"{describe_model(config)}\n{describe_layout(layout)}\n{_describe_device(config, self.device)}")
+        key = (sizes.tp, sizes.cp, sizes.ep, sizes.pp, layout.placement[-1])
+        if key not in self._groups:  # NCCL's buffers would pile up over a sweep
+            self._groups[key] = make_groups(layout, self.device)
+        return layout, self._groups[key]
+
+
 @contextmanager
-def job(config: Config, layout: Layout) -> Iterator[Groups]:
-    device = choose_device(config.run.device, config.run.share_gpus)
-    hardware = [device.type, dtype := config.train.dtype_on(device.type)]
-    if config.residual.name != "prenorm":
-        hardware.append(f"{choose_kernels(config.residual.kernels, device, getattr(torch, dtype)).name} depth kernels")
+def join_job(configs: Sequence[Config]) -> Iterator[Job]:
+    """For one run, or for the runs of a sweep."""
+    (device, *others) = {choose_device(config.run.device, config.run.share_gpus) for config in configs}
+    require(not others, "The runs of a sweep must share their run.device. Start one sweep for each.")
+    for config in configs:
+        require_attention_kernel(config.model, config.train.dtype_on(device.type), device)
+        _describe_device(config, device)  # fails if another kernel is missing
+    torch.set_float32_matmul_precision("highest")  # some containers turn TF32 on through the environment
     with joined(device):
-        # Ranks that disagree on the layout would hang in making their groups.
-        control, mine = Control.among([list(range(layout.world))]), flatten(as_plain(config))
-        first = control.from_rank(0, mine)
-        with control.together():
-            for key, value in mine.items():
+        control = Control.among([list(range(world_size()))])
+        _require_agreement(configs, device, control)
+        start_logging(control.rank)
+        yield Job(device, control)
+
+
+def _describe_device(config: Config, device: torch.device) -> str:
+    name = config.train.dtype_on(device.type)
+    dtype = getattr(torch, name)
+    delta_rule = f"KDA kernels: {choose_delta_rule(device, dtype).name}; " if "kda" in config.model.kinds else ""
+    depth = scheme_for(config.residual, config.model).kernels_on(device, dtype)
+    return f"Device: {device.type}, {name}; {delta_rule}depth kernels: {depth}"
+
+
+def _require_agreement(configs: Sequence[Config], device: torch.device, control: Control) -> None:
+    """Ranks that disagree on the layout would hang, and on anything else would train nonsense."""
+    mine = [flatten(as_plain(config)) | {"run.device": device.type} for config in configs]
+    firsts, way_out = control.from_rank(0, mine), "Give every node the same command and files."
+    with control.together():
+        require(
+            len(mine) == len(firsts), f"Rank {control.rank} has {len(mine)} run(s), rank 0 {len(firsts)}. {way_out}"
+        )
+        for own, first in zip(mine, firsts, strict=True):
+            for key, value in own.items():
                 require(
                     first.get(key) == value,
-                    f"Rank {control.rank} has {key}={value}, but rank 0 has {key}={first.get(key)}. "
-                    "Give every node the same command and files.",
+                    f"Rank {control.rank} has {key}={value}, but rank 0 has {key}={first.get(key)}. {way_out}",
                 )
-        start_logging(control.rank)
-        log.info(f"{describe_model(config)}\n{describe_layout(layout)}\nDevice: {', '.join(hardware)}")
-        yield make_groups(layout, device)

@@ -1,6 +1,5 @@
 """The pipeline's plan and programs for a configuration, without processes or memory."""
 
-from functools import partial
 from itertools import pairwise
 
 from attnres_parallel.layout import Layout
@@ -10,20 +9,21 @@ from attnres_parallel.pipeline.plan import Plan, make_plan
 from attnres_parallel.pipeline.program import Action, make_programs
 from attnres_train.config.schema import Config
 from attnres_train.model.cost import part_costs
-from attnres_train.residual.schemes import SCHEMES
+from attnres_train.residual.scheme import scheme_for
 
 
 class Pipeline:
     def __init__(self, config: Config, layout: Layout) -> None:
         model, train = config.model, config.train
-        self._layout, self._recomputes = layout, train.recompute == "full"
+        self._layout, self._recompute = layout, train.recompute
         self.microbatches = train.global_batch // (train.micro_batch * layout.dp)
         self.message_shape = (
             train.micro_batch * train.seq_len // (layout.config.tp * layout.config.cp),
             model.hidden,
         )
 
-        self.carried = carried = partial(SCHEMES[config.residual.name].carried, config.residual, model.sublayers)
+        self.scheme = scheme_for(config.residual, model)
+        carried = self.scheme.carried
         flops = [cost.flops for cost in part_costs(config)]
         flops[0] = model.hidden  # the lookup has no products: it copies one row
         cuts = layout.config.cuts
@@ -39,12 +39,15 @@ class Pipeline:
         """Input and weight gradients are each taken to cost a forward pass."""
         passes = 1
         if compute.kind is Pass.BACKWARD:
-            passes += (self._layout.schedule != "zbv") + self._recomputes
+            passes += (self._layout.schedule != "zbv") + (self._recompute == "full")
         return passes * self._stage_flops[compute.stage]
 
     def training_orders(self, microbatches: int) -> list[list[Compute]]:
         layout, ranks = self._layout, self._layout.config.pp
-        return [training_order(layout.schedule, rank, ranks, layout.chunks, microbatches) for rank in range(ranks)]
+        return [
+            training_order(layout.schedule, rank, ranks, layout.chunks, microbatches, self._recompute != "none")
+            for rank in range(ranks)
+        ]
 
     def training_programs(self, microbatches: int) -> list[list[Action]]:
         return make_programs(self.plan, self.training_orders(microbatches), self.flops_per_token)

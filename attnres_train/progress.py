@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass
@@ -10,3 +10,4 @@ class Progress:
     tokens: int = 0
     updates: int = 0  # steps that were not skipped
     skipped_in_a_row: int = 0
+    seconds: float = field(default=0.0, compare=False)  # in steps, without what the callbacks took

@@ -4,6 +4,7 @@ Tensors are [sequences, positions, hidden], and weights are looked up by global 
 """
 
 import math
+from types import SimpleNamespace
 
 import torch
 
@@ -24,18 +25,70 @@ def rotate(x, base):
     return torch.cat([turned.real, turned.imag], -1)
 
 
-def attention(x, w, name, model):
-    q, k, v = ((x @ w[f"{name}.{part}"].T).split(model.head_dim, -1) for part in "qkv")
-    future = torch.ones(x.shape[1], x.shape[1]).triu(1).bool()
+def softmax_heads(queries, keys, values, documents, logits):
+    """`logits` collects each head's largest."""
+    visible = (documents[:, :, None] == documents[:, None, :]).tril()
     heads = []
-    for head, query in enumerate(q):
-        key, value = (part[head // (model.heads // model.kv_heads)] for part in (k, v))
-        if model.qk_norm:
-            query = rms_norm(query, w[f"{name}.q_norm"], model.norm_eps)
-            key = rms_norm(key, w[f"{name}.k_norm"], model.norm_eps)
-        scores = rotate(query, model.rope_base) @ rotate(key, model.rope_base).mT / math.sqrt(model.head_dim)
-        heads.append(scores.masked_fill(future, -math.inf).softmax(-1) @ value)
-    return torch.cat(heads, -1) @ w[f"{name}.out"].T
+    for query, key, value in zip(queries, keys, values, strict=True):
+        scores = (query @ key.mT / math.sqrt(query.shape[-1])).masked_fill(~visible, -math.inf)
+        logits.append(scores.max().item())
+        heads.append(scores.softmax(-1) @ value)
+    return torch.cat(heads, -1)
+
+
+def gqa(x, w, name, model, documents, logits):
+    q, k, v = ((x @ w[f"{name}.{part}"].T).split(model.head_dim, -1) for part in "qkv")
+    if model.qk_norm:
+        q = [rms_norm(head, w[f"{name}.q_norm"], model.norm_eps) for head in q]
+        k = [rms_norm(head, w[f"{name}.k_norm"], model.norm_eps) for head in k]
+    q, k = ([rotate(head, model.rope_base) for head in part] for part in (q, k))
+    k, v = ([part[head * len(part) // len(q)] for head in range(len(q))] for part in (k, v))
+    return softmax_heads(q, k, v, documents, logits)
+
+
+def mla(x, w, name, model, documents, logits):
+    width = model.head_dim
+    turn = (lambda part: rotate(part, model.rope_base)) if model.mla.rope else (lambda part: part)
+    latent, shared = rms_norm(x @ w[f"{name}.kv_down"].T, w[f"{name}.kv_norm"], 1e-6), x @ w[f"{name}.k_shared"].T
+    q = [torch.cat([h[..., :width], turn(h[..., width:])], -1) for h in (x @ w[f"{name}.q"].T).chunk(model.heads, -1)]
+    k = [torch.cat([head, turn(shared)], -1) for head in (latent @ w[f"{name}.k_up"].T).split(width, -1)]
+    return softmax_heads(q, k, (latent @ w[f"{name}.v_up"].T).split(width, -1), documents, logits)
+
+
+def convolve(x, weight, documents):
+    taps, outputs = weight.shape[1], []
+    for t in range(x.shape[1]):
+        past = range(max(0, t - taps + 1), t + 1)
+        outputs.append(
+            sum(x[:, s] * weight[:, s - t - 1] * (documents[:, s] == documents[:, t])[:, None] for s in past)
+        )
+    total = torch.stack(outputs, 1)
+    return total * total.sigmoid()
+
+
+def delta_rule(q, k, v, log_decay, beta, documents):
+    """Token by token: S = (I - beta k k^T) diag(alpha) S + beta k v^T. Inputs are [B, S, heads, width]."""
+    q, k = (part / (part.square().sum(-1, keepdim=True) + 1e-6).sqrt() for part in (q, k))
+    width, outputs = q.shape[-1], []
+    state = q.new_zeros(len(q), q.shape[2], width, width)
+    for t in range(q.shape[1]):
+        state = state * (documents[:, t] == documents[:, t - 1])[:, None, None, None]
+        key, rate = k[:, t, :, :, None], beta[:, t, :, None, None]
+        state = (torch.eye(width) - rate * key @ key.mT) @ (log_decay[:, t, :, :, None].exp() * state)
+        state = state + rate * key @ v[:, t, :, None, :]
+        outputs.append((q[:, t, :, None, :] @ state).squeeze(2) / math.sqrt(width))
+    return torch.stack(outputs, 1)
+
+
+def kda(x, w, name, model, documents, _):
+    def heads(tensor):
+        return tensor.unflatten(-1, (model.heads, -1))
+
+    q, k, v = (heads(convolve(x @ w[f"{name}.{p}"].T, w[f"{name}.{p}_conv"], documents)) for p in "qkv")
+    decay, gate = (x @ w[f"{name}.{part}_down"].T @ w[f"{name}.{part}_up"].T for part in ("decay", "gate"))
+    log_decay = -w[f"{name}.decay_log_rate"].exp()[:, None] * heads((decay + w[f"{name}.decay_bias"]).exp().log1p())
+    mixed = delta_rule(q, k, v, log_decay, (x @ w[f"{name}.beta"].T).sigmoid(), documents)
+    return (rms_norm(mixed, w[f"{name}.out_norm"], model.norm_eps) * heads(gate).sigmoid()).flatten(2)
 
 
 def mixture(x, w, name, moe):
@@ -55,34 +108,93 @@ def mixture(x, w, name, moe):
     return output, (frequency * probability).sum(-1).mean(), chosen.sum((0, 1))
 
 
-def read(embedding, outputs, w, name, config):
-    """The input of the sublayer that follows `outputs`, after its pre-norm."""
-    eps = config.model.norm_eps
-    if config.residual.name == "prenorm":
-        return rms_norm(embedding + sum(outputs), w[f"{name}.norm"], eps)
-    size = 1 if config.residual.name == "full" else config.residual.block_size
-    sources = torch.stack([embedding, *(sum(outputs[i : i + size]) for i in range(0, len(outputs), size))])
-    weights = (rms_norm(sources, w[f"{name}.depth_key_norm"], eps) @ w[f"{name}.depth_query"]).softmax(0)
-    return rms_norm((weights.unsqueeze(-1) * sources).sum(0), w[f"{name}.norm"], eps)
-
-
-def forward(w, tokens, config):
-    """The logits, the balance loss before its weight, and the counts of each router."""
-    model, embedding = config.model, w["embedding"][tokens]
-    outputs, imbalance, counts = [], 0, {}
-    for layer in range(model.layers):
-        name = f"layers.{layer}.attention"
-        outputs.append(attention(read(embedding, outputs, w, name, config), w, name, model))
-        name = f"layers.{layer}.mlp"
-        x = read(embedding, outputs, w, name, config)
-        if model.moe.experts and layer >= model.moe.dense_layers:
-            output, loss, counts[f"{name}.router"] = mixture(x, w, name, model.moe)
-            imbalance = imbalance + loss
+def depth_attention(embedding, outputs, w, name, config):
+    """The read, and its weights [sources, sequences, positions, heads]."""
+    residual, eps = config.residual, config.model.norm_eps
+    size = 1 if residual.name == "full" else residual.block_size
+    blocks = [sum(outputs[i : i + size]) for i in range(0, len(outputs), size)]
+    partial = [blocks.pop()] if len(outputs) % size and name != "output" else []
+    sources = torch.stack([embedding, *blocks[-(residual.window or 0) :], *partial])
+    if residual.query == "none":
+        logits = w[f"{name}.depth_logits"].view(len(sources), 1, 1, -1)
+    else:
+        if residual.query == "learned":
+            query = w[f"{name}.depth_query"]
         else:
-            output = swiglu(x, w, name)
-        outputs.append(output)
-    head = w["embedding" if model.tie_embeddings else "head"]
-    return read(embedding, outputs, w, "output", config) @ head.T, imbalance, counts
+            query = rms_norm(sources[-1], 1, eps) @ w[f"{name}.depth_query_projection"].T / math.sqrt(sources.shape[-1])
+        keys = rms_norm(sources, w[f"{name}.depth_key_norm"], eps) if residual.key_norm else sources
+        logits = torch.stack([part.sum(-1) for part in (keys * query).chunk(residual.heads, -1)], -1)
+    logits = logits * residual.logit_scale
+    weights = logits.softmax(0) if residual.weighting == "softmax" else logits.sigmoid()
+    return (weights.repeat_interleave(sources.shape[-1] // residual.heads, -1) * sources).sum(0), weights
+
+
+def hyper_connections(embedding, outputs, w, names, eps):
+    streams = torch.stack([embedding] * 4, -2)
+    for name, output in zip(names, [*outputs, None], strict=False):
+        if name == "output":
+            return streams.sum(-2)
+        scale = w[f"{name}.mhc_scales"].repeat_interleave(torch.tensor([4, 4, 16]))
+        raw = scale * (rms_norm(streams.flatten(-2), 1, eps) @ w[f"{name}.mhc_projection"].T) + w[f"{name}.mhc_bias"]
+        if output is None:
+            return (raw[..., :4, None].sigmoid() * streams).sum(-2)
+        carry = raw[..., 8:].unflatten(-1, (4, 4)).exp()
+        for _ in range(20):
+            carry = carry / carry.sum(-2, keepdim=True)
+            carry = carry / carry.sum(-1, keepdim=True)
+        streams = carry @ streams + 2 * raw[..., 4:8, None].sigmoid() * output.unsqueeze(-2)
+    raise AssertionError
+
+
+def read(embedding, outputs, w, config):
+    """The input of the sublayer that follows `outputs`, before its pre-norm. It starts from the embedding anew."""
+    names, eps = read_names(config), config.model.norm_eps
+    earlier = list(zip(names, outputs, strict=False))
+    match config.residual.name:
+        case "prenorm":
+            return embedding + sum(outputs)
+        case "rezero" | "layerscale":
+            return embedding + sum(w[f"{name}.output_scale"] * output for name, output in earlier)
+        case "denseformer":
+            return torch.stack([embedding, *outputs], -1) @ w[f"{names[len(outputs)]}.depth_scales"]
+        case "highway":
+            stream = embedding
+            for name, output in earlier:
+                gate = (rms_norm(stream, 1, eps) @ w[f"{name}.highway_gate"].T + w[f"{name}.highway_bias"]).sigmoid()
+                stream = (1 - gate) * stream + gate * output
+            return stream
+        case "mhc":
+            return hyper_connections(embedding, outputs, w, names, eps)
+    return depth_attention(embedding, outputs, w, names[len(outputs)], config)[0]
+
+
+def read_names(config):
+    layers = range(config.model.layers)
+    return [*(f"layers.{layer}.{part}" for layer in layers for part in ("attention", "mlp")), "output"]
+
+
+def forward(w, batch, config):
+    model, embedding = config.model, w["embedding"][batch.tokens]
+    documents = batch.starts.cumsum(1) * config.data.separate_documents
+    kinds = [model.attention[layer % len(model.attention)] for layer in range(model.layers)]
+    kinds[-1] = model.last_attention or kinds[-1]
+    seen = SimpleNamespace(embedding=embedding, reads=[], outputs=[], imbalance=0, counts={}, largest_logits={})
+    for number, name in enumerate(read_names(config)):
+        seen.reads.append(read(embedding, seen.outputs, w, config))
+        x = rms_norm(seen.reads[-1], w[f"{name}.norm"], model.norm_eps)
+        if name == "output":
+            seen.logits = x @ w["embedding" if model.tie_embeddings else "head"].T
+        elif name.endswith("attention"):
+            mix = {"gqa": gqa, "mla": mla, "kda": kda}[kinds[number // 2]]
+            mixed = mix(x, w, name, model, documents, seen.largest_logits.setdefault(name, []))
+            seen.outputs.append(mixed @ w[f"{name}.out"].T)
+        elif model.moe.experts and number // 2 >= model.moe.dense_layers:
+            output, imbalance, seen.counts[f"{name}.router"] = mixture(x, w, name, model.moe)
+            seen.outputs.append(output)
+            seen.imbalance = seen.imbalance + imbalance
+        else:
+            seen.outputs.append(swiglu(x, w, name))
+    return seen
 
 
 def weights_in(state):
@@ -93,10 +205,9 @@ def weights_in(state):
 def loss_and_gradients(state, batch, config):
     w = weights_in(state)
     trained = {name: tensor.requires_grad_() for name, tensor in w.items() if not name.endswith("router_bias")}
-    logits, imbalance, _ = forward(w, batch.tokens, config)
-    scored = batch.labels >= 0
-    loss = -logits.log_softmax(-1)[scored].gather(1, batch.labels[scored, None]).sum() / max(1, scored.sum())
-    gradients = torch.autograd.grad(loss + config.model.moe.balance_weight * imbalance, list(trained.values()))
+    seen, scored = forward(w, batch, config), batch.labels >= 0
+    loss = -seen.logits.log_softmax(-1)[scored].gather(1, batch.labels[scored, None]).sum() / max(1, scored.sum())
+    gradients = torch.autograd.grad(loss + config.model.moe.balance_weight * seen.imbalance, list(trained.values()))
     return loss.item(), dict(zip(trained, gradients, strict=True))
 
 
@@ -114,12 +225,13 @@ def updates(state, gradients, optim, lr, number):
     changes = {}
     for name, gradient in gradients.items():
         gradient, weight = gradient.double() * min(1, optim.clip_norm / norm), state[f"weight/{name}"].double()
-        if optim.name == "muon" and weight.dim() == 2 and not name.endswith(("embedding", "head", "router")):
+        decays = weight.dim() == 2 and not name.endswith("_conv")
+        if optim.name == "muon" and decays and not name.endswith(("embedding", "head", "router", "mhc_projection")):
             momentum = optim.momentum * state[f"muon_momentum/{name}"].double() + gradient
             direction = newton_schulz(gradient + optim.momentum * momentum) * 0.2 * math.sqrt(max(weight.shape))
         else:
             mean = optim.beta1 * state[f"adam_mean/{name}"].double() + (1 - optim.beta1) * gradient
             square = optim.beta2 * state[f"adam_square/{name}"].double() + (1 - optim.beta2) * gradient**2
             direction = mean / (1 - optim.beta1**number) / ((square / (1 - optim.beta2**number)).sqrt() + optim.eps)
-        changes[name] = -lr * (direction + (optim.weight_decay * weight if weight.dim() == 2 else 0))
+        changes[name] = -lr * (direction + (optim.weight_decay * weight if decays else 0))
     return changes

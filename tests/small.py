@@ -8,20 +8,28 @@ from pathlib import Path
 
 import torch
 
-from attnres_parallel.world import world_size
 from attnres_train.config.compose import load_config
 from attnres_train.data.batch import UNSCORED, Batch
 from attnres_train.data.loader import rows_of
 from attnres_train.engine import Engine
-from attnres_train.job import job
+from attnres_train.job import join_job
 from attnres_train.verify.one_process import gradient_shards
 
 SMALL = (
     "model.layers=3 model.hidden=32 model.head_dim=10 model.mlp_hidden=56 model.moe.expert_hidden=24 "
     "model.qk_norm=true model.moe.route_scale=2.5 model.moe.balance_weight=0.03 model.init_std=0.1 "
+    "model.norm_eps=1e-3 "
     "residual.block_size=3 train.seq_len=16 train.global_batch=4 train.micro_batch=1 "
     "run.device=cpu wandb.mode=disabled"
 )
+HYBRID = "model.attention=[kda,mla,gqa] model.mla.kv_rank=12 model.mla.shared_key_dim=6"
+OTHER_SCHEMES = [
+    *(f"residual={name}" for name in ("denseformer", "mhc", "rezero", "layerscale", "highway")),
+    *(f"residual=full_{name}" for name in ("input_query", "static", "sigmoid", "no_key_norm")),
+    *(f"residual=block_{name}" for name in ("multihead", "no_key_norm")),
+    "residual.name=full residual.window=2 residual.logit_scale=0.5 residual.query_lr_multiplier=3",
+    "residual.block_size=2 residual.window=1 residual.query=none residual.heads=2 residual.logit_scale=2",
+]
 
 
 @cache
@@ -32,9 +40,8 @@ def small_config(overrides=""):
 @contextmanager
 def engine_for(config):
     """Inside a rank."""
-    layout = config.layout(world_size())
-    with job(config, layout) as groups:
-        engine = Engine(config, layout, groups)
+    with join_job([config]) as job:
+        engine = Engine(config, *job.begin(config))
         engine.initialise()
         yield engine
 
@@ -46,8 +53,10 @@ def noise(name, shape):
 def perturb(engine):
     """Moves queries off zero, gains off one and biases off zero, the same way in any layout."""
     for shard in engine.shards(with_copies=True):
-        if len(shard.full_shape) == 1 and shard.name.startswith(("weight/", "buffer/")):
-            shard.values.add_(noise(shard.name, shard.full_shape), alpha=0.05 if "bias" in shard.name else 0.2)
+        is_constant = len(shard.full_shape) == 1 or shard.name.endswith(("_projection", "highway_gate"))
+        if is_constant and shard.name.startswith(("weight/", "buffer/")):
+            change = noise(shard.name, shard.full_shape)[shard.box].to(shard.values.device)
+            shard.values.add_(change, alpha=0.05 if "router" in shard.name else 0.2)
     engine.optimizer.publish()
 
 
@@ -56,7 +65,8 @@ def random_batch(config, seed=0, scored=None):
     rows, length = config.train.global_batch, config.train.seq_len
     windows = torch.randint(config.model.vocab_size, (rows, length + 1), generator=torch.Generator().manual_seed(seed))
     counts = torch.tensor(scored or [length] * rows).unsqueeze(1)
-    return Batch(windows[:, :-1], windows[:, 1:].masked_fill(torch.arange(length) >= counts, UNSCORED))
+    labels = windows[:, 1:].masked_fill(torch.arange(length) >= counts, UNSCORED)
+    return Batch(windows[:, :-1], labels, starts=windows[:, :-1] % 6 == 0)
 
 
 def own_rows(engine, batch):
@@ -68,7 +78,9 @@ def own_rows(engine, batch):
 def assemble(engine, shards):
     """Whole tensors by name, on every rank. A hole in one stays NaN."""
     control, whole = engine.groups.control, {}
-    for own in control.gather_on_first_rank([shard._replace(values=shard.values.clone()) for shard in shards]):
+    for own in control.gather_on_first_rank(
+        [shard._replace(values=shard.values.to("cpu", copy=True)) for shard in shards]
+    ):
         for shard in own:
             whole.setdefault(shard.name, torch.full(shard.full_shape, torch.nan))[shard.box] = shard.values
     return control.from_rank(0, whole)

@@ -36,15 +36,14 @@ def test_numbers_mean_the_same_in_a_file_an_override_and_a_saved_config(tmp_path
     "defaults",
     [
         "",
-        "defaults: [attnres, _self_]",
         "defaults: [{model: tiny}, {residual: block}, _self_]",
-        "defaults: [attnres, {override model: tiny}]",
+        "defaults: [{override model: tiny}]",
         "defaults: [{override /optim: muon}]",
     ],
 )
 def test_a_users_file_needs_only_what_it_changes(tmp_path, defaults):
-    write(tmp_path / "train.yaml", f"{defaults}\nmodel: {{layers: 7}}\nrun:\n  dir: runs/${{residual.name}}")
-    config = load_config(["model=tiny", "residual=full", "train.steps=3"], [str(tmp_path)], "train")
+    write(tmp_path / "attnres.yaml", f"{defaults}\nmodel: {{layers: 7}}\nrun:\n  dir: runs/${{residual.name}}")
+    config = load_config(["model=tiny", "residual=full", "train.steps=3"], [str(tmp_path)], "attnres")
     assert config == load_config(["model.layers=7", "residual=full", "run.dir=runs/full", "train.steps=3"])
 
 
@@ -66,10 +65,18 @@ def test_the_command_line_wins_over_an_experiment_whose_block_size_survives(tmp_
     assert (residual.name, residual.block_size) == ("prenorm", 6)
 
 
-def test_a_group_on_the_command_line_wins_over_a_saved_config(tmp_path):
-    saved = write(tmp_path / "config.yaml", to_yaml(load_config()))
-    chosen = ["residual=prenorm", "optim=adamw"]
-    assert load_config(chosen, name=saved) == load_config(chosen)
+@pytest.mark.parametrize(
+    ("saved", "chosen"),
+    [("", "residual=full_sigmoid optim=adamw"), ("model=tiny_hybrid", "model=tiny"), ("", "experiment=paper_194m")],
+)
+def test_groups_on_the_command_line_win_over_a_saved_config(tmp_path, saved, chosen):
+    name = write(tmp_path / "config.yaml", to_yaml(load_config([*saved.split(), "run.seed=5"])))
+    assert load_config(chosen.split(), name=name) == load_config([*chosen.split(), "run.seed=5"])
+
+
+def test_a_home_folder_is_expanded():
+    config = load_config(["run.dir=~/run", "data.paths=[~/text]", "experiment=null"])
+    assert (config.run.dir, *config.data.paths) == (f"{Path.home()}/run", f"{Path.home()}/text")
 
 
 @pytest.mark.parametrize("path", ["runs/lr=3e-4", "运行/第一", "my runs/a (1)", "007", "1e4", "true"])
@@ -95,7 +102,7 @@ def test_files_saved_on_windows(tmp_path, encoding):
         ("train.lr=5", "Did you mean optim.lr"),
         ("steps=5", "Did you mean train.steps"),
         ("residul=full", "Did you mean residual"),
-        ("residual=blok", r"residual=blok does not exist \(there are: block, full, prenorm"),
+        ("residual=blok", r"residual=blok does not exist \(there are: block, "),
         ("experiment=nope", "experiment=nope does not exist"),
         ("optim.lr=nan", "optim.lr=nan must be a finite number"),
         ("optim.lr=-1", "optim.lr=-1 must be at least 0"),
@@ -110,6 +117,10 @@ def test_files_saved_on_windows(tmp_path, encoding):
         ("train.dtype=float16", "must be one of: auto, float32, bfloat16"),
         ("parallel.block_cache=maybe", "must be true or false"),
         ("residual.block_size=0", "residual.block_size=0 must be at least 1"),
+        ("residual.name=blok", "residual.name=blok must be one of: block, denseformer"),
+        ("residual.heads=5", "residual.heads=5 must divide model.hidden=128"),
+        ("model.attention=[kda,mha]", r"model.attention\[1\]=mha must be one of"),
+        ("model.attention=[]", "names no kind"),
         ("model.kv_heads=3", "model.heads=4 must be a multiple of model.kv_heads=3"),
         ("model.hidden=100", "model.hidden=100 must be a multiple of 8.*104"),
         ("model.moe.top_k=9", "model.moe.top_k=9 cannot exceed"),
@@ -130,7 +141,8 @@ def test_bad_overrides(override, complaint):
         ("train:\n\tsteps: 5", "a.yaml.*line 2"),
         ("- train", "a.yaml must hold keys"),
         ("wandb: {mode: off}", "wandb.mode=False must be one of"),
-        ("residual: full", "residual"),
+        ("residual: full", "`residual: full`.*defaults"),
+        ("hydra: {run: {dir: x}}", "`hydra` section"),
         ("model: {layers: '???'}\ndefaults: [{model: null}]", "layers"),
         ("defaults: [missing]", "missing"),
     ],

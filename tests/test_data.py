@@ -57,6 +57,15 @@ def test_samples_tile_megatron_files_and_the_splits_do_not_meet(tmp_path, dtype)
     assert held_out.tokens.flatten().tolist() == [*range(900, 990), *range(5184, 5204)]
 
 
+def test_document_starts_come_from_the_index(tmp_path):
+    """Seven documents of 15 tokens, each in two sentences."""
+    prefix = write_with_megatron(tmp_path / "a", range(105))
+    samples = corpus_of(prefix, more="data.separate_documents=true data.val_fraction=0").training
+    batch = samples.batch([*range(len(samples)), None])
+    assert batch.tokens[batch.starts].tolist() == [0, 15, 30, 45, 60, 75, 90]
+    assert not corpus_of(prefix).training.batch([0, 1]).starts.any()
+
+
 def test_validation_files_replace_the_held_out_ends(tmp_path):
     held_out = write_with_megatron(tmp_path / "val", range(500, 531))
     corpus = corpus_of(write_with_megatron(tmp_path / "a", range(101)), more=f"data.val_paths=[{held_out}]")

@@ -144,7 +144,7 @@ def test_the_bias_moves_once_by_the_whole_batch(world, overrides, evaluate):
     config = small_config(overrides)
     batch = random_batch(config)
     before, after, load = run_ranks(world, bias_after_a_step, config, batch, evaluate)[-1]
-    counts = reference.forward(reference.weights_in(before), batch.tokens, config)[2]
+    counts = reference.forward(reference.weights_in(before), batch, config).counts
     for router, count in counts.items():
         name = f"buffer/{router}_bias"
         assert torch.equal(after[name], before[name] + 1e-3 * (count.double().mean() - count).sign().float())

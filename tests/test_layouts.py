@@ -3,21 +3,21 @@
 from itertools import combinations
 
 import pytest
+import torch
 
 from attnres_parallel.arena import Arena
-from attnres_parallel.sharding import Role
-from attnres_parallel.world import world_size
-from attnres_train.job import job
+from attnres_parallel.roles import Role
+from attnres_train.job import join_job
 from attnres_train.model.cost import part_costs
+from attnres_train.optim import muon
 from attnres_train.verify.compare import compare_with_one_process
 from ranks import run_command, run_ranks, torchrun
-from small import SMALL, small_config
+from small import HYBRID, OTHER_SCHEMES, SMALL, small_config
 
 
 def compare(config):
-    layout = config.layout(world_size())
-    with job(config, layout) as groups:
-        return compare_with_one_process(config, layout, groups)
+    with join_job([config]) as job:
+        return compare_with_one_process(config, *job.begin(config))
 
 
 def assert_equals_one_process(world, overrides):
@@ -65,7 +65,7 @@ def test_any_number_of_microbatches(schedule, ranks, microbatches):
     ],
 )
 def test_schemes_and_cuts(schedule, overrides):
-    if "triton" in overrides and pytest.importorskip("torch").cuda.is_available():
+    if "triton" in overrides and torch.cuda.is_available():
         overrides += " run.device=cuda run.share_gpus=true train.dtype=float32"
     assert_equals_one_process(2, f"parallel.pp=2 parallel.vpp=2 parallel.schedule={schedule} {overrides}")
 
@@ -115,10 +115,53 @@ def test_awkward_sizes(world, overrides):
     assert_equals_one_process(world, overrides)
 
 
+@pytest.mark.parametrize(("number", "scheme"), list(enumerate(OTHER_SCHEMES)))
+def test_other_schemes_under_pipeline_chunks_and_tensor_parallelism(number, scheme):
+    """The rest of the layout takes turns."""
+    rest = ["parallel.schedule=zbv train.recompute=full", "parallel.ep=2", "parallel.block_cache=false"][number % 3]
+    assert_equals_one_process(4, f"parallel.pp=2 parallel.vpp=2 parallel.tp=2 parallel.cuts=[1,2,5] {scheme} {rest}")
+
+
+@pytest.mark.parametrize(
+    ("world", "overrides"),
+    [
+        (2, "parallel.tp=2 model.mla.rope=true"),
+        (2, "parallel.cp=2 model.mla.rope=true train.recompute=selective"),
+        (4, "parallel.pp=2 parallel.schedule=zbv parallel.ep=2 train.recompute=full"),
+        (4, "parallel.tp=2 parallel.cp=2 data.separate_documents=true train.recompute=full residual=mhc"),
+        (8, "parallel.pp=2 parallel.vpp=2 parallel.tp=2 model.qk_norm=false optim.qk_clip=0.5"),
+        (4, "parallel.tp=2 parallel.cp=2 model.qk_norm=false optim.qk_clip=0.5 model.kv_heads=4"),
+    ],
+)
+def test_kda_and_mla(world, overrides):
+    assert_equals_one_process(world, f"{HYBRID} train.seq_len=20 train.micro_batch=2 {overrides}")
+
+
 def test_verify_under_torchrun():
     outcome = torchrun(4, "verify", "parallel.pp=2", "parallel.vpp=2", "model.tie_embeddings=true", "run.device=cpu")
     assert outcome.code == 0, outcome.stderr
     assert "equals one process" in outcome.stdout
+
+
+def sum_in_another_order_on_several_ranks():
+    """As a GPU's kernels may, when a layout batches other matrices together."""
+    orthogonalise, publish = muon.orthogonalise, Arena.publish
+
+    def note_the_layout(self):
+        flipped = lambda matrices: orthogonalise(matrices.flip(1, 2)).flip(1, 2)  # noqa: E731
+        muon.orthogonalise = flipped if self.replicas.size() > 1 else orthogonalise
+        return publish(self)
+
+    Arena.publish = note_the_layout
+
+
+def test_verify_allows_for_the_order_of_summation_in_muon():
+    words = ["verify", "run.device=cpu", "model.layers=6", "train.global_batch=2", "train.micro_batch=1"]
+    outcome, _ = run_command(2, *words, before=sum_in_another_order_on_several_ranks)
+    assert outcome.code == 0, outcome
+    (line,) = (line for line in outcome.stdout.splitlines() if "from equal gradients" in line)
+    print(line)
+    assert not line.endswith("0.0e+00")
 
 
 def forget_to_reduce_queries():

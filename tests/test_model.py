@@ -5,10 +5,21 @@ import torch
 from torch import nn
 
 import reference
-from attnres_parallel.sharding import Logical, ParameterStore, Role
+from attnres_parallel.roles import Role
+from attnres_parallel.sharding import Logical, ParameterStore
 from attnres_train.model.cost import part_costs
 from ranks import run_ranks
-from small import assert_close, engine_for, gradients_of, perturb, random_batch, small_config, state_of
+from small import (
+    HYBRID,
+    OTHER_SCHEMES,
+    assert_close,
+    engine_for,
+    gradients_of,
+    perturb,
+    random_batch,
+    small_config,
+    state_of,
+)
 
 
 def logits_and_gradients(config, batch, moved=True):
@@ -31,13 +42,23 @@ MODELS = [
     "model.moe.shared_experts=2 model.moe.dense_layers=2 model.rope_base=50",
     "train.recompute=selective",
     "train.recompute=full",
+    "data.separate_documents=true",
+    f"{HYBRID} train.seq_len=37",
+    f"{HYBRID} train.seq_len=37 data.separate_documents=true model.mla.rope=true model.kda.conv_size=3",
+    f"{HYBRID} model.attention=[kda] model.last_attention=mla train.recompute=full",
 ]
 FUSED = "residual.kernels=triton train.seq_len=5 train.global_batch=2"
 
 
 @pytest.mark.parametrize(
     "overrides",
-    [*SCHEMES, *MODELS, *(f"{FUSED} {scheme}" for scheme in SCHEMES), f"{FUSED} train.recompute=full"],
+    [
+        *SCHEMES,
+        *OTHER_SCHEMES,
+        *MODELS,
+        *(f"{FUSED} {scheme}" for scheme in SCHEMES),
+        f"{FUSED} train.recompute=full residual.block_size=2 residual.window=1 residual.logit_scale=0.5",
+    ],
 )
 def test_outputs_and_gradients_equal_the_reference(overrides):
     if "triton" in overrides and torch.cuda.is_available():
@@ -47,18 +68,20 @@ def test_outputs_and_gradients_equal_the_reference(overrides):
     ((state, logits, result, gradients),) = run_ranks(1, logits_and_gradients, config, batch)
 
     loss, expected = reference.loss_and_gradients(state, batch, config)
-    expected_logits, imbalance, _ = reference.forward(reference.weights_in(state), batch.tokens, config)
-    assert_close({"logits": logits.cpu()}, {"logits": expected_logits}, 1e-5)
+    seen = reference.forward(reference.weights_in(state), batch, config)
+    assert_close({"logits": logits.cpu()}, {"logits": seen.logits}, 1e-5)
     assert_close(gradients, expected, 5e-5)
     assert result.loss == pytest.approx(loss, rel=1e-6)
-    assert result.imbalance == pytest.approx(float(imbalance), rel=1e-6)
+    assert result.imbalance == pytest.approx(float(seen.imbalance), rel=1e-6)
     # Only the first read, which has a single source, may have nothing to learn.
     idle = {name for name, gradient in expected.items() if not gradient.any() and ".experts." not in name}
-    assert idle <= {"layers.0.attention.depth_query", "layers.0.attention.depth_key_norm"}
+    assert all(name.startswith("layers.0.attention.depth_") for name in idle)
     assert sum(cost.parameters for cost in part_costs(config)) == sum(map(torch.numel, expected.values()))
 
 
-@pytest.mark.parametrize("scheme", ["residual.block_size=4", "residual=full"])
+@pytest.mark.parametrize(
+    "scheme", ["residual.block_size=4", "residual=full", "residual=denseformer", "residual=full_sigmoid"]
+)
 def test_a_fresh_model_equals_its_prenorm_twin(scheme):
     twins = [small_config(f"model.norm_eps=1e-12 {overrides}") for overrides in (scheme, "residual=prenorm")]
     batch = random_batch(twins[0])
@@ -67,7 +90,7 @@ def test_a_fresh_model_equals_its_prenorm_twin(scheme):
     )
     assert_close({"logits": logits}, {"logits": twin_logits}, 1e-5)
     assert_close({name: gradients[name] for name in twin_gradients}, twin_gradients, 5e-5)
-    assert gradients["output.depth_query"].any()
+    assert any(gradients[name].any() for name in gradients.keys() - twin_gradients.keys())
 
 
 def bfloat16_steps(config, batch):
@@ -99,13 +122,13 @@ def test_bfloat16_keeps_master_weights_and_gradients_in_float32():
 def declare_badly(config):
     with engine_for(config) as engine:
         store, module = ParameterStore(engine.groups, torch.float32), nn.Module()
-        module.known = store.declare([Logical("known", (4,))], Role.GAIN, stage=0)
+        module.known = store.declare([Logical("known", (4,), torch.zeros_like)], Role.SMALL, stage=0)
         store.check_complete(module)
         module.stray = nn.Parameter(torch.zeros(4))
         with pytest.raises(ValueError, match="stray has not declared"):
             store.check_complete(module)
         with pytest.raises(ValueError, match="known is declared twice"):
-            store.declare([Logical("known", (4,))], Role.GAIN, stage=1)
+            store.declare([Logical("known", (4,), torch.zeros_like)], Role.SMALL, stage=1)
 
 
 def test_a_parameter_must_declare_its_sharding_once():

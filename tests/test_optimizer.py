@@ -8,7 +8,17 @@ from attnres_train.config.compose import load_config
 from attnres_train.optim import muon
 from attnres_train.optim.config import OptimConfig
 from ranks import run_ranks
-from small import assert_close, engine_for, gradients_of, own_rows, perturb, random_batch, small_config, state_of
+from small import (
+    HYBRID,
+    assert_close,
+    engine_for,
+    gradients_of,
+    own_rows,
+    perturb,
+    random_batch,
+    small_config,
+    state_of,
+)
 
 LR = 0.1
 
@@ -30,6 +40,7 @@ def three_steps(config):
     [
         (1, "optim=adamw"),
         (1, "optim.clip_norm=1000"),
+        (2, f"{HYBRID} residual=mhc parallel.tp=2"),
         (1, "train.micro_batch=1"),
         (1, "train.micro_batch=4"),
         (4, "train.micro_batch=2"),
@@ -93,6 +104,46 @@ def test_optimizer_memory_falls_with_data_parallelism(optimizer):
         shares = run_ranks(world, optimizer_bytes, config)
         assert sum(shares) == whole
         assert max(shares) <= 1.15 * whole / world
+
+
+def test_the_query_multiplier_scales_the_queries_updates_alone():
+    plain, faster = (run_ranks(1, three_steps, small_config(f"residual.query_lr_multiplier={m}"))[0][0] for m in (1, 3))
+    for name in plain[2]:
+        change, faster_change = (step[3][f"weight/{name}"] - step[0][f"weight/{name}"] for step in (plain, faster))
+        assert_close({name: faster_change}, {name: change * (3 if name.endswith("depth_query") else 1)}, 1e-5)
+
+
+def clip_without_learning(config, batch):
+    with engine_for(config) as engine:
+        before, result = state_of(engine), engine.compute_gradients(own_rows(engine, batch))
+        engine.update(0.0, result.grad_norm, 0)
+        return before, result.largest_logit, state_of(engine)
+
+
+@pytest.mark.parametrize(
+    ("world", "overrides"),
+    [
+        (1, "model.attention=[gqa]"),
+        (2, "model.attention=[gqa] model.kv_heads=4 data.separate_documents=true"),
+        (4, "model.attention=[mla] model.mla.rope=true parallel.tp=2 parallel.cp=2"),
+    ],
+)
+def test_qk_clip_brings_each_head_that_is_over_the_limit_down_to_it(world, overrides):
+    common = f"{HYBRID} model.layers=1 model.qk_norm=false {overrides}"
+    batch = random_batch(small_config(common))
+
+    def largest(state):
+        seen = reference.forward(reference.weights_in(state), batch, small_config(common))
+        return seen.largest_logits["layers.0.attention"]
+
+    before, reported, unclipped = run_ranks(
+        world, clip_without_learning, small_config(f"{common} optim.qk_clip=99"), batch
+    )[0]
+    assert reported == pytest.approx(max(largest(before)), rel=1e-5)
+    assert largest(unclipped) == largest(before)
+    limit = sum(sorted(largest(before))[1:3]) / 2  # two heads lie above it
+    after = run_ranks(world, clip_without_learning, small_config(f"{common} optim.qk_clip={limit}"), batch)[0][2]
+    assert largest(after) == pytest.approx([min(logit, limit) for logit in largest(before)], rel=1e-5)
 
 
 def test_cosine_schedule():

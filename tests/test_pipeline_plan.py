@@ -2,8 +2,8 @@
 
 import random
 from collections import Counter
-from functools import partial
 from itertools import accumulate, combinations, pairwise
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,8 +14,8 @@ from attnres_parallel.pipeline.plan import Carried, make_plan
 from attnres_parallel.pipeline.program import Receive, Release, ScheduleError, Send, make_programs
 from attnres_train.config.compose import load_config
 from attnres_train.pipelines import Pipeline
-from attnres_train.residual.attnres import AttnRes
 from attnres_train.residual.config import ResidualConfig
+from attnres_train.residual.schemes.block import BlockAttnRes
 
 
 def plan_for(overrides):
@@ -68,22 +68,19 @@ def test_cuts_against_every_partition():
         assert inside[chosen] == min(inside[cuts] for cuts in allowed)
 
 
-def sliding_window(depth):
-    """Unlike AttnRes, a scheme whose blocks also leave the state."""
-    return Carried(tuple(sorted({0, *range(max(0, depth - 2), depth + 1)})), live=depth % 2)
-
-
 def random_case(generator):
     schedule = generator.choice(["1f1b", "interleaved", "zbv"])
     ranks = generator.randint(1, 32) if generator.random() < 0.04 else generator.randint(1, 6)
     chunks = {"1f1b": 1, "interleaved": generator.randint(2, 4), "zbv": 2}[schedule]
     sublayers = ranks * chunks + generator.randint(0, 40)
     cuts = sorted(generator.sample(range(sublayers + 1), ranks * chunks - 1))
-    blocks = partial(AttnRes.carried, ResidualConfig(block_size=generator.randint(1, 12)), sublayers)
-    carried = blocks if generator.random() < 0.9 else sliding_window
+    # With a window, blocks also leave the state.
+    residual = ResidualConfig(block_size=generator.randint(1, 12), window=generator.choice([None, None, None, 2]))
+    carried = BlockAttnRes(residual, SimpleNamespace(sublayers=sublayers, hidden=8, norm_eps=1)).carried
     plan = make_plan(placement(schedule, ranks, chunks), cuts, sublayers, carried)
     microbatches = generator.randint(1, 3 * ranks + 1)
-    orders = [training_order(schedule, rank, ranks, chunks, microbatches) for rank in range(ranks)]
+    recomputes = generator.random() < 0.3
+    orders = [training_order(schedule, rank, ranks, chunks, microbatches, recomputes) for rank in range(ranks)]
     return schedule, plan, carried, microbatches, orders
 
 
@@ -153,7 +150,7 @@ def most_stages_in_flight(order, freed_by):
 
 
 @pytest.mark.parametrize(("ranks", "microbatches"), [(2, 9), (4, 8), (8, 32)])
-def test_zbv_holds_no_more_activations_than_the_first_rank_of_1f1b(ranks, microbatches):
+def test_zbv_has_no_more_layers_in_flight_than_the_first_rank_of_1f1b(ranks, microbatches):
     first_rank = most_stages_in_flight(training_order("1f1b", 0, ranks, 1, microbatches), Pass.BACKWARD)
     assert first_rank == ranks
     for rank in range(ranks):  # its stages are half as long

@@ -12,6 +12,7 @@ from attnres_parallel import gradients
 from attnres_parallel.arena import Arena
 from attnres_parallel.pipeline.executor import Executor
 from attnres_parallel.pipeline.orders import Pass
+from attnres_train.model.sublayer import Notes
 from ranks import run_ranks
 from small import engine_for, own_rows, perturb, random_batch, small_config, state_of
 
@@ -147,11 +148,11 @@ def test_gradients_are_reduced_in_buckets_while_the_backward_pass_runs(world, ov
 def hidden_tensors_kept(config):
     """Bytes that a forward pass leaves allocated, in units of one [tokens, hidden] tensor."""
     with engine_for(config) as engine:
-        stage, batch = engine.stages["0"], random_batch(config)
+        stage, (batch,) = engine.stages["0"], engine.split(random_batch(config))
         stage.head = None
-        stage(None, batch)  # fills the cache of rotations
+        stage(None, batch, Notes())  # fills the cache of rotations
         with torch.profiler.profile(profile_memory=True) as profile:
-            output = stage(None, batch)
+            output = stage(None, batch, Notes())
         kept = sum(event.self_cpu_memory_usage for event in profile.events())
         return kept / output.state.blocks[0].nbytes
 

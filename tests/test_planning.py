@@ -88,12 +88,12 @@ def allocated_at_the_peak(config):
     from triton.runtime.interpreter import InterpretedFunction
 
     from attnres_train.kernels.fused import inputs
-    from attnres_train.residual import attnres
+    from attnres_train.residual.schemes import block
 
     InterpretedFunction.run = lambda *_, **__: None
     inputs.INTERPRETER_DTYPES = inputs.GPU_DTYPES
-    choose = attnres.choose_kernels
-    attnres.choose_kernels = lambda _, device, __: choose("triton", device, torch.float32)
+    choose = block.choose_kernels
+    block.choose_kernels = lambda _, device, __: choose("triton", device, torch.float32)
     with torch.profiler.profile(profile_memory=True) as profile, engine_for(config) as engine:
         for router in engine.routers:  # the outputs of the kernels are garbage, so route evenly without them
             router.scores = partial(
@@ -114,9 +114,11 @@ def allocated_at_the_peak(config):
         (1, "train.dtype=bfloat16 train.global_batch=2"),
         (1, "train.recompute=selective model.vocab_size=4096"),
         (1, "train.recompute=full"),
+        (1, "model.attention=[mla] model.mla.kv_rank=32 model.mla.shared_key_dim=8"),
         (1, "train.seq_len=8 model.moe.expert_hidden=256"),  # the update sets the peak
         (2, "parallel.pp=2 parallel.vpp=2"),
         (2, "parallel.pp=2 parallel.schedule=zbv"),
+        (2, "parallel.pp=2 parallel.schedule=zbv train.recompute=full"),
         (2, "parallel.pp=2 residual=full train.recompute=full"),
     ],
 )
@@ -126,6 +128,32 @@ def test_estimated_memory_is_near_a_real_steps(world, overrides):
     measured = run_ranks(world, allocated_at_the_peak, config)
     estimated = [memory.total for memory in peak_memory(Setup(config, cluster(world)))]
     assert estimated == pytest.approx(measured, rel=0.15)
+
+
+@pytest.mark.parametrize("millions", [194, 241, 296, 436, 528])
+def test_the_ladder_has_the_papers_sizes_and_fits_eight_gpus(plan, millions):
+    planned = plan(f"--world 8 experiment=paper_{millions}m")
+    assert planned["active_parameters"] == pytest.approx(millions * 1e6, rel=0.04)
+    assert planned["fits"]
+
+
+def test_the_large_model_has_48b_parameters_and_fits_1024_gpus(plan):
+    planned = plan("--world 1024 experiment=paper_48b")
+    assert planned["parameters"] == pytest.approx(48e9, rel=0.04)
+    assert planned["fits"]
+    model = load_config(["model=paper_48b"]).model
+    assert [layer + 1 for layer in range(27) if model.kind(2 * layer) == "mla"] == [4, 8, 12, 16, 20, 24, 27]
+
+
+def test_zbv_needs_the_activations_of_1f1bs_first_rank_and_still_gains_from_recomputation():
+    def activations(overrides):
+        shape = "model.layers=32 model.vocab_size=264 model.moe.dense_layers=0 residual.block_size=8 parallel.pp=8"
+        memory = peak_memory(Setup(load_config(f"{MEDIUM} {shape} {overrides}".split()), cluster(8)))
+        return max(rank.activations for rank in memory)
+
+    # The head and its read come on top, on the rank that also runs the first stage.
+    assert activations("parallel.schedule=zbv") < 1.01 * activations("parallel.schedule=1f1b")
+    assert activations("parallel.schedule=zbv train.recompute=full") < activations("parallel.schedule=zbv") / 10
 
 
 def test_faster_links_and_the_cache_shorten_the_simulated_step():

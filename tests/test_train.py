@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from attnres_parallel.gradients import GradientReducer
+from attnres_train import engine
 from attnres_train.checkpoint.storage import Manifest
 from attnres_train.cli import main
 from attnres_train.config.compose import load_config
@@ -67,6 +68,7 @@ def test_a_torn_metrics_line_is_dropped_on_resume(train, tmp_path):
         ("data.val_fraction=0", ["eval.every=3", "data.val_paths"]),
         ("run.dir=/dev/null/run", ["run.dir=/dev/null/run"]),
         ("--config-name=nothing", ["nothing", "--config-dir"]),
+        ("residual=block_multihead residual.kernels=triton", ["residual.kernels=triton", "residual.heads=16"]),
         ("model.vocab_size=100", ["text.bin", "model.vocab_size=100", "257"]),
     ],
 )
@@ -89,6 +91,33 @@ def disagree(words, override):
 def test_ranks_that_disagree_all_stop(train_words, tmp_path, override):
     assert run_ranks(2, disagree, train_words(), override) == [2, 2]
     assert not (tmp_path / "run").exists()
+
+
+def enter_own_folder(parent):
+    os.chdir(parent / os.environ["RANK"])
+
+
+def test_ranks_that_see_different_data_all_stop(train, tmp_path):
+    for rank in "01":
+        (tmp_path / "text.txt").write_text(f"the copy on node {rank} " * 50)
+        assert main(["prepare", str(tmp_path / "text.txt"), "--out", f"{tmp_path}/{rank}/copy", "--workers", "1"]) == 0
+    outcome = train(2, "parallel.pp=2 data.paths=[copy]", code=2, before=partial(enter_own_folder, tmp_path))
+    assert "copy.bin holds other tokens on rank 1" in outcome.stderr
+
+
+def run_out_of_memory(words):
+    def fail(_):
+        raise MemoryError("no room for the weights")
+
+    engine.make_arenas = fail
+    with pytest.raises(MemoryError):
+        main(words)
+
+
+def test_a_failure_while_building_is_in_the_status(train, train_words, tmp_path):
+    train(1, "train.stop_at=2")
+    run_ranks(1, run_out_of_memory, train_words())
+    assert status_of(tmp_path / "run") == {"state": "failed", "step": 2, "reason": "no room for the weights"}
 
 
 def poison_one_rank(steps):
@@ -114,6 +143,11 @@ def test_a_non_finite_gradient_is_skipped_by_all_ranks(train, tmp_path):
     rows = metrics_of(tmp_path / "run")
     assert [(row["grad_norm"] is None, row["skipped_steps"]) for row in rows] == [(0, 0), (1, 1), (0, 1), (0, 1)]
     assert math.isfinite(rows[-1]["val_loss"])
+
+
+def test_a_save_that_a_skipped_step_put_off_is_made_at_the_next_one(train, tmp_path):
+    train(2, "checkpoint.every=3", before=partial(poison_one_rank, {3}))
+    assert sorted(path.name[-1] for path in (tmp_path / "run" / "checkpoints").iterdir()) == ["4", "6"]
 
 
 def test_a_streak_of_them_ends_the_run_without_another_checkpoint(train, tmp_path):
@@ -164,7 +198,8 @@ def test_wandb_goes_offline_without_a_login_and_restarts_share_a_run(train, tmp_
         for record in records
         if record.HasField("history")
     ]
-    for logged, row in zip(history, metrics_of(tmp_path / "run"), strict=True):
+    assert [row["step"] for row in history if any(key.startswith("depth/") for key in row)] == [3, 6]
+    for logged, row in zip((row for row in history if "loss" in row), metrics_of(tmp_path / "run"), strict=True):
         assert {key: logged[key] for key in row} == row
 
 

@@ -7,7 +7,12 @@ from attnres_train.checkpoint.storage import Manifest
 from attnres_train.config.schema import Config
 from attnres_train.config.typed import as_plain, build, flatten
 
-_FREE_MODEL_KEYS = ("model.moe.bias_rate", "model.moe.balance_weight")
+_FREE_MODEL_KEYS = (
+    "model.moe.bias_rate",
+    "model.moe.balance_weight",
+    "residual.kernels",
+    "residual.query_lr_multiplier",
+)
 _WAY_OUT = "Set it back, or start a new run in another run.dir."
 
 
@@ -50,7 +55,7 @@ def _why_fixed(key: str, config: Config) -> str | None:
         return "a change would repeat some samples and drop others"
     if key == "optim.name":
         return "one optimizer cannot use the other's state"
-    is_model = key.startswith("model.") and key not in _FREE_MODEL_KEYS
-    if is_model or key == "residual.name" or (key == "residual.block_size" and config.residual.name == "block"):
+    is_unused = key == "residual.block_size" and config.residual.name != "block"
+    if key.startswith(("model.", "residual.")) and key not in _FREE_MODEL_KEYS and not is_unused:
         return "the weights belong to that model"
     return None

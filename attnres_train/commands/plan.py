@@ -49,6 +49,7 @@ def run(args: argparse.Namespace) -> None:
     speeds = (args.tflops * 1e12, args.node_link * 1e9, args.network_link * 1e9)
     cluster = Cluster(args.world, args.node_gpus, args.gpu_gib * 2**30, *speeds)
     if args.best:
+        print("Searching layouts; a large cluster can take a minute.", file=sys.stderr)
         best = best_layouts(config, cluster, args.best)
         require(
             best,

@@ -1,30 +1,61 @@
 """Train a model. The same command again resumes from run.dir."""
 
+from __future__ import annotations
+
 import argparse
+from typing import TYPE_CHECKING
 
 from attnres_parallel.errors import require
 from attnres_train.commands.config_flags import add_config_arguments, config_from
+
+if TYPE_CHECKING:
+    from attnres_train.config.schema import Config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     parser.add_argument("--cfg", "-c", choices=["job"], help="print the whole configuration instead of training")
+    parser.add_argument(
+        "--multirun",
+        "-m",
+        action="store_true",
+        help="train every combination of values such as run.seed=0,1,2, skipping finished runs",
+    )
     parser.epilog = "Example: attnres train model=tiny 'data.paths=[data/corpus]' run.dir=runs/first"
 
 
 def run(args: argparse.Namespace) -> None:
-    from attnres_parallel.world import world_size
     from attnres_train.config.compose import to_yaml
+    from attnres_train.config.sweep import load_sweep
+
+    configs = load_sweep(args.overrides, args.config_dir, args.config_name) if args.multirun else [config_from(args)]
+    if args.cfg:
+        print(*map(to_yaml, configs), sep="---\n", end="")
+        return
+    for config in configs:
+        _check_without_torch(config)
+
+    from attnres_train.data.corpus import Corpus
+    from attnres_train.job import join_job
+    from attnres_train.sweep import run_sweep
+    from attnres_train.trainer import start_and_train
+
+    runs = [(config, Corpus(config)) for config in configs]
+    with join_job(configs) as job:
+        if args.multirun:
+            run_sweep(job, runs)
+        else:
+            ((config, corpus),) = runs
+            start_and_train(config, *job.begin(config), corpus)
+
+
+def _check_without_torch(config: Config) -> None:
+    from attnres_parallel.world import world_size
     from attnres_train.data.token_file import require_files
     from attnres_train.monitor.run_folder import require_writable
 
-    config = config_from(args)
-    if args.cfg:
-        print(to_yaml(config), end="")
-        return
-
-    # First the checks that need no torch, then those that need no other rank.
-    layout, data = config.layout(world_size()), config.data
+    config.layout(world_size())
+    data = config.data
     require(
         data.paths,
         "data.paths=[] names no data. Run `attnres prepare INPUT --out PREFIX`, and set 'data.paths=[PREFIX]'.",
@@ -38,11 +69,3 @@ def run(args: argparse.Namespace) -> None:
         for prefix in prefixes:
             require_files(key, prefix)
     require_writable(config.run.dir)
-
-    from attnres_train.data.corpus import Corpus
-    from attnres_train.job import job
-    from attnres_train.trainer import Trainer
-
-    corpus = Corpus(config)
-    with job(config, layout) as groups:
-        Trainer(config, layout, groups, corpus).run()

@@ -20,14 +20,13 @@ def run(args: argparse.Namespace) -> None:
     config = config_from(args)
     layout = config.layout(world_size())
 
-    from attnres_train.job import job
+    from attnres_train.job import join_job
     from attnres_train.verify.compare import compare_with_one_process
     from attnres_train.verify.shrink import shrink
 
     small = shrink(config, layout)
-    layout = small.layout(layout.world)
-    with job(small, layout) as groups:
-        comparisons = compare_with_one_process(small, layout, groups)
+    with join_job([small]) as job:
+        comparisons = compare_with_one_process(small, *job.begin(small))
         for comparison in comparisons:
             log.info(comparison)
     for comparison in comparisons:

@@ -1,10 +1,12 @@
 """From Hydra's flags and overrides to a `Config`.
 
-Later wins: the dataclasses' defaults, the chosen groups, the experiment, the user's file, the command line.
+Later wins: the dataclasses' defaults, the groups, the experiment, the user's file, the command line's keys.
 """
 
 import io
 from collections.abc import Sequence
+from dataclasses import replace
+from os.path import expanduser
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,12 +20,12 @@ from omegaconf.errors import OmegaConfBaseException
 from attnres_parallel.errors import InputError, require
 from attnres_train.config.overrides import GROUPS, parse_overrides
 from attnres_train.config.schema import Config
-from attnres_train.config.typed import as_plain, build, defaults
+from attnres_train.config.typed import as_plain, build, defaults, flatten, key_types
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the configs inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-_BASE = "attnres"
+_BASE = "_attnres_base"
 
 
 def load_config(overrides: Sequence[str] = (), folders: Sequence[str] = (), name: str | None = None) -> Config:
@@ -51,9 +53,9 @@ def load_config(overrides: Sequence[str] = (), folders: Sequence[str] = (), name
     require(
         "experiment" not in plain,
         "An experiment is chosen with experiment=NAME or in a `defaults` list, and the first line of its file "
-        "must be `# @package _global_`.",
+        "must be `# @package _global_`, with no byte-order mark ahead of it.",
     )
-    return build(Config, plain)
+    return _with_homes_expanded(build(Config, plain))
 
 
 def to_yaml(config: Config) -> str:
@@ -61,26 +63,35 @@ def to_yaml(config: Config) -> str:
 
 
 def _compose(search: list[Path], own: dict[str, Any], choices: dict[str, str]) -> DictConfig:
-    store = ConfigStore.instance()
-    store.store("attnres_defaults", defaults(Config))
-    primary = own | {
-        "defaults": _on_top_of_base(own.get("defaults") or []),
-        "hydra": {"searchpath": [f"file://{folder}" for folder in search[1:]]},
-    }
-    store.store("attnres_primary", primary)
-    listed = {
-        *GROUPS,
-        *(group for entry in primary["defaults"] if isinstance(entry, dict) for group in entry),
-    }
-    picks = [f"{'' if group in listed else '+'}{group}={choice}" for group, choice in choices.items()]
+    ConfigStore.instance().store("attnres_defaults", defaults(Config))
+    # Hydra lets a file win over every group. One that spells out the whole model, as a run's config.yaml does,
+    # would so undo every group on the command line. And any file could undo `residual=` or `optim=`.
+    is_whole = flatten(own).keys() >= key_types(Config).keys() - flatten(defaults(Config)).keys()
+    winners = {group: choice for group, choice in choices.items() if is_whole or group in ("residual", "optim")}
     with hydra.initialize_config_dir(str(search[0]), version_base="1.3"):
-        tree = hydra.compose("attnres_primary", picks)
-        # A saved config spells out `residual.name`, which would silently undo `residual=prenorm`.
-        for group in {"residual", "optim"} & choices.keys():
-            store.store("attnres_choice", {"defaults": [{group: choices[group]}, "_self_"], "hydra": primary["hydra"]})
-            if chosen := hydra.compose("attnres_choice")[group].get("name"):
-                tree[group].name = chosen
+        on_top = _compose_file({"defaults": [*({group: None} for group in GROUPS), "_self_"]}, winners, search)
+        if "model" in on_top:
+            own = own | {"model": {}}
+        tree = _compose_file(own | {"defaults": _on_top_of_base(own.get("defaults") or [])}, choices, search)
+    tree.merge_with(on_top)
     return tree
+
+
+def _compose_file(content: dict[str, Any], choices: dict[str, str], search: list[Path]) -> DictConfig:
+    search_path = {"hydra": {"searchpath": [f"file://{folder}" for folder in search[1:]]}}
+    ConfigStore.instance().store("attnres_primary", content | search_path)
+    listed = {*GROUPS, *(group for entry in content["defaults"] if isinstance(entry, dict) for group in entry)}
+    picks = [
+        f"{'' if group in listed else '+'}{group}={choice}" for group, choice in choices.items() if choice != "null"
+    ]
+    return hydra.compose("attnres_primary", picks)
+
+
+def _with_homes_expanded(config: Config) -> Config:
+    """A shell does not expand `~` after `=` or `[`."""
+    run, data = config.run, config.data
+    paths, val_paths, (folder,) = (tuple(map(expanduser, own)) for own in (data.paths, data.val_paths, [run.dir]))
+    return replace(config, run=replace(run, dir=folder), data=replace(data, paths=paths, val_paths=val_paths))
 
 
 def _on_top_of_base(entries: Any) -> list[Any]:
@@ -91,7 +102,7 @@ def _on_top_of_base(entries: Any) -> list[Any]:
         group = str(next(iter(entry), "")).removeprefix("override ").lstrip("/") if isinstance(entry, dict) else ""
         if group in GROUPS:
             overriding.append({f"override /{group}": next(iter(entry.values()))})
-        elif entry != _BASE:
+        else:
             added.append(entry)
     return [*added, *([] if "_self_" in added else ["_self_"]), *overriding]
 
@@ -114,4 +125,11 @@ def _read(path: Path) -> dict[str, Any]:
         detail = " ".join(str(error).replace('in "<file>", ', "at ").split())
         raise InputError(f"Cannot read {path}: {detail}") from None
     require(isinstance(content, dict), f"{path} must hold keys and values, not a list.")
-    return cast(dict[str, Any], content)
+    values = cast(dict[str, Any], content)
+    require("hydra" not in values, f"{path} has a `hydra` section, which would have no effect. Remove it.")
+    for group in GROUPS:
+        require(
+            isinstance(values.get(group, {}), dict),
+            f"{path} has `{group}: {values.get(group)}`. Give it keys, or choose a group under `defaults:`.",
+        )
+    return values

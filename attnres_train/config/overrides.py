@@ -48,6 +48,6 @@ def _value(key: str, text: str, kind: Any) -> Any:
         raise InputError(f"Cannot read the value in {key}={text}. Check its brackets and quotes.") from None
     require(
         not override.is_sweep_override(),
-        f"{key}={text} gives several values. Give one, or write a list in brackets.",
+        f"{key}={text} gives several values. Give one, put a list in brackets, or sweep with `train --multirun`.",
     )
     return override.value()

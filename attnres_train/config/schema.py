@@ -55,6 +55,11 @@ class EvalConfig:
 
 
 @dataclass(frozen=True)
+class DiagnosticsConfig:
+    every: Natural = 100
+
+
+@dataclass(frozen=True)
 class CheckpointConfig:
     every: Natural = 100
     keep: Natural = 3
@@ -79,8 +84,20 @@ class Config:
     run: RunConfig
     log: LogConfig
     eval: EvalConfig
+    diagnostics: DiagnosticsConfig
     checkpoint: CheckpointConfig
     wandb: WandbConfig
+
+    def __post_init__(self) -> None:
+        model, heads = self.model, self.residual.heads
+        require(
+            model.hidden % heads == 0,
+            f"residual.heads={heads} must divide model.hidden={model.hidden}. Choose a divisor of it.",
+        )
+        require(
+            not (self.optim.qk_clip and model.qk_norm and "gqa" in model.kinds),
+            f"optim.qk_clip={self.optim.qk_clip} scales weights, which model.qk_norm=true undoes. Choose one of them.",
+        )
 
     def layout(self, world: int) -> Layout:
         """The layout on `world` ranks, once the model and the batch are known to fit it."""

@@ -6,7 +6,8 @@ UNSCORED = -100  # a label that adds nothing to the loss or to the token count
 
 
 class Batch(NamedTuple):
-    """Both are [sequences, positions]. A label is the token that follows."""
+    """Each is [sequences, positions]."""
 
     tokens: Tensor
-    labels: Tensor
+    labels: Tensor  # the token that follows
+    starts: Tensor  # true at a document's first token, if `data.separate_documents` asks for it

@@ -8,3 +8,4 @@ class DataConfig:
     paths: tuple[str, ...] = ()
     val_paths: tuple[str, ...] = ()
     val_fraction: BelowOne = 0.01  # of each file's end; unused when there are `val_paths`
+    separate_documents: bool = False

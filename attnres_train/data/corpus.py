@@ -18,8 +18,8 @@ from attnres_train.data.token_file import TokenFile
 class Samples:
     """Consecutive windows over spans of files. A window's last label is the next window's first token."""
 
-    def __init__(self, spans: Sequence[tuple[TokenFile, range]], length: int) -> None:
-        self._spans, self._length = spans, length
+    def __init__(self, spans: Sequence[tuple[TokenFile, range]], length: int, marks_documents: bool) -> None:
+        self._spans, self._length, self._marks_documents = spans, length, marks_documents
         for file, span in spans:
             require(
                 len(span) > length,
@@ -34,13 +34,16 @@ class Samples:
     def batch(self, indices: Sequence[int | None]) -> Batch:
         """`None` gives a row of padding that is not scored."""
         windows = torch.full((len(indices), self._length + 1), UNSCORED)
+        starts = torch.zeros(len(indices), self._length, dtype=torch.bool)
         for row, index in enumerate(indices):
             if index is not None:
                 number = bisect_right(self._firsts, index) - 1
                 file, span = self._spans[number]
                 start = span.start + (index - self._firsts[number]) * self._length
                 windows[row] = torch.from_numpy(file.read(start, self._length + 1))
-        return Batch(windows[:, :-1].clamp(min=0), windows[:, 1:].contiguous())
+                if self._marks_documents:
+                    starts[row, [token - start for token in file.document_starts(start, start + self._length)]] = True
+        return Batch(windows[:, :-1].clamp(min=0), windows[:, 1:].contiguous(), starts)
 
 
 class Corpus:
@@ -50,6 +53,8 @@ class Corpus:
         held_out = [TokenFile(prefix, config.model.vocab_size) for prefix in data.val_paths]
         _require_one_vocabulary([*self._files, *held_out])
 
+        self.fingerprints = {file.prefix: file.fingerprint for file in [*self._files, *held_out]}
+
         training, validation = [], [(file, range(file.tokens)) for file in held_out]
         for file in self._files:
             end = file.tokens
@@ -58,7 +63,8 @@ class Corpus:
                 validation.append((file, range(end, file.tokens)))
             training.append((file, range(end)))
         self._training_tokens = [len(span) for _, span in training]
-        self.training, self.validation = Samples(training, length), Samples(validation, length)
+        self.training = Samples(training, length, data.separate_documents)
+        self.validation = Samples(validation, length, data.separate_documents)
 
     def description(self) -> list[dict[str, Any]]:
         """For checkpoints: what was trained on, and with which tokenizer."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import struct
+from bisect import bisect_left
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +59,18 @@ class TokenFile:
         for place in (ids.argmin(), ids.argmax()):
             self._check_id(int(ids[place]), f" at token {start + place}")
         return ids
+
+    def document_starts(self, start: int, stop: int) -> list[int]:
+        """The tokens within this range that begin a document, by the index: the data needs no end marks."""
+        index = self._dataset.index
+
+        def first_token(document: int) -> int:
+            sequence = index.document_indices[document]
+            return int(index.sequence_pointers[sequence]) // index.dtype_size if sequence < len(index) else self.tokens
+
+        documents = range(len(index.document_indices))
+        low, high = (bisect_left(documents, token, key=first_token) for token in (start, stop))
+        return [first_token(document) for document in documents[low:high]]
 
     def _check_size(self, found: int) -> int:
         index = self._dataset.index

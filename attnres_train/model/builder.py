@@ -6,8 +6,10 @@ from torch import nn
 
 from attnres_parallel.groups import Groups
 from attnres_parallel.linear import WeightGradientQueue
-from attnres_parallel.sharding import Logical, ParameterStore, Role
+from attnres_parallel.roles import Role
+from attnres_parallel.sharding import Logical, ParameterStore
 from attnres_train.model.config import ModelConfig, Recompute
+from attnres_train.model.draws import Draw, constant, normal
 
 
 @dataclass(frozen=True)
@@ -22,20 +24,25 @@ class Builder:
     def groups(self) -> Groups:
         return self.store.groups
 
-    def gain(self, name: str, width: int) -> nn.Parameter:
-        return self.store.declare([Logical(name, (width,), mean=1.0)], Role.GAIN, self.stage)
+    def tensor(
+        self, name: str, shape: tuple[int, ...], role: Role, draw: Draw, split_axis: int | None = None
+    ) -> nn.Parameter:
+        return self.store.declare([Logical(name, shape, draw, split_axis)], role, self.stage)
 
-    def query(self, name: str, width: int) -> nn.Parameter:
-        return self.store.declare([Logical(name, (width,))], Role.QUERY, self.stage)
+    def gain(self, name: str, width: int) -> nn.Parameter:
+        return self.tensor(name, (width,), Role.SMALL, constant(1.0))
 
     def table(self, name: str, rows: int, split_axis: int | None = None, tied: bool = False) -> nn.Parameter:
-        logical = Logical(name, (rows, self.model.hidden), std=self.model.init_std, split_axis=split_axis)
+        logical = Logical(name, (rows, self.model.hidden), normal(self.model.init_std), split_axis)
         return self.store.declare([logical], Role.TABLE, self.stage, tied=tied)
 
     def matrices(
-        self, shapes: dict[str, tuple[int, int]], split_axis: int | None = None, experts: int = 0
+        self,
+        shapes: dict[str, tuple[int, int]],
+        split_axis: int | None = None,
+        experts: int = 0,
+        role: Role = Role.MATRIX,
     ) -> nn.Parameter:
         """One parameter that fuses the named [outputs, inputs] matrices."""
-        std = self.model.init_std
-        parts = [Logical(name, shape, std=std, split_axis=split_axis) for name, shape in shapes.items()]
-        return self.store.declare(parts, Role.MATRIX, self.stage, experts=experts)
+        parts = [Logical(name, shape, normal(self.model.init_std), split_axis) for name, shape in shapes.items()]
+        return self.store.declare(parts, role, self.stage, experts=experts)

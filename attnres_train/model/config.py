@@ -6,6 +6,7 @@ from attnres_parallel.layout import ParallelConfig
 from attnres_train.config.typed import Count, Natural, NonNegative, Positive
 
 Recompute = Literal["none", "selective", "full"]
+AttentionKind = Literal["gqa", "mla", "kda"]
 
 _ROW_ALIGNMENT = 8  # grouped matrix products need rows of whole 16-byte words, in bf16 too
 
@@ -23,15 +24,31 @@ class MoEConfig:
 
 
 @dataclass(frozen=True)
+class MLAConfig:
+    kv_rank: Count = 512
+    shared_key_dim: Count = 64
+    rope: bool = False
+
+
+@dataclass(frozen=True)
+class KDAConfig:
+    conv_size: Count = 4
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     layers: Count
     hidden: Count
     vocab_size: Count
     heads: Count
-    kv_heads: Count
     head_dim: Count
     mlp_hidden: Count
     moe: MoEConfig
+    mla: MLAConfig
+    kda: KDAConfig
+    attention: tuple[AttentionKind, ...] = ("gqa",)  # repeated over the layers
+    last_attention: AttentionKind | None = None  # overrides the pattern in the last layer
+    kv_heads: Count | None = None
     qk_norm: bool = False
     rope_base: Positive = 10000.0
     tie_embeddings: bool = False
@@ -39,8 +56,12 @@ class ModelConfig:
     init_std: Positive = 0.02
 
     def __post_init__(self) -> None:
-        _require_multiple("model.heads", self.heads, f"model.kv_heads={self.kv_heads}", self.kv_heads)
-        _require_multiple("model.head_dim", self.head_dim, "2, for rotary positions", 2)
+        require(self.attention, "model.attention=[] names no kind of attention. Set it to [gqa], say.")
+        if "gqa" in self.kinds:
+            _require_multiple("model.heads", self.heads, f"model.kv_heads={self.kv_heads}", self.key_heads)
+            _require_multiple("model.head_dim", self.head_dim, "2, for rotary positions", 2)
+        if "mla" in self.kinds and self.mla.rope:
+            _require_multiple("model.mla.shared_key_dim", self.mla.shared_key_dim, "2, for rotary positions", 2)
         if self.moe.experts:
             require(
                 self.moe.top_k <= self.moe.experts,
@@ -54,9 +75,19 @@ class ModelConfig:
     def sublayers(self) -> int:
         return 2 * self.layers
 
-    def kind(self, sublayer: int) -> Literal["attention", "dense", "moe"]:
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def kinds(self) -> set[str]:
+        return {self.kind(sublayer) for sublayer in range(self.sublayers)}
+
+    def kind(self, sublayer: int) -> AttentionKind | Literal["dense", "moe"]:
+        if sublayer == self.sublayers - 2 and self.last_attention:
+            return self.last_attention
         if sublayer % 2 == 0:
-            return "attention"
+            return self.attention[sublayer // 2 % len(self.attention)]
         return "moe" if self.moe.experts and sublayer // 2 >= self.moe.dense_layers else "dense"
 
     def read_name(self, read: int) -> str:
@@ -67,7 +98,7 @@ class ModelConfig:
 
     def check_sharding(self, parallel: ParallelConfig) -> None:
         tp, cp, ep = parallel.tp, parallel.cp, parallel.ep
-        for key in ("kv_heads", "mlp_hidden", "vocab_size"):
+        for key in ("mlp_hidden", "vocab_size", *(["kv_heads"] if self.kv_heads and "gqa" in self.kinds else [])):
             _require_multiple(f"model.{key}", getattr(self, key), f"parallel.tp={tp}", tp)
         _require_multiple("model.heads", self.heads, f"parallel.tp={tp} x parallel.cp={cp}", tp * cp)
         require(

@@ -7,6 +7,7 @@ from attnres_parallel.collectives import scatter_row_sums
 from attnres_parallel.linear import linear
 from attnres_train.model.builder import Builder
 from attnres_train.model.recompute import recomputed
+from attnres_train.model.sublayer import Notes, Sequences
 
 
 class MLP(nn.Module):
@@ -22,7 +23,7 @@ class MLP(nn.Module):
         )
         self.down = build.matrices({f"{name}.down": (hidden, width)}, split_axis=1 if split else None)
 
-    def forward(self, rows: Tensor) -> Tensor:
+    def forward(self, rows: Tensor, sequences: Sequences, notes: Notes) -> Tensor:
         return scatter_row_sums(recomputed(self._summands, self.recompute)(rows), self.group)
 
     def _summands(self, rows: Tensor) -> Tensor:

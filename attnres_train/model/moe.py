@@ -7,7 +7,8 @@ from attnres_parallel.linear import grouped_linear
 from attnres_train.model.builder import Builder
 from attnres_train.model.mlp import MLP, swiglu
 from attnres_train.model.recompute import recomputed
-from attnres_train.model.router import Router, Routing
+from attnres_train.model.router import Router
+from attnres_train.model.sublayer import Notes, Sequences
 
 
 class MoE(nn.Module):
@@ -28,11 +29,11 @@ class MoE(nn.Module):
         shared_width = config.shared_experts * width
         self.shared = MLP(f"{name}.shared", shared_width, build, split=False) if shared_width else None
 
-    def forward(self, rows: Tensor, sequences: int) -> tuple[Tensor, Routing]:
-        routing: Routing = self.router(rows, sequences)
+    def forward(self, rows: Tensor, sequences: Sequences, notes: Notes) -> Tensor:
+        routing = notes.routings[self.router] = self.router(rows, sequences.batch)
         experts = recomputed(self._local_experts, self.recompute)
         routed = dispatch(rows, routing.choices, routing.weights, routing.counts, experts, self.group)
-        return routed + self.shared(rows) if self.shared else routed, routing
+        return routed + self.shared(rows, sequences, notes) if self.shared else routed
 
     def _local_experts(self, rows: Tensor, weights: Tensor, by_expert: Sorting, ends: Tensor) -> Tensor:
         activations = swiglu(grouped_linear(by_expert.spread(rows), self.gate_up, ends, self.queue))

@@ -7,6 +7,7 @@ from datetime import timedelta
 from attnres_parallel.layout import Layout
 from attnres_train.config.schema import Config
 from attnres_train.model.cost import part_costs
+from attnres_train.residual.config import ResidualConfig
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +23,13 @@ def describe_model(config: Config) -> str:
     costs, residual = part_costs(config), config.residual
     blocks = -(-config.model.sublayers // residual.block_size)
     detail = f" ({blocks} blocks of up to {residual.block_size} sublayers)" if residual.name == "block" else ""
+    chosen = {key: value for key, value in vars(residual).items() if value != getattr(ResidualConfig, key)}
+    options = "".join(
+        f", {key}={value}" for key, value in chosen.items() if key not in ("name", "block_size", "kernels")
+    )
     return (
         f"Model: {config.model.layers} layers, {sum(cost.parameters for cost in costs):,} parameters, "
-        f"{sum(cost.active for cost in costs):,} active; residual={residual.name}{detail}"
+        f"{sum(cost.active for cost in costs):,} active; residual={residual.name}{detail}{options}"
     )
 
 

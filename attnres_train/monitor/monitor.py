@@ -3,19 +3,20 @@
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from attnres_parallel.errors import RunError
 from attnres_train.config.compose import to_yaml
 from attnres_train.config.schema import Config
 from attnres_train.monitor.console import Console
-from attnres_train.monitor.run_folder import RunFolder, State
+from attnres_train.monitor.run_folder import RunFolder, State, without_nan, write_status
 from attnres_train.monitor.wandb_run import WandbRun
 
 
 class Monitor:
     def __init__(self, config: Config, step: int) -> None:
         self._folder = RunFolder(Path(config.run.dir), to_yaml(config))
-        self._folder.set_status("running", step)
+        write_status(self._folder.path, "running", step)
         self._console = Console(config.train.steps, config.train.last_step)
         self._wandb = WandbRun(config, self._folder.run_id)
         self._first_report: tuple[int, float] | None = None
@@ -23,18 +24,22 @@ class Monitor:
 
     def report(self, metrics: dict[str, float]) -> None:
         step, now = int(metrics["step"]), time.monotonic()
-        self._folder.append_metrics(metrics)
-        self._folder.set_status("running", step)
+        self._folder.append("metrics", metrics)
+        write_status(self._folder.path, "running", step)
         self._wandb.log(metrics)
         # The pace counts evaluation and saving, but not the first step, which compiles.
         first_step, then = self._first_report = self._first_report or (step, now)
         self._console.show_step(metrics, (now - then) / (step - first_step) if step > first_step else None)
         self._latest = metrics
 
+    def report_depth(self, row: dict[str, Any]) -> None:
+        self._folder.append("diagnostics", row)
+        self._wandb.log_depth(without_nan(row))
+
     def end(self, state: State, step: int, reason: str | None) -> None:
         # The disk may be why the run failed, and that first error is the one to show.
         with suppress(*([RunError] if state == "failed" else [])):
-            self._folder.set_status(state, step, reason)
+            write_status(self._folder.path, state, step, reason)
         self._wandb.finish(failed=state == "failed")
         if self._latest and state != "failed":
             self._console.show_summary(self._latest)

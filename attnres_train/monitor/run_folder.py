@@ -4,15 +4,17 @@ import json
 import math
 import os
 import uuid
+from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, get_args
 
-from attnres_parallel.errors import InputError, require
+from attnres_parallel.errors import InputError, RunError, require
 from attnres_train.files import replace_text, writing
 
 FORMAT_VERSION = 1
 
 State = Literal["running", "stopped", "finished", "failed"]
+Rows = Literal["metrics", "diagnostics"]
 
 
 def require_writable(folder: str) -> None:
@@ -27,22 +29,39 @@ def require_writable(folder: str) -> None:
     )
 
 
+def write_status(folder: Path, state: State, step: int, reason: str | None = None) -> None:
+    replace_text(folder / "status.json", json.dumps({"state": state, "step": step, "reason": reason}) + "\n")
+
+
+def read_status(folder: Path) -> dict[str, Any]:
+    """Empty if there is none that can be read."""
+    try:
+        return dict(json.loads((folder / "status.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def record_failed_start(folder: Path, reason: str) -> None:
+    with suppress(OSError, RunError):  # the first error is the one to show
+        folder.mkdir(parents=True, exist_ok=True)
+        write_status(folder, "failed", read_status(folder).get("step", 0), reason)
+
+
 class RunFolder:
     def __init__(self, path: Path, config_yaml: str) -> None:
-        self.path, self._metrics = path, path / "metrics.jsonl"
+        self.path = path
         with writing(path):
             path.mkdir(parents=True, exist_ok=True)
             self.run_id = self._identify()
-            self._drop_torn_line()
+            for rows in (path / f"{name}.jsonl" for name in get_args(Rows)):
+                if rows.exists():
+                    os.truncate(rows, rows.read_bytes().rfind(b"\n") + 1)  # drops a torn line
         replace_text(path / "config.yaml", config_yaml)
 
-    def set_status(self, state: State, step: int, reason: str | None = None) -> None:
-        replace_text(self.path / "status.json", json.dumps({"state": state, "step": step, "reason": reason}) + "\n")
-
-    def append_metrics(self, metrics: dict[str, float]) -> None:
-        row = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
-        with writing(self._metrics), self._metrics.open("a") as file:
-            file.write(json.dumps(row) + "\n")
+    def append(self, rows: Rows, row: dict[str, Any]) -> None:
+        path = self.path / f"{rows}.jsonl"
+        with writing(path), path.open("a") as file:
+            file.write(json.dumps(without_nan(row)) + "\n")
 
     def _identify(self) -> str:
         path = self.path / "run.json"
@@ -58,6 +77,11 @@ class RunFolder:
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{path} is damaged. Delete it, and the run goes on as a new one in W&B.") from None
 
-    def _drop_torn_line(self) -> None:
-        if self._metrics.exists():
-            os.truncate(self._metrics, self._metrics.read_bytes().rfind(b"\n") + 1)
+
+def without_nan(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: without_nan(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_nan(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

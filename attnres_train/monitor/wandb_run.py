@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +27,10 @@ class WandbRun:
                 log.warning(f"W&B is not {attempt}: {error}")
 
     def log(self, metrics: dict[str, float]) -> None:
-        try:
-            if self._run:
-                self._run.log(metrics)
-        except Exception as error:
-            if not self._has_complained:
-                log.warning(f"W&B failed: {error}. Training goes on, and metrics.jsonl has every row.")
-            self._has_complained = True
+        self._send(lambda: metrics)
+
+    def log_depth(self, row: dict[str, Any]) -> None:
+        self._send(lambda: _depth_panels(row))
 
     def finish(self, failed: bool) -> None:
         try:
@@ -40,6 +38,23 @@ class WandbRun:
                 self._run.finish(exit_code=int(failed))
         except Exception as error:
             log.warning(f"W&B did not finish: {error}")
+
+    def _send(self, make_row: Callable[[], dict[str, Any]]) -> None:
+        try:
+            if self._run:
+                self._run.log(make_row())
+        except Exception as error:
+            if not self._has_complained:
+                log.warning(f"W&B failed: {error}. Training goes on, and the run folder has every row.")
+            self._has_complained = True
+
+
+def _depth_panels(row: dict[str, Any]) -> dict[str, Any]:
+    import wandb
+
+    from attnres_train.report.depth_plots import depth_figures
+
+    return {"step": row["step"]} | {f"depth/{name}": wandb.Image(figure) for name, figure in depth_figures(row).items()}
 
 
 def _start(config: Config, run_id: str, online: bool) -> Any:

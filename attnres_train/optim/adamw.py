@@ -4,7 +4,7 @@ import torch
 from torch.optim.adamw import adamw
 
 from attnres_parallel.arena import Arena
-from attnres_parallel.sharding import Role
+from attnres_parallel.roles import Role
 from attnres_train.optim.config import OptimConfig
 
 

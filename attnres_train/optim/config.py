@@ -17,6 +17,7 @@ class OptimConfig:
     beta2: BelowOne = 0.95
     eps: Positive = 1e-8
     clip_norm: NonNegative = 1.0  # 0 is off
+    qk_clip: Positive | None = None  # the attention logit above which a head's weights are scaled down
     schedule: Literal["cosine", "wsd"] = "cosine"
     warmup_steps: Natural = 20
     decay_fraction: Fraction = 0.2  # of all steps, for wsd

@@ -2,17 +2,22 @@
 
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from attnres_parallel.arena import Arena
 from attnres_parallel.groups import Groups
-from attnres_parallel.sharding import Role, Shard
+from attnres_parallel.roles import Role
+from attnres_parallel.sharding import Shard
 from attnres_train.optim.adamw import AdamW
 from attnres_train.optim.config import OptimConfig
 from attnres_train.optim.muon import Muon
 
 
 class Optimizer:
-    def __init__(self, arenas: Sequence[Arena], config: OptimConfig, groups: Groups) -> None:
-        self._arenas, self._clip_norm = arenas, config.clip_norm
+    def __init__(
+        self, arenas: Sequence[Arena], config: OptimConfig, query_lr_multiplier: float, groups: Groups
+    ) -> None:
+        self._arenas, self._clip_norm, self._query_lr_multiplier = arenas, config.clip_norm, query_lr_multiplier
         self._rules = [
             Muon(arena, config, groups.tensor)
             if config.name == "muon" and arena.role is Role.MATRIX
@@ -22,11 +27,18 @@ class Optimizer:
         ]
 
     def step(self, lr: float, gradient_norm: float, earlier_updates: int) -> None:
+        """Changes the master weights. `publish` must follow."""
         for rule in self._rules:
             if 0 < self._clip_norm < gradient_norm:
                 rule.arena.owned_gradients.mul_(self._clip_norm / gradient_norm)
-            rule.step(lr, earlier_updates)
-        self.publish()
+            rule.step(lr * (self._query_lr_multiplier if rule.arena.role is Role.QUERY else 1), earlier_updates)
+
+    def scale_rows(self, scales: dict[str, Tensor]) -> None:
+        """Of the named master matrices."""
+        for arena in self._arenas:
+            for shard in arena.shards(arena.master):
+                if shard.name in scales:
+                    shard.values.mul_(scales[shard.name][shard.box[0]].unsqueeze(1))
 
     def publish(self) -> None:
         for broadcast in [broadcast for arena in self._arenas for broadcast in arena.publish()]:

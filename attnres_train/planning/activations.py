@@ -18,7 +18,7 @@ class Footprint:
 
 def stage_footprint(setup: Setup, stage: Stage) -> Footprint:
     """Without the blocks, which a rank's stages share."""
-    model, residual = setup.config.model, setup.pipeline.carried
+    model, residual = setup.config.model, setup.pipeline.scheme.carried
     row = model.hidden * setup.element_bytes
     parts = [_sublayer(setup, sublayer) for sublayer in stage.sublayers]
     # Each read keeps its output, and the stream or partial sum that it was given.
@@ -42,8 +42,12 @@ def _sublayer(setup: Setup, sublayer: int) -> Footprint:
     model, element = setup.config.model, setup.element_bytes
     gathered = setup.config.parallel.tp * model.hidden  # tensor parallelism's products see all ranks' tokens
     match model.kind(sublayer):
-        case "attention":
-            saved, deferred, scratch = _attention(setup, gathered)
+        case "gqa":
+            saved, deferred, scratch = _gqa(setup, gathered)
+        case "mla":
+            saved, deferred, scratch = _mla(setup, gathered)
+        case "kda":
+            saved, deferred, scratch = _kda(setup, gathered)
         case "dense":
             saved, deferred, scratch = _feed_forward(setup, model.mlp_hidden, gathered)
         case "moe":
@@ -51,15 +55,34 @@ def _sublayer(setup: Setup, sublayer: int) -> Footprint:
     return Footprint(saved * element, deferred * element, scratch * element)
 
 
-def _attention(setup: Setup, gathered: int) -> tuple[float, float, float]:
+def _gqa(setup: Setup, gathered: int) -> tuple[float, float, float]:
     model = setup.config.model
-    queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
+    queries, keys = model.heads * model.head_dim, model.key_heads * model.head_dim
     projected = queries + 2 * keys
     # In bf16 the values are a view that keeps the whole projection. In float32 they are repeated for each head.
     inputs = projected + queries + keys if setup.element_bytes < 4 or queries == keys else 3 * queries
     is_reordered = setup.config.train.micro_batch > 1 or setup.config.parallel.cp > 1
     saved = inputs + (1 + is_reordered) * queries + model.qk_norm * (queries + keys)
     return saved, model.hidden + projected + queries + gathered, 3 * queries + gathered
+
+
+def _mla(setup: Setup, gathered: int) -> tuple[float, float, float]:
+    model = setup.config.model
+    values, keys = model.heads * model.head_dim, model.heads * (model.head_dim + model.mla.shared_key_dim)
+    latent = 2 * model.mla.kv_rank + model.mla.shared_key_dim
+    # Queries and keys; the projection that the values are a view of; the output, and its reordered copy.
+    saved = 2 * keys + 2 * values + (1 + (setup.config.train.micro_batch > 1)) * values + latent
+    return saved, model.hidden + keys + 3 * values + latent + gathered, 2 * keys + 3 * values + gathered
+
+
+def _kda(setup: Setup, gathered: int) -> tuple[float, float, float]:
+    """From reading fla-core's source; a CPU cannot check it."""
+    model = setup.config.model
+    channels = model.heads * model.head_dim
+    # The convolutions' three inputs; q, k, v and the decay; the output, its norm, its gate and their product;
+    # and two scores for each position of a chunk of 64. Its backward pass works in float32.
+    saved = 11 * channels + 2 * 64 * model.heads
+    return saved, model.hidden + 6 * channels + gathered, 24 * channels + gathered
 
 
 def _feed_forward(setup: Setup, width: int, gathered: int) -> tuple[float, float, float]:

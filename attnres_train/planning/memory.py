@@ -68,7 +68,7 @@ def _backward_passes(setup: Setup, rank: int, program: Sequence[Action]) -> Iter
         else:
             under_way.pop(action, None)
             stage, footprint = pipeline.plan.stages[action.stage], footprints[action.stage]
-            passed = len(pipeline.carried(stage.sublayers.stop).blocks)
+            passed = len(pipeline.scheme.carried(stage.sublayers.stop).blocks)
             if action.kind is Pass.FORWARD:
                 activations, blocks = activations + footprint.saved, blocks + passed - len(stage.cached)
             elif action.kind is Pass.WEIGHTS:
@@ -107,7 +107,7 @@ def _update_scratch(setup: Setup, cost: Cost) -> float:
 def _largest_parameter(setup: Setup, cost: Cost) -> float:
     model, parallel = setup.config.model, setup.config.parallel
     rows = [
-        (model.heads + 2 * model.kv_heads) * model.head_dim / parallel.tp,
+        (model.heads + 2 * (model.heads if "kda" in model.kinds else model.key_heads)) * model.head_dim / parallel.tp,
         model.vocab_size / parallel.tp if cost.tables else 0,
         2 * model.moe.experts * model.moe.expert_hidden / parallel.ep
         if cost.routed

@@ -1,5 +1,6 @@
 """Finds the layouts that fit a cluster and have the shortest simulated step."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -11,7 +12,7 @@ from attnres_train.config.schema import Config
 from attnres_train.model.config import Recompute
 from attnres_train.planning.memory import fits, peak_memory
 from attnres_train.planning.setup import Cluster, Setup
-from attnres_train.planning.timing import SimulatedStep, least_step_seconds, simulate_step
+from attnres_train.planning.timing import SimulatedStep, least_step_seconds, simulate_step, step_seconds
 
 _SCHEDULES: list[dict[str, Any]] = [
     {"schedule": "1f1b", "vpp": 1},
@@ -23,14 +24,15 @@ _SCHEDULES: list[dict[str, Any]] = [
 
 def best_layouts(config: Config, cluster: Cluster, count: int) -> list[tuple[Setup, SimulatedStep]]:
     """Keeps the model and the batch sizes. Only layouts whose lower bound could win are simulated."""
-    best: list[tuple[Setup, SimulatedStep]] = []
+    best: list[tuple[float, Setup]] = []
     bounded = [(least_step_seconds(setup), setup) for setup in _candidates(config, cluster)]
     for bound, candidate in sorted(bounded, key=lambda pair: pair[0]):
-        if len(best) == count and bound >= best[-1][1].seconds:
+        limit = best[-1][0] if len(best) == count else math.inf
+        if bound >= limit:
             break
-        if setup := _with_least_recomputation(candidate):
-            best = sorted([*best, (setup, simulate_step(setup))], key=lambda pair: pair[1].seconds)[:count]
-    return best
+        if (setup := _with_least_recomputation(candidate)) and least_step_seconds(setup) < limit:
+            best = sorted([*best, (step_seconds(setup), setup)], key=lambda pair: pair[0])[:count]
+    return [(setup, simulate_step(setup)) for _, setup in best]
 
 
 def overrides_of(config: Config) -> str:

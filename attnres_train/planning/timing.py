@@ -6,10 +6,11 @@ Latency, kernel launches, uneven routing, work bound by memory and the optimizer
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 
 from attnres_parallel.pipeline.orders import Compute, Pass
 from attnres_parallel.pipeline.plan import Stage
-from attnres_parallel.pipeline.program import Message
+from attnres_parallel.pipeline.program import Action, Message
 from attnres_parallel.pipeline.simulate import Timeline, simulate
 from attnres_train.planning.setup import Setup
 
@@ -25,24 +26,44 @@ class SimulatedStep:
 def simulate_step(setup: Setup) -> SimulatedStep:
     programs = setup.pipeline.training_programs(setup.pipeline.microbatches)
     free = simulate(programs, lambda compute: _arithmetic_seconds(setup, compute), lambda _: 0.0)
-    timeline = simulate(programs, _pass_seconds(setup), lambda message: _message_seconds(setup, message))
-    ranks = range(setup.config.parallel.pp)
-    reduced = max(_reduction_end(setup, rank, timeline) for rank in ranks)
-    seconds = reduced + max(_publication_seconds(setup, rank) for rank in ranks)
+    seconds, timeline = _over_the_links(setup, programs)
     return SimulatedStep(seconds, free.idle_fraction * free.end / seconds, 1 - free.end / seconds, timeline)
 
 
+def step_seconds(setup: Setup) -> float:
+    return _over_the_links(setup, setup.pipeline.training_programs(setup.pipeline.microbatches))[0]
+
+
 def least_step_seconds(setup: Setup) -> float:
-    """A quick lower bound on `simulate_step`, with or without recomputation."""
+    """A quick lower bound on `simulate_step`, and on the same layout with more recomputation."""
     pipeline, seconds = setup.pipeline, _pass_seconds(setup)
-    ends = []
+    stages, microbatches, ends = pipeline.plan.stages, pipeline.microbatches, []
+
+    def journey(kind: Pass, count: int) -> float:
+        """Of one microbatch, between the first stage and stage `count`."""
+        return sum(seconds(Compute(kind, hop, 0)) + hop_seconds[hop] for hop in range(count))
+
+    hops = zip(pairwise(stages), pipeline.plan.forward_tensors, strict=True)
+    hop_seconds = [
+        _message_seconds(setup, Message(Compute(Pass.FORWARD, b.index, 0), a.rank, b.rank, n)) for (a, b), n in hops
+    ]
     for rank, order in enumerate(pipeline.training_orders(1)):
-        first_input = sum(seconds(Compute(Pass.FORWARD, stage, 0)) for stage in range(rank))
-        # The last pass of all hides at most its own length of its stage's reduction.
+        # A stage's last pass hides at most its own length of the stage's reduction.
         reduction = min(_replica_seconds(setup, stage, 4) for stage in pipeline.plan.stages_on(rank))
-        exposed = max(0, reduction - max(map(seconds, order)))
-        ends.append(first_input + pipeline.microbatches * sum(map(seconds, order)) + exposed)
+        tail, first = max(0, reduction - max(map(seconds, order))), Compute(Pass.BACKWARD, 0, 0)
+        if setup.layout.schedule != "zbv" and rank:  # the last gradient has still to reach the first stage
+            tail = max(
+                tail, journey(Pass.BACKWARD, rank) + max(0, _replica_seconds(setup, stages[0], 4) - seconds(first))
+            )
+        ends.append(journey(Pass.FORWARD, rank) + microbatches * sum(map(seconds, order)) + tail)
     return max(ends) + max(_publication_seconds(setup, rank) for rank in range(len(ends)))
+
+
+def _over_the_links(setup: Setup, programs: list[list[Action]]) -> tuple[float, Timeline]:
+    timeline = simulate(programs, _pass_seconds(setup), lambda message: _message_seconds(setup, message))
+    ranks = range(setup.config.parallel.pp)
+    reduced = max(_reduction_end(setup, rank, timeline) for rank in ranks)
+    return reduced + max(_publication_seconds(setup, rank) for rank in ranks), timeline
 
 
 def _arithmetic_seconds(setup: Setup, compute: Compute) -> float:
@@ -71,12 +92,17 @@ def _exchange_seconds(setup: Setup, stage: Stage) -> tuple[float, float]:
     kinds = [model.kind(sublayer) for sublayer in stage.sublayers]
     is_last = stage is setup.pipeline.plan.stages[-1]
     gather = (parallel.tp - 1) * setup.tensor_bytes / link(parallel.tp)
-    heads = 2 * (model.heads + model.kv_heads) * model.head_dim / model.hidden * setup.tensor_bytes
+    widths = {  # of what context parallelism exchanges for a head, there and back
+        "gqa": 2 * model.head_dim * (1 + model.key_heads / model.heads),
+        "mla": 4 * model.head_dim + 2 * model.mla.shared_key_dim,
+        "kda": 5 * model.head_dim,
+    }
+    heads = sum(widths.get(kind, 0) for kind in kinds) * model.heads / model.hidden * setup.tensor_bytes
     context = heads * (1 - 1 / parallel.cp) / link(parallel.tp * parallel.cp)
     experts = 2 * model.moe.top_k * setup.tensor_bytes * (1 - 1 / parallel.ep) / link(parallel.ep)
     split = len(kinds) - kinds.count("moe")
     tensor = (2 * split + (stage.index == 0) + is_last) * gather
-    return tensor + kinds.count("attention") * context + kinds.count("moe") * experts, (split + is_last) * gather
+    return tensor + context + kinds.count("moe") * experts, (split + is_last) * gather
 
 
 def _message_seconds(setup: Setup, message: Message) -> float:

@@ -1,15 +1,24 @@
-"""What a residual scheme owes the model and the pipeline. Every tensor here is [tokens, hidden]."""
+"""What a residual scheme owes the model and the pipeline. Shapes: T tokens, H hidden; all state is [T, H].
+
+To add one, put a file with one subclass into schemes/, and a YAML that names the file into configs/residual/.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple
 
+import torch
 from torch import Tensor, nn
+from torch.nn.functional import rms_norm
 
 from attnres_parallel.pipeline.plan import Carried
 from attnres_parallel.pipeline.state import DepthState
+from attnres_parallel.roles import Role
+from attnres_train.model.config import ModelConfig
+from attnres_train.model.draws import Draw, constant
 from attnres_train.residual.config import ResidualConfig
 
 if TYPE_CHECKING:
@@ -19,36 +28,89 @@ if TYPE_CHECKING:
 RunSublayer = Callable[[int, Tensor], Tensor]
 
 
+class Weight(NamedTuple):
+    shape: tuple[int, ...]
+    role: Role
+    draw: Draw
+
+
+class Connection(NamedTuple):
+    """How one sublayer is wired into the state."""
+
+    read: Tensor  # its input, before the pre-norm
+    write: Callable[[Tensor], DepthState]  # the state after its output
+    coefficients: Tensor | None = None  # [any, k]; the mean over the first axis goes to `mixing`
+
+
 class Scheme(nn.Module, ABC):
-    """One stage's part of a scheme. It owns the state that flows through depth, and the pre-norms.
+    """Owns the state that flows through depth, and the pre-norms. Until `build` it holds no parameters.
 
     *Reads* are numbered like the sublayers that they feed. The one after the last sublayer feeds the head.
     """
 
-    vectors_per_read = 1  # parameters of the hidden width
+    attends = False  # whether the coefficients are a weight for each source
 
-    def __init__(self, config: ResidualConfig, reads: Sequence[int], build: Builder) -> None:
+    def __init__(self, config: ResidualConfig, model: ModelConfig) -> None:
         super().__init__()
-        self.config, self.sublayers, self.eps = config, build.model.sublayers, build.model.norm_eps
-        self.norms = nn.ParameterDict(
-            {str(read): build.gain(f"{build.model.read_name(read)}.norm", build.model.hidden) for read in reads}
-        )
+        self.config, self.sublayers, self.hidden, self.eps = config, model.sublayers, model.hidden, model.norm_eps
+        self.reads: Sequence[int] = ()  # those of this stage
+        self.built = nn.ParameterDict()
 
-    @staticmethod
+    def weights(self, read: int) -> dict[str, Weight]:
+        """What the scheme learns at one read. Extend it."""
+        return {"norm": Weight((self.hidden,), Role.SMALL, constant(1.0))}
+
+    def carried(self, depth: int) -> Carried:
+        """Describes the state after `depth` sublayers, for the pipeline's plan."""
+        return Carried(live=1)
+
+    def start(self, embedding: Tensor) -> DepthState:
+        return DepthState(live=(embedding,))
+
     @abstractmethod
-    def carried(config: ResidualConfig, sublayers: int, depth: int) -> Carried:
-        """Describes the state after `depth` of the model's `sublayers`, for the pipeline's plan."""
+    def connect(self, state: DepthState, read: int) -> Connection: ...
+
+    @abstractmethod
+    def mixing(self, coefficients: Sequence[list[float]]) -> list[list[float]]:
+        """For each read, the weight of the embedding and of each earlier output, given its mean coefficients."""
+
+    def kernels_on(self, device: torch.device, dtype: torch.dtype) -> str:
+        """For the log. Raises InputError if the configuration asks for what cannot run."""
+        return "torch"
+
+    def build(self, reads: Sequence[int], build: Builder) -> None:
+        self.reads = reads
+        for read in reads:
+            for name, weight in self.weights(read).items():
+                self.built[f"{read}/{name}"] = build.tensor(f"{build.model.read_name(read)}.{name}", *weight)
+
+    def weight(self, read: int, name: str) -> Tensor:
+        parameter: Tensor = self.built[f"{read}/{name}"]
+        return parameter
+
+    def normalise(self, rows: Tensor, gain: Tensor | None = None) -> Tensor:
+        return rms_norm(rows, rows.shape[-1:], gain, self.eps)
 
     def starts_segment(self, sublayer: int) -> bool:
         """Whether `advance` must begin anew here. Stages and recomputation may make it do so anywhere."""
         return False
 
-    @abstractmethod
-    def start(self, embedding: Tensor) -> DepthState: ...
+    def advance(self, state: DepthState, segment: range, run: RunSublayer) -> DepthState:
+        for sublayer in segment:
+            read, write, _ = self.connect(state, sublayer)
+            state = write(run(sublayer, self.normalise(read, self.weight(sublayer, "norm"))))
+        return state
 
-    @abstractmethod
-    def advance(self, state: DepthState, segment: range, run: RunSublayer) -> DepthState: ...
-
-    @abstractmethod
     def finish(self, state: DepthState) -> Tensor:
         """The head's normalised input."""
+        return self.normalise(self.connect(state, self.sublayers).read, self.weight(self.sublayers, "norm"))
+
+
+def scheme_for(config: ResidualConfig, model: ModelConfig) -> Scheme:
+    module = import_module(f"attnres_train.residual.schemes.{config.name}")
+    (scheme,) = (
+        member
+        for member in vars(module).values()
+        if isinstance(member, type) and issubclass(member, Scheme) and member.__module__ == module.__name__
+    )
+    return scheme(config, model)

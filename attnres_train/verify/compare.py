@@ -24,7 +24,6 @@ from attnres_train.verify.one_process import (
     record,
 )
 
-# Another order of summation alone gives about a tenth of each.
 GRADIENT_TOLERANCE, OPTIMIZER_TOLERANCE, UPDATE_TOLERANCE = 5e-5, 1e-5, 1e-3
 
 

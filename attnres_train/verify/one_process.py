@@ -42,6 +42,11 @@ def record(config: Config, alone: Groups) -> Expected:
     initial, generator = _copy(engine.shards(with_copies=False)), torch.Generator().manual_seed(config.run.seed)
     for updates in range(EARLIER_UPDATES):
         engine.update(LR, engine.compute_gradients(_draw(config, generator)).grad_norm, updates)
+    for shard in engine.shards(with_copies=False):
+        if shard.name.startswith("muon_momentum/"):
+            # An expert with few tokens has momentum of low rank, in whose null space Muon magnifies rounding.
+            noise = torch.randn(shard.values.shape, generator=generator).to(shard.values.device)
+            shard.values.add_(noise * shard.values.square().mean().sqrt().clamp(min=1e-4))
 
     before, batch = _copy(engine.shards(with_copies=False)), _draw_without_ties(engine, generator)
     result = engine.compute_gradients(batch)
@@ -63,7 +68,8 @@ def _draw(config: Config, generator: torch.Generator) -> Batch:
     rows, length = config.train.global_batch, config.train.seq_len
     windows = torch.randint(config.model.vocab_size, (rows, length + 1), generator=generator)
     scored = torch.randint(1, length + 1, (rows, 1), generator=generator)
-    return Batch(windows[:, :-1], windows[:, 1:].masked_fill(torch.arange(length) >= scored, UNSCORED))
+    labels = windows[:, 1:].masked_fill(torch.arange(length) >= scored, UNSCORED)
+    return Batch(windows[:, :-1], labels, starts=torch.rand(rows, length, generator=generator) < 0.2)
 
 
 def _draw_without_ties(engine: Engine, generator: torch.Generator) -> Batch:

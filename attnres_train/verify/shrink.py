@@ -14,15 +14,27 @@ def shrink(config: Config, layout: Layout) -> Config:
     pipeline = Pipeline(config, layout)
     experts = min(model.moe.experts, math.lcm(8, 2 * parallel.ep))
     moe = replace(model.moe, experts=experts, top_k=min(model.moe.top_k, max(1, experts // 2)), expert_hidden=24)
+    mla = replace(model.mla, kv_rank=28, shared_key_dim=8)
+    hidden = math.lcm(64, config.residual.heads)
     micro_batch, microbatches = min(train.micro_batch, 2), min(pipeline.microbatches, 2 * parallel.pp + 1)
     return replace(
         config,
-        model=replace(model, hidden=64, head_dim=16, mlp_hidden=40 * parallel.tp, vocab_size=88 * parallel.tp, moe=moe),
+        model=replace(
+            model,
+            # Ahead of a norm, a scale's gradient comes from the epsilon alone. A small one leaves only rounding.
+            norm_eps=1e-3,
+            hidden=hidden,
+            mla=mla,
+            head_dim=16,
+            mlp_hidden=40 * parallel.tp,
+            vocab_size=88 * parallel.tp,
+            moe=moe,
+        ),
         parallel=replace(parallel, cuts=tuple(pipeline.plan.cuts)),
         train=replace(
             train,
             dtype="float32",
-            seq_len=math.lcm(12, parallel.tp * parallel.cp),
+            seq_len=math.lcm(20, parallel.tp * parallel.cp),
             micro_batch=micro_batch,
             global_batch=micro_batch * microbatches * layout.dp,
         ),

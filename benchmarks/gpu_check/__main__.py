@@ -4,20 +4,26 @@ import argparse
 import os
 import sys
 import time
+import traceback
 from importlib import import_module
+from importlib.util import find_spec
 
 import torch
 
-PARTS = ("kernels", "experts", "layouts", "training")
+DEFAULT_PARTS = ("kernels", "experts", "attention", "layouts", "training")
+PARTS = (*DEFAULT_PARTS, "kda")  # on a cold cache this one alone needs half of the time
+NEEDED = {"megatron": "megatron-core", "hydra": "hydra-core", "safetensors": "safetensors", "triton": "triton"}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all by default")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all but kda by default")
     parser.add_argument("--rehearse", action="store_true", help="run small versions on the CPU, to test this script")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)}; choose from {', '.join(PARTS)}")
+    if args.parts != ["kernels"] and (missing := [name for module, name in NEEDED.items() if not find_spec(module)]):
+        parser.error(f"{sys.executable} lacks {', '.join(missing)}. Install them, or put them on PYTHONPATH")
     if args.rehearse:
         os.environ["TRITON_INTERPRET"] = "1"
         print("REHEARSAL on the CPU: this shows nothing about a GPU")
@@ -27,10 +33,15 @@ def main() -> int:
         parser.error(f"torch {torch.__version__} sees no GPU. Choose another Python with PYTHON=, or pass --rehearse")
 
     results = {}
-    for part in args.parts or PARTS:
+    for part in args.parts or DEFAULT_PARTS:
         started = time.monotonic()
         print(f"\n== {part}", flush=True)
-        passed = import_module(f"benchmarks.gpu_check.{part}").check(torch.device("cpu" if args.rehearse else "cuda"))
+        try:
+            module = import_module(f"benchmarks.gpu_check.{part}")
+            passed = module.check(torch.device("cpu" if args.rehearse else "cuda"))
+        except Exception:  # the other parts still have something to say
+            traceback.print_exc()
+            passed = False
         results[f"{part}: {'passed' if passed else 'FAILED'} in {time.monotonic() - started:.0f} s"] = passed
     print("", *results, sep="\n")
     return int(not all(results.values()))

@@ -12,7 +12,7 @@ LAYOUTS = [
     "parallel.pp=2 parallel.vpp=2 parallel.tp=2 parallel.block_cache=false train.recompute=selective",
     "parallel.pp=2 parallel.schedule=zbv parallel.ep=2 train.recompute=full",
     "parallel.pp=4 parallel.schedule=zbv model.tie_embeddings=true",
-    "parallel.tp=2 parallel.cp=2 parallel.ep=4 model.qk_norm=true",
+    "parallel.tp=2 parallel.cp=2 parallel.ep=4 model.attention=[gqa,kda,mla] data.separate_documents=true",
 ]
 
 

@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from attnres_parallel.sharding import Declared, Logical, ParameterStore, Role, Shard
+from attnres_parallel.roles import Role
+from attnres_parallel.sharding import Declared, Logical, ParameterStore, Shard
 
 _ALIGNMENT = 128  # elements; matrix kernels are slower on, or refuse, unaligned weights
 

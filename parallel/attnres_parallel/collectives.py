@@ -39,10 +39,11 @@ def exchange_rows(
 
 
 def split_heads_join_sequence(tensors: list[Tensor], group: ProcessGroup) -> list[Tensor]:
-    """[S / ranks, B, N, D] -> [S, B, N / ranks, D] for each tensor, in one exchange. N may differ."""
-    by_rank = [tensor.unflatten(2, (group.size(), -1)).movedim(2, 0) for tensor in tensors]
+    """[S / ranks, B, N, D] -> [S, B, N / ranks, D] for each tensor, in one exchange. N and D may differ."""
+    by_rank = [tensor.unflatten(2, (group.size(), -1)).flatten(3).movedim(2, 0) for tensor in tensors]
     joined = exchange_rows(torch.cat(by_rank, dim=3), group).flatten(0, 1)
-    return list(joined.split([tensor.shape[3] for tensor in by_rank], dim=2))
+    parts = joined.split([tensor.shape[3] for tensor in by_rank], dim=2)
+    return [part.unflatten(2, (-1, tensor.shape[3])) for part, tensor in zip(parts, tensors, strict=True)]
 
 
 def split_sequence_join_heads(tensor: Tensor, group: ProcessGroup) -> Tensor:

@@ -1,7 +1,7 @@
 """Accumulates gradients in float32 and sums them over replicas while the backward passes still run."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -35,10 +35,11 @@ class GradientReducer:
         self._arenas, self._groups = arenas, groups
         self._buckets = [_Bucket(arena, members) for arena in arenas for members in _fill_buckets(arena)]
         self._reductions: list[dist.Work] = []
-        for bucket in self._buckets:
-            for member in bucket.members:
-                total = bucket.arena.gradients[bucket.arena.spans[member]].view(member.parameter.shape)
-                member.parameter.register_post_accumulate_grad_hook(partial(self._accumulate, bucket, total))
+        self._hooks = [
+            (member.parameter, partial(self._accumulate, bucket, bucket.arena.gradients[bucket.arena.spans[member]]))
+            for bucket in self._buckets
+            for member in bucket.members
+        ]
 
     @contextmanager
     def accumulating(self, microbatches: int) -> Iterator[None]:
@@ -47,7 +48,11 @@ class GradientReducer:
             arena.gradients.zero_()
         for bucket in self._buckets:
             bucket.awaited, bucket.started = microbatches * len(bucket.members), False
-        yield
+        with ExitStack() as hooks:
+            # Left in place, they would make a cycle through C++ that keeps a finished run's memory for ever.
+            for parameter, hook in self._hooks:
+                hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))
+            yield
         for bucket in self._buckets:
             if not bucket.started:
                 self._start(bucket)
@@ -72,7 +77,7 @@ class GradientReducer:
         if bucket.started:
             name = next(member.parts[0].name for member in bucket.members if member.parameter is parameter)
             raise RuntimeError(f"a gradient of {name} arrived after its bucket was sent")
-        total.add_(parameter.grad)
+        total.view(parameter.shape).add_(parameter.grad)
         parameter.grad = None
         bucket.awaited -= 1
         # Tied embeddings can get two gradients a microbatch, so they wait for the end.

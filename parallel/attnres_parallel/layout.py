@@ -18,6 +18,7 @@ class ParallelConfig:
     schedule: Literal["auto", "1f1b", "interleaved", "zbv"] = "auto"
     block_cache: bool = True
     cuts: tuple[int, ...] | None = None
+    engine: Literal["megatron"] = "megatron"
 
 
 @dataclass(frozen=True)

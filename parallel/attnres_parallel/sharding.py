@@ -5,9 +5,8 @@ A parameter is this rank's shards of one or more of them, back to back: a fused 
 stack of experts many. Initialisation, gradient reduction, the norm, Muon and checkpoints all read this.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from enum import Enum
 from typing import NamedTuple
 
 import torch
@@ -15,23 +14,14 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from attnres_parallel.groups import Groups
-
-
-class Role(Enum):
-    """What the optimizer should make of a tensor."""
-
-    MATRIX = "matrix"  # a linear map between hidden spaces; one rank owns it whole
-    TABLE = "table"  # one row for each token or expert
-    GAIN = "gain"
-    QUERY = "query"
+from attnres_parallel.roles import Role
 
 
 @dataclass(frozen=True)
 class Logical:
     name: str
     shape: tuple[int, ...]
-    mean: float = 0.0  # of the initial values
-    std: float = 0.0
+    draw: Callable[[Tensor], Tensor]  # the initial values, from standard normal noise
     split_axis: int | None = None  # the axis that tensor parallelism splits
 
 

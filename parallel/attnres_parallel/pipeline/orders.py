@@ -26,9 +26,12 @@ def placement(schedule: Schedule, ranks: int, chunks: int) -> list[int]:
     return list(range(ranks)) * chunks
 
 
-def training_order(schedule: Schedule, rank: int, ranks: int, chunks: int, microbatches: int) -> list[Compute]:
+def training_order(
+    schedule: Schedule, rank: int, ranks: int, chunks: int, microbatches: int, recomputes: bool = False
+) -> list[Compute]:
     if schedule == "zbv":
-        return _zero_bubble_v(rank, ranks, microbatches)
+        order = _zero_bubble_v(rank, ranks, microbatches)
+        return _with_prompt_weight_passes(order) if recomputes else order
     return _one_forward_one_backward(rank, ranks, chunks, microbatches)
 
 
@@ -71,3 +74,14 @@ def _zero_bubble_v(rank: int, ranks: int, microbatches: int) -> list[Compute]:
     )
     upcoming = {slot: iter(range(microbatches)) for slot in set(pattern)}
     return [Compute(*slot, m) for slot in pattern if (m := next(upcoming[slot], None)) is not None]
+
+
+def _with_prompt_weight_passes(order: list[Compute]) -> list[Compute]:
+    """A waiting weight pass pins what recomputation has just rebuilt. This frees it, for a bubble at the end."""
+    prompt = []
+    for compute in order:
+        if compute.kind is Pass.BACKWARD:
+            prompt += [compute, compute._replace(kind=Pass.WEIGHTS)]
+        elif compute.kind is Pass.FORWARD:
+            prompt.append(compute)
+    return prompt

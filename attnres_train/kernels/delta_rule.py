@@ -1,0 +1,119 @@
+"""KDA's short convolution and its scan: fla-core's kernels for bf16 on CUDA, and a chunked PyTorch form.
+
+A head's state M [D, D] follows  M <- diag(exp(g)) M;  M <- M + beta k (v - M^T k)^T;  output M^T q / sqrt(D),
+with q and k of unit length and g = -exp(log_rate) softplus(decay + bias).
+Shapes: B sequences, S positions, N heads, D head width, C positions in a chunk.
+"""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, silu, softplus
+
+from attnres_parallel.errors import require
+from attnres_train.model.sublayer import Documents
+
+CHUNK = 16  # the PyTorch form holds C decays for every channel
+_UNIT_EPS = 1e-6
+
+
+class DeltaRule(NamedTuple):
+    name: str
+    convolve: Callable[[Tensor, Tensor, Documents | None], Tensor]
+    scan: Callable[..., Tensor]
+
+
+def choose_delta_rule(device: torch.device, dtype: torch.dtype) -> DeltaRule:
+    # fla-core multiplies float32 as TF32, and `train.dtype=float32` promises float32 everywhere.
+    if device.type != "cuda" or dtype == torch.float32:
+        return DeltaRule("torch", convolve, scan)
+    require(find_spec("fla"), "model.attention has kda, which needs fla-core on a GPU. Install it.")
+    return DeltaRule("fla-core", _fla_convolve, _fla_scan)
+
+
+def convolve(rows: Tensor, weight: Tensor, documents: Documents | None) -> Tensor:
+    """Causal, channel by channel, then SiLU. [B, S, channels] x [channels, taps]; the last tap is the present."""
+    total, positions = rows * weight[:, -1], rows.shape[1]
+    for lag in range(1, min(weight.shape[1], positions)):
+        earlier = rows[:, :-lag]
+        if documents:
+            earlier = earlier * (documents.numbers[:, :-lag] == documents.numbers[:, lag:]).unsqueeze(-1)
+        total = total.addcmul(pad(earlier, (0, 0, lag, 0)), weight[:, -1 - lag])
+    return silu(total)
+
+
+def scan(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    decay: Tensor,
+    beta: Tensor,
+    log_rate: Tensor,
+    bias: Tensor,
+    documents: Documents | None,
+) -> Tensor:
+    """q, k, v and decay are [B, S, N, D], beta is [B, S, N], log_rate [N] and bias [N x D]."""
+    (sequences, positions, heads, width), dtype = q.shape, q.dtype
+    wide = torch.promote_types(dtype, torch.float32)
+    g = -log_rate.exp().unsqueeze(-1) * softplus(decay.to(wide) + bias.view(heads, width))
+    numbers = documents.numbers if documents else torch.zeros(sequences, positions, device=q.device)
+    inputs = [_unit(q.to(wide)) * width**-0.5, _unit(k.to(wide)), v.to(wide), g, beta.to(wide).unsqueeze(-1)]
+    chunks = zip(*(part.transpose(1, 2).split(CHUNK, dim=2) for part in inputs), strict=True)
+
+    state, outputs, previous = g.new_zeros(sequences, heads, width, width), [], numbers[:, :1]
+    for chunk, chunk_numbers in zip(chunks, numbers.split(CHUNK, dim=1), strict=True):
+        output, state = _chunk(state, *chunk, numbers=chunk_numbers, previous=previous)
+        outputs.append(output)
+        previous = chunk_numbers[:, -1:]
+    return torch.cat(outputs, dim=2).transpose(1, 2).to(dtype)
+
+
+def _chunk(state: Tensor, *inputs: Tensor, numbers: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
+    """Inputs are [B, N, C, D]. Within a chunk, the writes to the state solve one triangular system."""
+    q, k, v, g, beta = inputs
+    elapsed = g.cumsum(2)
+    sees = (numbers.unsqueeze(2) == numbers.unsqueeze(1)).tril()[:, None, :, :, None]
+    # Differences, never a quotient of exponentials: a chunk's decay can be far beyond float32's range.
+    decayed_keys = (elapsed.unsqueeze(3) - elapsed.unsqueeze(2)).masked_fill(~sees, -torch.inf).exp() * k.unsqueeze(2)
+    inherited = elapsed.exp() * (numbers == previous)[:, None, :, None]
+
+    key_scores, query_scores = (decayed_keys @ torch.stack([k, q], dim=-1)).unbind(-1)  # [B, N, C, C]
+    targets = beta * (v - (k * inherited) @ state)
+    writes = torch.linalg.solve_triangular((beta * key_scores).tril(-1), targets, upper=False, unitriangular=True)
+    outputs = (q * inherited) @ state + query_scores @ writes
+    return outputs, inherited[:, :, -1, :, None] * state + decayed_keys[:, :, -1].mT @ writes
+
+
+def _unit(tensor: Tensor) -> Tensor:
+    return tensor * torch.rsqrt(tensor.square().sum(-1, keepdim=True) + _UNIT_EPS)
+
+
+def _fla_convolve(rows: Tensor, weight: Tensor, documents: Documents | None) -> Tensor:
+    from fla.modules.causal_conv1d import causal_conv1d
+
+    (packed,), bounds = _for_fla([rows], documents)
+    output: Tensor = causal_conv1d(packed, weight, activation="silu", **bounds)[0]
+    return output.view(rows.shape)
+
+
+def _fla_scan(*arguments: Any) -> Tensor:
+    """Takes the arguments of `scan`."""
+    from fla.ops.kda import chunk_kda
+
+    *inputs, log_rate, bias, documents = arguments
+    packed, bounds = _for_fla(inputs, documents)
+    options = {"use_qk_l2norm_in_kernel": True, "use_gate_in_kernel": True, "A_log": log_rate, "dt_bias": bias}
+    output: Tensor = chunk_kda(*packed, **options, **bounds)[0]
+    return output.view(inputs[0].shape)
+
+
+def _for_fla(tensors: list[Tensor], documents: Documents | None) -> tuple[list[Tensor], dict[str, Tensor]]:
+    """It takes documents as one long sequence and their bounds."""
+    tensors = [tensor.contiguous() for tensor in tensors]
+    if documents is None:
+        return tensors, {}
+    bounds = {"cu_seqlens": documents.bounds, "cu_seqlens_cpu": documents.host_bounds}
+    return [tensor.flatten(0, 1).unsqueeze(0) for tensor in tensors], bounds

@@ -1,0 +1,38 @@
+"""Grouped-query attention with rotary positions."""
+
+from torch import Tensor
+from torch.nn.functional import rms_norm
+
+from attnres_parallel.linear import linear
+from attnres_train.model.attention.rotary import rotate
+from attnres_train.model.attention.softmax import SoftmaxAttention
+from attnres_train.model.builder import Builder
+
+
+class GQA(SoftmaxAttention):
+    def __init__(self, name: str, build: Builder) -> None:
+        super().__init__(name, build)
+        hidden, width = self.config.hidden, self.config.head_dim
+        heads = {"q": self.config.heads, "k": self.config.key_heads, "v": self.config.key_heads}
+        self.local_heads = [count // self.groups.tensor.size() for count in heads.values()]
+        self.qkv = build.matrices({f"{name}.{part}": (n * width, hidden) for part, n in heads.items()}, split_axis=0)
+        if self.config.qk_norm:
+            self.q_norm, self.k_norm = build.gain(f"{name}.q_norm", width), build.gain(f"{name}.k_norm", width)
+
+    def project(self, rows: Tensor, sequences: int) -> tuple[Tensor, Tensor, Tensor]:
+        projected = linear(rows, self.qkv, self.queue, gather_over=self.groups.tensor)
+        by_head = projected.view(-1, sequences, sum(self.local_heads), self.config.head_dim)
+        q, k, v = by_head.split(self.local_heads, dim=2)
+        return q, k, v
+
+    def position(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        if self.config.qk_norm:
+            q = rms_norm(q, q.shape[-1:], self.q_norm, self.config.norm_eps)
+            k = rms_norm(k, k.shape[-1:], self.k_norm, self.config.norm_eps)
+        return rotate(q, self.config.rope_base), rotate(k, self.config.rope_base)
+
+    def row_scales(self, logit_scales: Tensor) -> dict[str, Tensor]:
+        scales = logit_scales.repeat_interleave(self.config.head_dim)
+        if self.config.key_heads < self.config.heads:  # a shared key also serves heads that need no clip
+            return {f"{self.name}.q": scales}
+        return dict.fromkeys([f"{self.name}.q", f"{self.name}.k"], scales.sqrt())

@@ -1,0 +1,84 @@
+"""Kimi Delta Attention: linear attention by the delta rule, with a decay for each channel.
+
+Shapes: S positions, B sequences, N heads, D head width.
+"""
+
+import math
+
+from torch import Tensor, nn
+from torch.nn.functional import rms_norm
+
+from attnres_parallel.collectives import (
+    gather_rows,
+    scatter_row_sums,
+    split_heads_join_sequence,
+    split_sequence_join_heads,
+)
+from attnres_parallel.linear import linear
+from attnres_parallel.roles import Role
+from attnres_train.kernels.delta_rule import choose_delta_rule
+from attnres_train.model.builder import Builder
+from attnres_train.model.draws import uniform
+from attnres_train.model.sublayer import Notes, Sequences
+
+
+class KDA(nn.Module):
+    def __init__(self, name: str, build: Builder) -> None:
+        super().__init__()
+        self.config, self.groups, self.queue = build.model, build.groups, build.weight_gradients
+        self.kernels = choose_delta_rule(build.groups.device, build.store.dtype)
+        hidden, heads, width = self.config.hidden, self.config.heads, self.config.head_dim
+        channels = heads * width
+        self.qkv = build.matrices({f"{name}.{part}": (channels, hidden) for part in "qkv"}, split_axis=0)
+        convolutions = {f"{name}.{part}_conv": (channels, self.config.kda.conv_size) for part in "qkv"}
+        self.convolution = build.matrices(convolutions, split_axis=0, role=Role.SMALL)
+        self.beta = build.matrices({f"{name}.beta": (heads, hidden)})
+        # The decay and the output's gate each pass through a bottleneck of one head's width.
+        self.down = build.matrices({f"{name}.{part}_down": (width, hidden) for part in ("decay", "gate")})
+        self.decay_up = build.matrices({f"{name}.decay_up": (channels, width)}, split_axis=0)
+        self.gate_up = build.matrices({f"{name}.gate_up": (channels, width)}, split_axis=0)
+        self.decay_bias = build.tensor(f"{name}.decay_bias", (channels,), Role.SMALL, _draw_bias, split_axis=0)
+        self.log_rate = build.tensor(f"{name}.decay_log_rate", (heads,), Role.SMALL, _draw_log_rate, split_axis=0)
+        self.out_norm = build.gain(f"{name}.out_norm", width)
+        self.out = build.matrices({f"{name}.out": (hidden, channels)}, split_axis=1)
+
+    def forward(self, rows: Tensor, sequences: Sequences, notes: Notes) -> Tensor:
+        tensor, context, width = self.groups.tensor, self.groups.context, self.config.head_dim
+        shape = (-1, sequences.batch, self.config.heads // tensor.size(), width)
+        projected = linear(rows, self.qkv, self.queue, gather_over=tensor).chunk(3, dim=1)
+        decay_latent, gate_latent = linear(rows, self.down, self.queue).chunk(2, dim=1)
+        decay = linear(decay_latent, self.decay_up, self.queue, gather_over=tensor)
+        beta = gather_rows(linear(rows, self.beta, self.queue), tensor).chunk(tensor.size(), dim=1)[tensor.rank()]
+        inputs = [*(part.view(shape) for part in (*projected, decay)), beta.reshape(*shape[:3], 1)]
+        if context.size() > 1:
+            inputs = split_heads_join_sequence(inputs, context)
+
+        mixed = self._mix(*(part.transpose(0, 1) for part in inputs), sequences=sequences).transpose(0, 1)
+        if context.size() > 1:
+            mixed = split_sequence_join_heads(mixed, context)
+        gate = linear(gate_latent, self.gate_up, self.queue, gather_over=tensor).view(shape)
+        gated = rms_norm(mixed, (width,), self.out_norm, self.config.norm_eps) * gate.sigmoid()
+        return scatter_row_sums(linear(gated.flatten(2).flatten(0, 1), self.out, self.queue), tensor)
+
+    def _mix(self, *inputs: Tensor, sequences: Sequences) -> Tensor:
+        """Queries, keys, values and raw decays [B, S, N, D], and raw betas [B, S, N, 1]."""
+        *qkv, decay, beta = inputs
+        q, k, v = (
+            self.kernels.convolve(part.flatten(2), self._own(weight), sequences.documents).view(part.shape)
+            for part, weight in zip(qkv, self.convolution.chunk(3), strict=True)
+        )
+        rate, bias = self._own(self.log_rate).float(), self._own(self.decay_bias).float()
+        return self.kernels.scan(q, k, v, decay, beta.squeeze(-1).float().sigmoid(), rate, bias, sequences.documents)
+
+    def _own(self, by_head: Tensor) -> Tensor:
+        """The part for the heads that context parallelism gives this rank."""
+        return by_head.chunk(self.groups.context.size())[self.groups.context.rank()]
+
+
+def _draw_log_rate(noise: Tensor) -> Tensor:
+    return uniform(1, 16)(noise).log()
+
+
+def _draw_bias(noise: Tensor) -> Tensor:
+    """Its softplus is log-uniform between 0.001 and 0.1, as in Mamba."""
+    return uniform(math.log(1e-3), math.log(1e-1))(noise).exp().expm1().log()

@@ -1,0 +1,49 @@
+"""Sums what the stages report over the microbatches of one batch, and then over the ranks."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from attnres_parallel.groups import Groups, all_reduce
+from attnres_train.config.schema import Config
+from attnres_train.model.attention.softmax import SoftmaxAttention
+from attnres_train.model.router import Router
+from attnres_train.model.sublayer import Notes
+
+
+class Tally:
+    def __init__(
+        self, config: Config, groups: Groups, routers: Sequence[Router], attentions: Sequence[SoftmaxAttention]
+    ) -> None:
+        self._config, self._groups, self._routers, self._attentions = config, groups, routers, attentions
+        self.loss_sum, self.imbalance = torch.zeros(2, dtype=torch.float64, device=groups.device)
+        self.counts = torch.zeros(len(routers), config.model.moe.experts, dtype=torch.int64, device=groups.device)
+        self.logits = torch.full((len(attentions), config.model.heads), -torch.inf, device=groups.device)
+
+    def add(self, notes: Notes, loss_sum: Tensor | None) -> None:
+        for router, routing in notes.routings.items():
+            self.counts[self._routers.index(router)] += routing.counts
+            self.imbalance += routing.imbalance.detach() / self._config.train.global_batch
+        for attention, logits in notes.largest_logits.items():
+            self.logits[self._attentions.index(attention), attention.own_heads].clamp_(min=logits)
+        if loss_sum is not None and self._groups.tensor.rank() == 0:  # its peers have the same sum
+            self.loss_sum += loss_sum.detach()
+
+    def reduce_expert_counts(self) -> tuple[float, float] | None:
+        """Returns the idlest and the busiest expert of any layer, against an even share."""
+        extremes = torch.full((2,), -torch.inf, device=self._groups.device)
+        if self._routers:
+            loads = all_reduce(self.counts, self._groups.stage) / self.counts.float().mean(dim=1, keepdim=True)
+            extremes = torch.stack([-loads.min(), loads.max()])
+        negated_least, most = all_reduce(extremes, self._groups.pipeline, dist.ReduceOp.MAX).tolist()
+        return (-negated_least, most) if most > 0 else None
+
+    def reduce_logits(self) -> float | None:
+        """Returns the largest of any layer."""
+        largest = torch.full((), -torch.inf, device=self._groups.device)
+        if self._attentions:
+            largest = all_reduce(self.logits, self._groups.stage, dist.ReduceOp.MAX).max()
+        overall = all_reduce(largest, self._groups.pipeline, dist.ReduceOp.MAX).item()
+        return None if overall == -torch.inf else overall

@@ -1,0 +1,1 @@
+"""One file for each value of `residual.name`. Shapes: T tokens, H hidden."""

@@ -1,0 +1,75 @@
+"""Manifold-constrained hyper-connections (DeepSeek-AI, arXiv 2512.24880).
+
+Four streams run side by side. From all of them each token gets three sets of coefficients: `pre` mixes the
+streams into the sublayer's input, `post` spreads its output over them, and `carry`, which is doubly
+stochastic, mixes them with each other. The head reads their sum.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from attnres_parallel.pipeline.plan import Carried
+from attnres_parallel.pipeline.state import DepthState
+from attnres_parallel.roles import Role
+from attnres_train.model.draws import constant, normal
+from attnres_train.residual.scheme import Connection, Scheme, Weight
+from attnres_train.residual.sums import weighted_sum
+
+STREAMS = 4
+_SIZES = [STREAMS, STREAMS, STREAMS**2]  # of pre, post and carry
+_SINKHORN_ITERATIONS = 20
+
+
+class MHC(Scheme):
+    def weights(self, read: int) -> dict[str, Weight]:
+        if read == self.sublayers:
+            return super().weights(read)
+        # At first, sublayers take turns over the streams, write to all alike, and barely mix them.
+        pre = [2.0 if stream == read % STREAMS else -2.0 for stream in range(STREAMS)]
+        carry = (4 * (torch.eye(STREAMS) - 1)).flatten().tolist()
+        return super().weights(read) | {
+            "mhc_projection": Weight((sum(_SIZES), STREAMS * self.hidden), Role.TABLE, normal(0.02)),
+            "mhc_scales": Weight((len(_SIZES),), Role.SMALL, constant(0.01)),
+            "mhc_bias": Weight((sum(_SIZES),), Role.SMALL, constant([*pre, *[0.0] * STREAMS, *carry])),
+        }
+
+    def carried(self, depth: int) -> Carried:
+        return Carried(live=STREAMS)
+
+    def start(self, embedding: Tensor) -> DepthState:
+        return DepthState(live=(embedding,) * STREAMS)
+
+    def connect(self, state: DepthState, read: int) -> Connection:
+        streams = state.live
+        if read == self.sublayers:
+            return Connection(torch.stack(streams).sum(0), lambda _: state)
+        projected = self.normalise(torch.cat(streams, dim=1)) @ self.weight(read, "mhc_projection").T
+        scales, biases = self.weight(read, "mhc_scales"), self.weight(read, "mhc_bias").split(_SIZES)
+        pre, post, carry = (
+            part * scale + bias
+            for part, scale, bias in zip(projected.float().split(_SIZES, 1), scales, biases, strict=True)
+        )
+        pre, post, carry = pre.sigmoid(), 2 * post.sigmoid(), _doubly_stochastic(carry.unflatten(1, (STREAMS, -1)))
+
+        def write(output: Tensor) -> DepthState:
+            weights = torch.cat([carry, post.unsqueeze(2)], dim=2).permute(1, 2, 0).unsqueeze(3)  # [to, from, T, 1]
+            return DepthState(live=tuple(weighted_sum(own, [*streams, output]) for own in weights))
+
+        return Connection(weighted_sum(pre.T.unsqueeze(2), streams), write, torch.cat([pre, post, carry.flatten(1)], 1))
+
+    def mixing(self, coefficients: Sequence[list[float]]) -> list[list[float]]:
+        contents, rows = torch.ones(STREAMS, 1), []  # of each stream, by source
+        for means in coefficients[:-1]:
+            pre, post, carry = torch.tensor(means).split(_SIZES)
+            rows.append((pre @ contents).tolist())
+            contents = torch.cat([carry.view(STREAMS, STREAMS) @ contents, post.unsqueeze(1)], dim=1)
+        return [*rows, contents.sum(0).tolist()]
+
+
+def _doubly_stochastic(logits: Tensor) -> Tensor:
+    """Sinkhorn-Knopp on [T, to, from], in log space. It ends on the rows, so that no stream can grow."""
+    for _ in range(_SINKHORN_ITERATIONS):
+        logits = logits.log_softmax(1).log_softmax(2)
+    return logits.exp()

@@ -1,0 +1,61 @@
+"""Softmax attention in bf16, against float64. Tensors are [positions, sequences, heads, width]."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
+
+from attnres_train.kernels.attention import attend, repeat_heads
+from attnres_train.model.sublayer import Documents
+
+TOLERANCE = 2**-6  # bf16 rounds by up to 2^-8, and a kernel rounds a few times on the way
+HEADS = 4
+SHAPES = {"GQA": (2, 128, 128), "one key head": (1, 128, 128), "MLA": (HEADS, 192, 128)}  # key heads and widths
+
+
+def check(device: torch.device) -> bool:
+    positions, passed = 300 if device.type == "cuda" else 20, True
+    for sequences, separate in [(1, False), (2, False), (2, True)]:
+        starts = torch.arange(sequences * positions).view(sequences, -1) % 77 == 13
+        documents = Documents.starting_at(starts, device) if separate else None
+        print(f"{sequences} sequence(s){', documents apart' if separate else ''}:")
+        for name, (key_heads, key_width, value_width) in SHAPES.items():
+            shapes = [(HEADS, key_width), (key_heads, key_width), (key_heads, value_width)]
+            inputs = [torch.randn(positions, sequences, *shape, device=device).bfloat16() for shape in shapes]
+            passed &= compare(name, attend, _masked_softmax, inputs, documents, TOLERANCE)
+    return passed
+
+
+def _masked_softmax(q: Tensor, k: Tensor, v: Tensor, documents: Documents | None) -> Tensor:
+    numbers = documents.numbers if documents else q.new_zeros(q.shape[1], len(q))
+    visible = (numbers.unsqueeze(1) == numbers.unsqueeze(2)).tril().unsqueeze(1)
+    scores = torch.einsum("ibnd,jbnd->bnij", q, repeat_heads(k, HEADS)) * q.shape[-1] ** -0.5
+    return torch.einsum("bnij,jbnd->ibnd", scores.masked_fill(~visible, -torch.inf).softmax(-1), repeat_heads(v, HEADS))
+
+
+def compare(
+    name: str,
+    kernel: Callable[..., Tensor],
+    exact: Callable[..., Tensor],
+    inputs: list[Tensor],
+    documents: Documents | None,
+    tolerance: float,
+) -> bool:
+    """The output, and the gradient of each input."""
+    wide = [tensor.double().requires_grad_() for tensor in inputs]
+    expected = exact(*wide, documents)
+    gradient = torch.randn_like(expected).bfloat16()
+    wanted = [expected.detach(), *torch.autograd.grad(expected, wide, gradient.double())]
+
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    with profile(activities=[ProfilerActivity.CPU]) as trace:
+        output = kernel(*leaves, documents)
+    found = [output.detach(), *torch.autograd.grad(output, leaves, gradient)]
+    used = sorted({event.name for event in trace.events() if "_attention" in event.name and "::_" in event.name})
+    errors = [float((a - b).norm() / b.norm()) for a, b in zip(found, wanted, strict=True)]
+    ok = all(error <= tolerance for error in errors)
+    print(
+        f"  {name}: {', '.join(f'{error:.1e}' for error in errors)} {'ok' if ok else 'FAILED'}", *used[-1:], flush=True
+    )
+    return ok

@@ -1,0 +1,27 @@
+# @package _global_
+# The 296M rung of the paper's scaling ladder, for 8 GPUs. It needs data.paths.
+defaults:
+  - override /model: paper_296m
+  - override /residual: block
+  - override /optim: muon # assumed
+
+residual:
+  block_size: 4 # assumed: 7 blocks
+optim:
+  lr: 2.50e-3
+  schedule: cosine
+  warmup_steps: 250 # assumed
+train:
+  steps: 23689 # 62.1B tokens
+  global_batch: 320
+  micro_batch: 1
+  seq_len: 8192
+eval:
+  every: 500
+  batches: 2
+diagnostics:
+  every: 500
+checkpoint:
+  every: 1000
+run:
+  dir: runs/paper_296m

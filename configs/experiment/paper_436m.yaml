@@ -1,0 +1,27 @@
+# @package _global_
+# The 436M rung of the paper's scaling ladder, for 8 GPUs. It needs data.paths.
+defaults:
+  - override /model: paper_436m
+  - override /residual: block
+  - override /optim: muon # assumed
+
+residual:
+  block_size: 4 # 8 blocks
+optim:
+  lr: 2.20e-3
+  schedule: cosine
+  warmup_steps: 250 # assumed
+train:
+  steps: 27943 # 87.9B tokens
+  global_batch: 384
+  micro_batch: 1
+  seq_len: 8192
+eval:
+  every: 500
+  batches: 2
+diagnostics:
+  every: 500
+checkpoint:
+  every: 1000
+run:
+  dir: runs/paper_436m

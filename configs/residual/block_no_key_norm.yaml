@@ -1,0 +1,3 @@
+# The sources are their own keys, without a norm.
+name: block
+key_norm: false

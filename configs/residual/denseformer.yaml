@@ -1,0 +1,2 @@
+# Learned scalars over all earlier outputs.
+name: denseformer

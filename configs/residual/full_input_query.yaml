@@ -1,0 +1,3 @@
+# The query is a projection of the newest source.
+name: full
+query: input

@@ -1,0 +1,3 @@
+# The sources are their own keys, without a norm.
+name: full
+key_norm: false

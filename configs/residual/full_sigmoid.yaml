@@ -1,0 +1,3 @@
+# A sigmoid in place of the softmax.
+name: full
+weighting: sigmoid

@@ -1,0 +1,3 @@
+# Input-independent mixing: no query or key, just learned logits.
+name: full
+query: none

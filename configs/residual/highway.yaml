@@ -1,0 +1,2 @@
+# A gate on each channel trades the stream for the output.
+name: highway

@@ -1,0 +1,2 @@
+# A plain sum, each output scaled channel by channel.
+name: layerscale

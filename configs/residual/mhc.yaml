@@ -1,0 +1,2 @@
+# Four streams with learned, input-dependent, doubly stochastic mixing.
+name: mhc

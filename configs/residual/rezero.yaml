@@ -1,0 +1,2 @@
+# A plain sum, each output scaled by a scalar that starts at zero.
+name: rezero

@@ -1,0 +1,3 @@
+# The embedding and the last 8 outputs.
+name: full
+window: 8
