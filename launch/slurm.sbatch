@@ -1,0 +1,43 @@
+#!/usr/bin/env bash
+# Trains across as many time limits as the run needs. From the repository's root, with Python's environment active:
+#
+#   sbatch --nodes=4 --gpus-per-node=8 launch/slurm.sbatch 'data.paths=[data/corpus]' run.dir=runs/first
+#
+# The signal comes 10 minutes before the limit. That must cover one step and one save.
+#SBATCH --job-name=attnres
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#SBATCH --mem=0
+#SBATCH --time=24:00:00
+#SBATCH --signal=USR1@600
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -uo pipefail
+
+: "${LAUNCHER:=launch/torchrun.sh}" # Slurm runs a copy of this file, which cannot find its neighbour
+: "${MAX_REQUEUES:=100}"
+
+export NNODES=$SLURM_JOB_NUM_NODES RETRY_EXIT_CODE=75
+export MASTER_ADDR=${MASTER_ADDR:-$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)}
+
+say() { echo "slurm.sbatch: $*" >&2; }
+
+if [[ ! -x $LAUNCHER ]]; then
+    say "error: LAUNCHER=$LAUNCHER is not found. Submit from the repository's root, or set it."
+    exit 2
+fi
+
+trap : TERM # if this shell ended, Slurm would kill the workers as they save
+srun --ntasks="$NNODES" --cpus-per-task="$SLURM_CPUS_ON_NODE" --kill-on-bad-exit=0 "$LAUNCHER" "$@"
+code=$?
+((code == RETRY_EXIT_CODE)) || exit "$code"
+
+# scancel sends SIGTERM too. A job that Slurm is already ending is Slurm's to requeue, as it does after preemption.
+if [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) != RUNNING ]]; then
+    exit 0
+elif ((${SLURM_RESTART_COUNT:-0} >= MAX_REQUEUES)); then
+    say "The run is not finished, but MAX_REQUEUES=$MAX_REQUEUES is used up. Submit it again."
+    exit 1
+fi
+say "Requeueing job $SLURM_JOB_ID."
+scontrol requeue "$SLURM_JOB_ID"
