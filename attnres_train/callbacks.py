@@ -1,45 +1,65 @@
 """What happens after a step, in this order. Every rank runs every callback."""
 
-import logging
 import statistics
 from dataclasses import dataclass
 from typing import Any
 
 from attnres_parallel.groups import Groups
-from attnres_train.checkpoint.folder import Checkpoints
+from attnres_train.checkpoint.saver import Saver
 from attnres_train.checkpoint.storage import Manifest
+from attnres_train.config.schema import Config
 from attnres_train.config.typed import as_plain
 from attnres_train.data.batch import Batch
+from attnres_train.data.corpus import Corpus
+from attnres_train.data.loader import validation_batches
 from attnres_train.diagnostics import diagnose
 from attnres_train.engine import Engine
 from attnres_train.monitor.hardware import peak_memory_bytes
 from attnres_train.monitor.monitor import Monitor
 from attnres_train.progress import Progress
 
-log = logging.getLogger(__name__)
-
 
 @dataclass(frozen=True)
 class Step:
     progress: Progress
-    is_last: bool
     batch: Batch
-    gradient_norms: list[float] | None  # by sublayer, on steps that are to be diagnosed
     metrics: dict[str, float]  # a callback may add to them
+    gradient_norms: list[float] | None  # by sublayer, on steps that are to be diagnosed
+    is_planned_end: bool
+    stop_reason: str | None  # a request to stop now, when time may be short
 
-    def is_due(self, every: int) -> bool:
+    @property
+    def is_last(self) -> bool:
+        return self.is_planned_end or self.stop_reason is not None
+
+    def is_multiple_of(self, every: int) -> bool:
         return every > 0 and self.progress.step % every == 0
 
 
-@dataclass(frozen=True)
 class Validate:
-    engine: Engine
-    batches: list[Batch]
+    def __init__(self, engine: Engine, corpus: Corpus, rows: range) -> None:
+        self._engine, config = engine, engine.config
+        sources = corpus.validation if config.eval.every else {}
+        each = -(-config.eval.batches // max(1, len(sources)))
+        self._sizes = {name: samples.tokens for name, samples in sources.items()}
+        with engine.groups.control.together():
+            self._batches = {
+                name: validation_batches(samples, each, config.train.global_batch, rows)
+                for name, samples in sources.items()
+            }
 
-    def __call__(self, step: Step) -> None:
-        if self.batches and (step.is_last or step.is_due(self.engine.config.eval.every)):
-            loss_sums, tokens = zip(*map(self.engine.evaluate, self.batches), strict=True)
-            step.metrics["val_loss"] = sum(loss_sums) / sum(tokens)
+    def is_due(self, step: Step) -> bool:
+        is_time = step.is_multiple_of(self._engine.config.eval.every) and not step.stop_reason
+        return bool(self._batches) and (step.is_planned_end or is_time)
+
+    def run(self, step: Step) -> None:
+        losses = {}
+        for name, batches in self._batches.items():
+            loss_sums, tokens = zip(*map(self._engine.evaluate, batches), strict=True)
+            losses[name] = sum(loss_sums) / sum(tokens)
+        step.metrics["val_loss"] = statistics.fmean(losses.values(), self._sizes.values())
+        if len(losses) > 1:
+            step.metrics.update({f"val_loss/{name}": loss for name, loss in losses.items()})
 
 
 @dataclass(frozen=True)
@@ -47,9 +67,10 @@ class Diagnose:
     engine: Engine
     monitor: Monitor | None  # on the first rank
 
-    def __call__(self, step: Step) -> None:
-        if step.gradient_norms is None:
-            return
+    def is_due(self, step: Step) -> bool:
+        return step.gradient_norms is not None
+
+    def run(self, step: Step) -> None:
         figures, largest_logit = diagnose(self.engine, step.batch)
         if largest_logit is not None:
             step.metrics.setdefault("max_attention_logit", largest_logit)
@@ -66,29 +87,33 @@ class Report:
     groups: Groups
     every: int
 
-    def __call__(self, step: Step) -> None:
+    def is_due(self, step: Step) -> bool:
         is_notable = step.progress.skipped_in_a_row or "val_loss" in step.metrics or step.gradient_norms is not None
-        if is_notable or step.progress.step == 1 or step.is_last or step.is_due(self.every):
-            step.metrics["memory_gib"] = self.groups.control.largest(peak_memory_bytes(self.groups.device)) / 2**30
-            with self.groups.control.together():
-                if self.monitor:
-                    self.monitor.report(step.metrics)
+        return bool(is_notable) or step.progress.step == 1 or step.is_last or step.is_multiple_of(self.every)
+
+    def run(self, step: Step) -> None:
+        step.metrics["memory_gib"] = self.groups.control.largest(peak_memory_bytes(self.groups.device)) / 2**30
+        with self.groups.control.together():
+            if self.monitor:
+                self.monitor.report(step.metrics)
 
 
 @dataclass
 class Save:
-    engine: Engine
-    checkpoints: Checkpoints
+    saver: Saver
+    config: Config
     data: list[dict[str, Any]]
-    is_owed: bool = False
+    _is_owed: bool = False
 
-    def __call__(self, step: Step) -> None:
-        config = self.engine.config
-        # Weights that have just given a non-finite gradient must not push a good checkpoint out.
-        is_sound = not step.progress.skipped_in_a_row
-        self.is_owed |= step.is_due(config.checkpoint.every)
-        if step.is_last or (is_sound and self.is_owed):
-            self.is_owed = False
-            manifest = Manifest(step.progress, as_plain(config), self.data, chunks=[])
-            keep = config.checkpoint.keep if is_sound else 0
-            log.info(f"Saved {self.checkpoints.save(manifest, self.engine.shards(with_copies=False), keep)}")
+    def is_due(self, step: Step) -> bool:
+        # Weights that have just given a bad step must not push a good checkpoint out, so the save is put off.
+        checkpoint = self.config.checkpoint
+        self._is_owed |= step.is_multiple_of(checkpoint.every) or step.is_multiple_of(checkpoint.keep_every)
+        return step.is_last or (self._is_owed and not step.progress.skipped_in_a_row)
+
+    def run(self, step: Step) -> None:
+        self._is_owed, checkpoint = False, self.config.checkpoint
+        manifest = Manifest(step.progress, as_plain(self.config), self.data, chunks=[])
+        self.saver.start(manifest, 0 if step.progress.skipped_in_a_row else checkpoint.keep, checkpoint.keep_every)
+        if step.is_last or not checkpoint.background:
+            self.saver.wait()

@@ -10,6 +10,7 @@ from attnres_parallel.control import Control
 from attnres_parallel.errors import require
 from attnres_parallel.groups import Groups, make_groups
 from attnres_parallel.layout import Layout
+from attnres_parallel.watchdog import Watchdog
 from attnres_parallel.world import choose_device, joined, world_size
 from attnres_train.config.schema import Config
 from attnres_train.config.typed import as_plain, flatten
@@ -22,8 +23,9 @@ log = logging.getLogger(__name__)
 
 
 class Job:
-    def __init__(self, device: torch.device, control: Control) -> None:
-        self.device, self.control = device, control
+    def __init__(self, device: torch.device, control: Control, watchdog: Watchdog) -> None:
+        self.device, self.control, self.watchdog = device, control, watchdog
+        self.background_control = Control.among([list(range(world_size()))])  # for the thread that saves
         self._groups: dict[tuple[object, ...], Groups] = {}
 
     def begin(self, config: Config) -> tuple[Layout, Groups]:
@@ -39,17 +41,24 @@ class Job:
 @contextmanager
 def join_job(configs: Sequence[Config]) -> Iterator[Job]:
     """For one run, or for the runs of a sweep."""
+    device = usable_device(configs)
+    torch.set_float32_matmul_precision("highest")  # some containers turn TF32 on through the environment
+    with joined(device):
+        control = Control.among([list(range(world_size()))])
+        watchdog = Watchdog(control, configs[0].run.slow_timeout_seconds)
+        with watchdog.guarding():
+            _require_agreement(configs, device, control)
+            start_logging(control.rank)
+            yield Job(device, control, watchdog)
+
+
+def usable_device(configs: Sequence[Config]) -> torch.device:
     (device, *others) = {choose_device(config.run.device, config.run.share_gpus) for config in configs}
     require(not others, "The runs of a sweep must share their run.device. Start one sweep for each.")
     for config in configs:
         require_attention_kernel(config.model, config.train.dtype_on(device.type), device)
         _describe_device(config, device)  # fails if another kernel is missing
-    torch.set_float32_matmul_precision("highest")  # some containers turn TF32 on through the environment
-    with joined(device):
-        control = Control.among([list(range(world_size()))])
-        _require_agreement(configs, device, control)
-        start_logging(control.rank)
-        yield Job(device, control)
+    return device
 
 
 def _describe_device(config: Config, device: torch.device) -> str:

@@ -1,13 +1,22 @@
 from dataclasses import dataclass, field
 
 
+@dataclass(frozen=True)
+class DataPosition:
+    samples: int = 0  # drawn so far, from all sources
+    drawn: dict[str, int] = field(default_factory=dict)  # from each source that the run has ever had, by its key
+    shares: dict[str, float] = field(default_factory=dict)  # of the sources in the last batch
+    skipped: list[list[int]] = field(default_factory=list)  # the windows of `data.skip_steps` that were left out
+
+
 @dataclass
 class Progress:
     """How far a run has come. With the tensors, this is all that a resumed run needs: nothing is random."""
 
     step: int = 0
-    samples: int = 0  # the position in the order of samples
     tokens: int = 0
     updates: int = 0  # steps that were not skipped
     skipped_in_a_row: int = 0
+    recent_losses: list[float] = field(default_factory=list)  # of such steps
+    data: DataPosition = field(default_factory=DataPosition)
     seconds: float = field(default=0.0, compare=False)  # in steps, without what the callbacks took

@@ -13,12 +13,13 @@ from attnres_train.config.schema import Config
 from attnres_train.data.corpus import Corpus
 from attnres_train.job import Job
 from attnres_train.monitor.run_folder import read_status
+from attnres_train.stopping import StopRequests
 from attnres_train.trainer import start_and_train
 
 log = logging.getLogger(__name__)
 
 
-def run_sweep(job: Job, runs: Sequence[tuple[Config, Corpus]]) -> None:
+def run_sweep(job: Job, runs: Sequence[tuple[Config, Corpus]], stops: StopRequests) -> None:
     """A run that fails does not hold up the others."""
     failed = []
     for number, (config, corpus) in enumerate(runs, 1):
@@ -27,7 +28,9 @@ def run_sweep(job: Job, runs: Sequence[tuple[Config, Corpus]]) -> None:
         if is_finished:
             continue
         try:
-            start_and_train(config, *job.begin(config), corpus)
+            if start_and_train(job, config, corpus, stops):
+                log.info("The sweep stops here. The same command goes on with it.")
+                return
         except RunError as error:
             log.warning(f"This run failed: {error}")
             failed.append(config.run.dir)

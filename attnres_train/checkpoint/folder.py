@@ -5,12 +5,19 @@ import re
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 from attnres_parallel.control import Control
 from attnres_parallel.errors import InputError, require
 from attnres_parallel.sharding import Shard
-from attnres_train.checkpoint.storage import DamagedCheckpointError, Manifest, read_shards, write_shards
+from attnres_train.checkpoint.storage import (
+    DamagedCheckpointError,
+    Manifest,
+    UnusableCheckpointError,
+    read_shards,
+    write_shards,
+)
 from attnres_train.files import sync, writing
 
 log = logging.getLogger(__name__)
@@ -22,7 +29,8 @@ class Checkpoints:
     def __init__(self, folder: Path, control: Control) -> None:
         self._folder, self._control = folder, control
 
-    def save(self, manifest: Manifest, shards: Sequence[Shard], keep: int) -> Path:
+    def save(self, manifest: Manifest, shards: Sequence[Shard], keep: int, keep_every: int = 0) -> Path:
+        """`shards` are on the host. With `keep` at 0, no older checkpoint is deleted."""
         control, final = self._control, self._folder / f"step_{manifest.progress.step:08d}"
         draft = final.with_suffix(".partial")
         with control.together(), writing(draft):
@@ -38,52 +46,62 @@ class Checkpoints:
                 sync(draft)
                 draft.rename(final)
                 sync(self._folder)
-                for old in self._newest_first()[keep:] if keep else []:
-                    old.rename(old.with_suffix(".partial"))  # so that a half-deleted one is never tried
+                for old in newest_first(self._folder)[keep:] if keep else []:
+                    if not keep_every or _step_of(old) % keep_every:
+                        old.rename(old.with_suffix(".partial"))  # so that a half-deleted one is never tried
                 self._delete_leftovers()
         return final
 
     def load_newest(self, shards: Sequence[Shard], check: Callable[[Manifest], None]) -> Manifest | None:
-        """Fills `shards` from the newest whole checkpoint, if `check` accepts it. None for a new run."""
-        damaged: dict[Path, DamagedCheckpointError] = {}
-        for path in self._control.from_rank(0, self._newest_first()):
+        """Fills `shards` from the newest checkpoint that is whole and that `check` lets pass. None for a new run."""
+        passed_over: dict[Path, UnusableCheckpointError] = {}
+        for path in self._control.from_rank(0, newest_first(self._folder)):
             try:
-                manifest = self._load(path, shards, check)
-            except DamagedCheckpointError as error:
-                damaged[path] = error
+                manifest = load(path, shards, check, self._control)
+            except UnusableCheckpointError as error:
+                passed_over[path] = error
                 continue
-            self._set_aside(damaged)
+            self._set_aside(passed_over)
             return manifest
         require(
-            not damaged,
-            f"No checkpoint in {self._folder} is whole: {'; '.join(map(str, damaged.values()))}. "
+            not passed_over,
+            f"No checkpoint in {self._folder} can be used: {'; '.join(map(str, passed_over.values()))}. "
             "Restore one from a copy, or start again in a new run.dir.",
         )
         return None
 
-    def _load(self, path: Path, shards: Sequence[Shard], check: Callable[[Manifest], None]) -> Manifest:
-        with self._control.together():
-            manifest = Manifest.read(path)
-            check(manifest)
-            read_shards(path, manifest.chunks, shards)
-        wanted = self._control.gather_on_first_rank({shard.name for shard in shards})
-        with self._control.together():
-            if self._control.rank == 0 and (extra := {chunk.name for chunk in manifest.chunks}.difference(*wanted)):
-                raise InputError(f"{path} holds {min(extra)}, which this model lacks. Use the run's config.yaml.")
-        return manifest
-
-    def _set_aside(self, damaged: dict[Path, DamagedCheckpointError]) -> None:
+    def _set_aside(self, passed_over: dict[Path, UnusableCheckpointError]) -> None:
         """Under their old names they would count among those to keep, and block saves of their steps."""
         with self._control.together(), writing(self._folder):
-            for path, error in damaged.items() if self._control.rank == 0 else ():
-                aside = path.with_suffix(f".damaged{len(list(self._folder.glob(f'{path.name}.damaged*'))) or ''}")
+            for path, error in passed_over.items() if self._control.rank == 0 else ():
+                label = "damaged" if isinstance(error, DamagedCheckpointError) else "abandoned"
+                aside = next(name for n in count() if not (name := path.with_suffix(f".{label}{n or ''}")).exists())
                 path.rename(aside)
                 log.warning(f"Passed over {path.name}, now {aside.name}: {error}.")
-
-    def _newest_first(self) -> list[Path]:
-        found = [path for path in self._folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
-        return sorted(found, key=lambda path: int(path.name.removeprefix("step_")), reverse=True)
 
     def _delete_leftovers(self) -> None:
         for leftover in self._folder.glob("step_*.partial"):
             shutil.rmtree(leftover)
+
+
+def load(path: Path, shards: Sequence[Shard], check: Callable[[Manifest], None], control: Control) -> Manifest:
+    """Of the kinds of tensor that the job asks for, such as `weight`, the checkpoint may have none to spare."""
+    with control.together():
+        manifest = Manifest.read(path)
+        check(manifest)
+        read_shards(path, manifest.chunks, shards)
+    wanted = set().union(*control.gather_on_first_rank({shard.name for shard in shards}))
+    kinds = tuple({name.partition("/")[0] + "/" for name in wanted})
+    with control.together():
+        if extra := {chunk.name for chunk in manifest.chunks if chunk.name.startswith(kinds)} - wanted:
+            raise InputError(f"{path} holds {min(extra)}, which this model lacks. Use the run's config.yaml.")
+    return manifest
+
+
+def newest_first(folder: Path) -> list[Path]:
+    found = [path for path in folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
+    return sorted(found, key=_step_of, reverse=True)
+
+
+def _step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step_"))

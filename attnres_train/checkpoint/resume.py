@@ -1,19 +1,18 @@
-"""What may differ between a checkpoint and the command that resumes it."""
+"""What may differ between a checkpoint and the command that loads it."""
 
+from collections.abc import Collection
 from typing import Any
 
 from attnres_parallel.errors import require
-from attnres_train.checkpoint.storage import Manifest
+from attnres_train.checkpoint.storage import Manifest, UnusableCheckpointError
 from attnres_train.config.schema import Config
 from attnres_train.config.typed import as_plain, build, flatten
 
-_FREE_MODEL_KEYS = (
-    "model.moe.bias_rate",
-    "model.moe.balance_weight",
-    "residual.kernels",
-    "residual.query_lr_multiplier",
-)
-_WAY_OUT = "Set it back, or start a new run in another run.dir."
+# The keys of these two sections that do not change what the weights mean.
+_TRAINING_KEYS = ("model.moe.bias_rate", "model.moe.balance_weight", "residual.kernels", "residual.query_lr_multiplier")
+_REORDERS = "a change would repeat some samples and drop others"
+_FIXED = {"run.seed": _REORDERS, "train.seq_len": _REORDERS, "optim.name": "one optimizer cannot use the other's state"}
+_NEW_RUN = "start a new run in another run.dir, from these weights with checkpoint.init_from"
 
 
 def changed_keys(manifest: Manifest, config: Config) -> dict[str, tuple[Any, Any]]:
@@ -23,39 +22,54 @@ def changed_keys(manifest: Manifest, config: Config) -> dict[str, tuple[Any, Any
 
 
 def check_resumable(manifest: Manifest, config: Config, data: list[dict[str, Any]]) -> None:
-    checkpoint = f"the checkpoint of step {manifest.progress.step} in {config.run.dir}"
+    progress = manifest.progress
+    checkpoint = f"the checkpoint of step {progress.step} in {config.run.dir}"
+    _require_same_model(manifest, config, checkpoint, _TRAINING_KEYS)
     for key, (old, new) in changed_keys(manifest, config).items():
-        reason = _why_fixed(key, config)
-        require(reason is None, f"{key}={new}, but {checkpoint} has {key}={old}, and {reason}. {_WAY_OUT}")
+        require(
+            key not in _FIXED,
+            f"{key}={new}, but {checkpoint} has {key}={old}, and {_FIXED.get(key)}. Set it back, or {_NEW_RUN}.",
+        )
+    if not config.data.allow_changes:
+        _require_old_sources(manifest, config, data, checkpoint)
+    # Because the checkpoints written from then on record the window, the same command goes back only once.
+    for first, last in config.data.skip_steps:
+        if first <= progress.step and [first, last] not in progress.data.skipped:
+            raise UnusableCheckpointError(
+                f"step {progress.step} was trained on what data.skip_steps=[[{first},{last}]] leaves out"
+            )
     require(
-        config.train.steps >= manifest.progress.step,
+        config.train.steps >= progress.step,
         f"train.steps={config.train.steps} lies before {checkpoint}. Raise it, or use another run.dir.",
     )
-    # By content, so that the files may move.
-    old_prefixes = [file["prefix"] for file in manifest.data]
-    require(
-        len(data) == len(manifest.data),
-        f"data.paths={list(config.data.paths)}, but {checkpoint} was trained on {old_prefixes}. {_WAY_OUT}",
-    )
-    for old, new in zip(manifest.data, data, strict=True):
+
+
+def check_can_start_from(manifest: Manifest, config: Config) -> None:
+    """Longer contexts go with a larger rotary base."""
+    free = (*_TRAINING_KEYS, "model.rope_base", "model.init_std")
+    _require_same_model(manifest, config, f"checkpoint.init_from={config.checkpoint.init_from}", free)
+
+
+def _require_same_model(manifest: Manifest, config: Config, checkpoint: str, free: Collection[str]) -> None:
+    for key, (old, new) in changed_keys(manifest, config).items():
+        is_unused = key == "residual.block_size" and config.residual.name != "block"
         require(
-            old["fingerprint"] == new["fingerprint"],
-            f"{new['prefix']}.bin in data.paths holds other tokens than {old['prefix']}.bin did for {checkpoint}. "
-            "Restore the file, or start a new run in another run.dir.",
-        )
-        require(
-            old["training_tokens"] == new["training_tokens"],
-            f"data.val_fraction={config.data.val_fraction} and data.val_paths={list(config.data.val_paths)} hold out "
-            f"another part of {new['prefix']} than for {checkpoint}, which would reshuffle the data. {_WAY_OUT}",
+            not key.startswith(("model.", "residual.")) or key in free or is_unused,
+            f"{key}={new}, but {checkpoint} has {key}={old}, and its weights belong to that model. "
+            "Set it back, or train a new model in another run.dir.",
         )
 
 
-def _why_fixed(key: str, config: Config) -> str | None:
-    if key in ("run.seed", "train.seq_len"):
-        return "a change would repeat some samples and drop others"
-    if key == "optim.name":
-        return "one optimizer cannot use the other's state"
-    is_unused = key == "residual.block_size" and config.residual.name != "block"
-    if key.startswith(("model.", "residual.")) and key not in _FREE_MODEL_KEYS and not is_unused:
-        return "the weights belong to that model"
-    return None
+def _require_old_sources(manifest: Manifest, config: Config, data: list[dict[str, Any]], checkpoint: str) -> None:
+    """By content, so that the files may move. New sources are no danger: they start at their beginning."""
+    current, now = {source["key"]: source for source in data}, config.data
+    for old in manifest.data:
+        new = current.get(old["key"])
+        # The key comes from a sample of the tokens. Prepared data also has a checksum of them all.
+        pairs = zip(old["metadata"], new["metadata"], strict=True) if new else ()
+        require(
+            new and all(a["checksum"] == b["checksum"] for a, b in pairs if a and b),
+            f"data.paths={list(now.paths)} with data.val_fraction={now.val_fraction} and data.val_paths="
+            f"{list(now.val_paths)} no longer gives the training tokens that {old['entry']}.bin gave for {checkpoint}. "
+            "Restore the files and keys, or set data.allow_changes=true: a changed source then starts anew.",
+        )

@@ -16,14 +16,18 @@ from torch import Tensor
 from attnres_parallel.errors import InputError, require
 from attnres_parallel.sharding import Shard
 from attnres_train.files import replace_text, sync, writing
-from attnres_train.progress import Progress
+from attnres_train.progress import DataPosition, Progress
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 
 
-class DamagedCheckpointError(InputError):
-    """Another checkpoint of the run may still serve."""
+class UnusableCheckpointError(InputError):
+    """An earlier checkpoint of the run may still serve."""
+
+
+class DamagedCheckpointError(UnusableCheckpointError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Manifest:
     chunks: list[Chunk]
 
     def write(self, folder: Path) -> None:
-        content = asdict(self)
+        content = vars(self) | {"progress": asdict(self.progress), "chunks": [vars(chunk) for chunk in self.chunks]}
         checksum = zlib.crc32(json.dumps(content).encode())
         replace_text(folder / MANIFEST, json.dumps({"format_version": FORMAT_VERSION, "crc32": checksum} | content))
 
@@ -64,7 +68,8 @@ class Manifest:
             if content.pop("crc32") != zlib.crc32(json.dumps(content).encode()):
                 raise DamagedCheckpointError(f"{path} does not match its checksum")
             chunks = [Chunk(**chunk) for chunk in content["chunks"]]
-            return cls(Progress(**content["progress"]), content["config"], content["data"], chunks)
+            progress = Progress(**content["progress"] | {"data": DataPosition(**content["progress"]["data"])})
+            return cls(progress, content["config"], content["data"], chunks)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedCheckpointError(f"{path} cannot be read ({error})") from None
 
@@ -72,7 +77,7 @@ class Manifest:
 def write_shards(path: Path, shards: Sequence[Shard]) -> list[Chunk]:
     if not shards:
         return []
-    tensors = {shard.name: shard.values.to("cpu", copy=True) for shard in shards}
+    tensors = {shard.name: shard.values for shard in shards}
     with writing(path):
         try:
             save_file(tensors, path)

@@ -21,6 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="train every combination of values such as run.seed=0,1,2, skipping finished runs",
     )
+    parser.add_argument(
+        "--check", action="store_true", help="only check the input for $WORLD_SIZE ranks, and print run.dir"
+    )
     parser.epilog = "Example: attnres train model=tiny 'data.paths=[data/corpus]' run.dir=runs/first"
 
 
@@ -34,6 +37,17 @@ def run(args: argparse.Namespace) -> None:
         return
     for config in configs:
         _check_without_torch(config)
+    if args.check:
+        _check_with_torch(configs)
+        print(*(config.run.dir for config in configs), sep="\n")
+    else:
+        _train(configs, args.multirun)
+
+
+def _train(configs: list[Config], is_sweep: bool) -> None:
+    from attnres_train.stopping import StopRequests
+
+    stops = StopRequests()  # ahead of the slow imports
 
     from attnres_train.data.corpus import Corpus
     from attnres_train.job import join_job
@@ -42,16 +56,25 @@ def run(args: argparse.Namespace) -> None:
 
     runs = [(config, Corpus(config)) for config in configs]
     with join_job(configs) as job:
-        if args.multirun:
-            run_sweep(job, runs)
+        if is_sweep:
+            run_sweep(job, runs, stops)
         else:
-            ((config, corpus),) = runs
-            start_and_train(config, *job.begin(config), corpus)
+            start_and_train(job, *runs[0], stops)
+        stops.ignore_further_signals()
+
+
+def _check_with_torch(configs: list[Config]) -> None:
+    from attnres_train.data.corpus import Corpus
+    from attnres_train.job import usable_device
+
+    for config in configs:
+        Corpus(config)
+    usable_device(configs)
 
 
 def _check_without_torch(config: Config) -> None:
     from attnres_parallel.world import world_size
-    from attnres_train.data.token_file import require_files
+    from attnres_train.data.paths import find_prefixes
     from attnres_train.monitor.run_folder import require_writable
 
     config.layout(world_size())
@@ -65,7 +88,7 @@ def _check_without_torch(config: Config) -> None:
         f"eval.every={config.eval.every}, but data.val_fraction=0 holds nothing out. "
         "Raise it, give data.val_paths, or set eval.every=0.",
     )
-    for key, prefixes in {"data.paths": data.paths, "data.val_paths": data.val_paths}.items():
-        for prefix in prefixes:
-            require_files(key, prefix)
+    for key, entries in {"data.paths": data.paths, "data.val_paths": data.val_paths}.items():
+        for entry in entries:
+            find_prefixes(key, entry)
     require_writable(config.run.dir)

@@ -3,8 +3,11 @@
 Later wins: the dataclasses' defaults, the groups, the experiment, the user's file, the command line's keys.
 """
 
+import codecs
 import io
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from os.path import expanduser
 from pathlib import Path
@@ -39,7 +42,8 @@ def load_config(overrides: Sequence[str] = (), folders: Sequence[str] = (), name
     groups = {entry.name for folder in search for entry in folder.iterdir() if entry.is_dir()}
     choices, values = parse_overrides(overrides, groups)
     try:
-        tree = _compose(search, _read(own_file) if own_file else {}, choices)
+        with _without_byte_order_marks(search) as readable:
+            tree = _compose(readable, _read(own_file) if own_file else {}, choices)
         for key, value in values:
             OmegaConf.update(tree, key, value, force_add=True)
         plain = cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
@@ -53,7 +57,7 @@ def load_config(overrides: Sequence[str] = (), folders: Sequence[str] = (), name
     require(
         "experiment" not in plain,
         "An experiment is chosen with experiment=NAME or in a `defaults` list, and the first line of its file "
-        "must be `# @package _global_`, with no byte-order mark ahead of it.",
+        "must be `# @package _global_`.",
     )
     return _with_homes_expanded(build(Config, plain))
 
@@ -87,11 +91,35 @@ def _compose_file(content: dict[str, Any], choices: dict[str, str], search: list
     return hydra.compose("attnres_primary", picks)
 
 
+@contextmanager
+def _without_byte_order_marks(search: list[Path]) -> Iterator[list[Path]]:
+    """Hydra reads only plain UTF-8, and a mark hides `# @package`. Clean copies of such files go ahead of them."""
+    with tempfile.TemporaryDirectory() as scratch:
+        readable = []
+        for number, folder in enumerate(search):
+            (copies := Path(scratch, str(number))).mkdir()
+            for path in [*folder.glob("*.yaml"), *folder.glob("*/*.yaml")]:
+                with suppress(OSError, UnicodeError):  # Hydra will say so, if the file is needed
+                    if (data := path.read_bytes()).startswith(
+                        (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+                    ):
+                        (copy := copies / path.relative_to(folder)).parent.mkdir(exist_ok=True)
+                        copy.write_bytes(data.decode("utf-8-sig" if data[0] == 0xEF else "utf-16").encode())
+            readable += [copies, folder]
+        yield readable
+
+
 def _with_homes_expanded(config: Config) -> Config:
     """A shell does not expand `~` after `=` or `[`."""
     run, data = config.run, config.data
     paths, val_paths, (folder,) = (tuple(map(expanduser, own)) for own in (data.paths, data.val_paths, [run.dir]))
-    return replace(config, run=replace(run, dir=folder), data=replace(data, paths=paths, val_paths=val_paths))
+    origin = config.checkpoint.init_from
+    return replace(
+        config,
+        run=replace(run, dir=folder),
+        data=replace(data, paths=paths, val_paths=val_paths),
+        checkpoint=replace(config.checkpoint, init_from=origin and str(Path(origin).expanduser())),
+    )
 
 
 def _on_top_of_base(entries: Any) -> list[Any]:

@@ -12,7 +12,7 @@ from hydra.errors import HydraException
 
 from attnres_parallel.errors import InputError, require
 from attnres_train.config.schema import Config
-from attnres_train.config.typed import check_key, key_types, suggestion
+from attnres_train.config.typed import check_key, key_types, unknown_key
 
 GROUPS = ("model", "residual", "optim", "parallel", "data", "experiment")
 _LIST_ITEM = re.compile(r"""'(?:\\.|[^'])*'|"(?:\\.|[^"])*"|[^,\s][^,]*""")
@@ -29,7 +29,7 @@ def parse_overrides(words: Sequence[str], groups: Collection[str]) -> tuple[dict
             choices[key] = text
             continue
         if "." not in key and not is_section:
-            raise InputError(f"Unknown key {word}. {suggestion(key, [*known, *GROUPS])}")
+            raise unknown_key(key, text, [*known, *GROUPS])
         check_key(key, known, text)
         values.append((key, _value(key, text, known.get(key))))
     return choices, values

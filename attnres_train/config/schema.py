@@ -23,6 +23,7 @@ class TrainConfig:
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     recompute: Recompute = "none"
     max_skipped_steps: Natural = 5
+    spike_sigmas: Positive | None = 6.0
 
     @property
     def last_step(self) -> int:
@@ -40,6 +41,9 @@ class RunConfig:
     seed: Natural = 0
     device: DeviceChoice = "auto"
     share_gpus: bool = False
+    time_limit_minutes: Positive | None = None
+    timeout_seconds: Positive = 600.0  # for a step
+    slow_timeout_seconds: Positive = 3600.0  # for the start with its first step, validation and saving
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,9 @@ class DiagnosticsConfig:
 class CheckpointConfig:
     every: Natural = 100
     keep: Natural = 3
+    keep_every: Natural = 0
+    background: bool = True
+    init_from: str | None = None
 
 
 @dataclass(frozen=True)

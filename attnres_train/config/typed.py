@@ -1,7 +1,9 @@
 """Turns plain nested dictionaries into dataclasses, with errors that name the whole key."""
 
 import difflib
+import json
 import math
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
 from types import NoneType, UnionType
@@ -48,10 +50,16 @@ def build(schema: type[T], values: Mapping[str, Any]) -> T:
 def check_key(key: str, known: Mapping[str, Any], value: object) -> None:
     """Accepts a key, or the name of a section. A value of the wrong kind is caught when it is converted."""
     if not any(f"{name}.".startswith(f"{key}.") or key.startswith(f"{name}.") for name in known):
-        raise InputError(f"Unknown key {key}={value}. {suggestion(key, known)}")
+        raise unknown_key(key, value, known)
 
 
-def suggestion(key: str, known: Iterable[str]) -> str:
+def unknown_key(key: str, value: object, known: Iterable[str]) -> InputError:
+    if re.search(r"api.?key|secret|password|wandb.*(key|token)", key, re.IGNORECASE):  # errors end up in logs
+        return InputError(f"Unknown key {key}. Credentials do not go into the configuration: use `wandb login`.")
+    return InputError(f"Unknown key {key}={value}. {_suggestion(key, known)}")
+
+
+def _suggestion(key: str, known: Iterable[str]) -> str:
     known = list(known)
     same_ending = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
     nearest = difflib.get_close_matches(key, same_ending or known, n=1, cutoff=0 if same_ending else 0.5)
@@ -77,7 +85,8 @@ def defaults(schema: Any) -> dict[str, Any]:
 
 def as_plain(config: Any) -> dict[str, Any]:
     """As JSON and YAML would return it."""
-    return asdict(config, dict_factory=lambda items: {k: list(v) if isinstance(v, tuple) else v for k, v in items})
+    plain: dict[str, Any] = json.loads(json.dumps(asdict(config)))
+    return plain
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -115,7 +124,8 @@ def _convert_section(schema: Any, values: Any, key: str) -> Any:
         f"{key}={values} must be a section, with keys such as {prefix}{fields(schema)[0].name}.",
     )
     for name in values:
-        require(name in hints, f"The key {prefix}{name} has a dot in its name. In YAML, nest it instead.")
+        advice = "In YAML, nest it instead of writing a dot." if "." in str(name) else f"It takes: {', '.join(hints)}."
+        require(name in hints, f"Unknown key {prefix}{name}. {advice}")
     converted = {}
     for field in fields(schema):
         kind, name = hints[field.name], prefix + field.name

@@ -1,11 +1,41 @@
 from dataclasses import dataclass
+from itertools import pairwise
 
-from attnres_train.config.typed import BelowOne
+from attnres_parallel.errors import require
+from attnres_train.config.typed import BelowOne, Count, NonNegative
+
+
+@dataclass(frozen=True)
+class Phase:
+    first_step: Count
+    weights: tuple[NonNegative, ...]
 
 
 @dataclass(frozen=True)
 class DataConfig:
-    paths: tuple[str, ...] = ()
+    paths: tuple[str, ...] = ()  # the sources: each a prefix, or a pattern for several
+    weights: tuple[NonNegative, ...] | None = None  # by default, in proportion to their sizes
+    phases: tuple[Phase, ...] = ()
     val_paths: tuple[str, ...] = ()
-    val_fraction: BelowOne = 0.01  # of each file's end; unused when there are `val_paths`
+    val_fraction: BelowOne = 0.01  # of each source's end; unused when there are `val_paths`
     separate_documents: bool = False
+    skip_steps: tuple[tuple[Count, ...], ...] = ()
+    allow_changes: bool = False
+
+    def __post_init__(self) -> None:
+        named = {f"data.phases[{i}].weights": phase.weights for i, phase in enumerate(self.phases)}
+        for key, weights in ({} if self.weights is None else {"data.weights": self.weights}).items() | named.items():
+            require(
+                len(weights) == len(self.paths) and any(weights),
+                f"{key}={list(weights)} must give a weight to each of the {len(self.paths)} data.paths, not all zero.",
+            )
+        firsts = [phase.first_step for phase in self.phases]
+        require(all(a < b for a, b in pairwise(firsts)), f"data.phases start at steps {firsts}, which must rise.")
+        require(
+            all(len(window) == 2 and window[0] <= window[1] for window in self.skip_steps),
+            f"data.skip_steps={[list(window) for window in self.skip_steps]} must hold pairs of a first and a last "
+            "step, such as [[1001,1050]].",
+        )
+
+    def weights_at(self, step: int) -> tuple[float, ...] | None:
+        return next((phase.weights for phase in reversed(self.phases) if phase.first_step <= step), self.weights)

@@ -1,10 +1,15 @@
-"""Cuts token files into samples, and holds some out for validation."""
+"""Groups token files into sources, cuts them into samples, and holds some out for validation."""
 
+import hashlib
 import math
+import resource
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from itertools import accumulate, pairwise
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +17,10 @@ import torch
 from attnres_parallel.errors import require
 from attnres_train.config.schema import Config
 from attnres_train.data.batch import UNSCORED, Batch
+from attnres_train.data.paths import find_prefixes
 from attnres_train.data.token_file import TokenFile
+
+_PROBED_TOKENS = 2**22  # of one source, at the start of every job
 
 
 class Samples:
@@ -20,63 +28,106 @@ class Samples:
 
     def __init__(self, spans: Sequence[tuple[TokenFile, range]], length: int, marks_documents: bool) -> None:
         self._spans, self._length, self._marks_documents = spans, length, marks_documents
-        for file, span in spans:
-            require(
-                len(span) > length,
-                f"{file.prefix}.bin has {file.tokens} tokens: too few for a sample of train.seq_len={length} "
-                "in each split that it serves. Add text, or lower train.seq_len or data.val_fraction.",
-            )
-        self._firsts = [0, *accumulate((len(span) - 1) // length for _, span in spans)]
+        self._firsts = [0, *accumulate(max(0, len(span) - 1) // length for _, span in spans)]
+        self.tokens = sum(len(span) for _, span in spans)
 
     def __len__(self) -> int:
         return self._firsts[-1]
 
-    def batch(self, indices: Sequence[int | None]) -> Batch:
-        """`None` gives a row of padding that is not scored."""
-        windows = torch.full((len(indices), self._length + 1), UNSCORED)
-        starts = torch.zeros(len(indices), self._length, dtype=torch.bool)
-        for row, index in enumerate(indices):
-            if index is not None:
-                number = bisect_right(self._firsts, index) - 1
-                file, span = self._spans[number]
-                start = span.start + (index - self._firsts[number]) * self._length
-                windows[row] = torch.from_numpy(file.read(start, self._length + 1))
-                if self._marks_documents:
-                    starts[row, [token - start for token in file.document_starts(start, start + self._length)]] = True
-        return Batch(windows[:, :-1].clamp(min=0), windows[:, 1:].contiguous(), starts)
+    def read(self, index: int | None) -> Batch:
+        """One sequence. `None` gives padding that is not scored."""
+        window, starts = torch.full((self._length + 1,), UNSCORED), torch.zeros(self._length, dtype=torch.bool)
+        if index is not None:
+            number = bisect_right(self._firsts, index) - 1
+            file, span = self._spans[number]
+            start = span.start + (index - self._firsts[number]) * self._length
+            window = torch.from_numpy(file.read(start, self._length + 1))
+            if self._marks_documents:
+                starts[[token - start for token in file.document_starts(start, start + self._length)]] = True
+        return Batch(window[None, :-1].clamp(min=0), window[None, 1:], starts[None])
+
+
+@dataclass(frozen=True)
+class Source:
+    entry: str  # of `data.paths`
+    key: str  # follows from the tokens, so that the files may move
+    files: list[TokenFile]
+    samples: Samples
 
 
 class Corpus:
     def __init__(self, config: Config) -> None:
-        data, length = config.data, config.train.seq_len
-        self._files = [TokenFile(prefix, config.model.vocab_size) for prefix in data.paths]
-        held_out = [TokenFile(prefix, config.model.vocab_size) for prefix in data.val_paths]
-        _require_one_vocabulary([*self._files, *held_out])
+        data, self._config = config.data, config
+        _allow_many_open_files()
+        training = [(entry, self._open("data.paths", entry)) for entry in data.paths]
+        validation = [(entry, self._open("data.val_paths", entry)) for entry in data.val_paths]
+        _require_one_vocabulary([file for _, files in training + validation for file in files])
+        self.fingerprints = {entry: _fingerprint(files) for entry, files in training + validation}
 
-        self.fingerprints = {file.prefix: file.fingerprint for file in [*self._files, *held_out]}
+        held_out = {entry: self._cut(entry, files, 0, _tokens(files)) for entry, files in validation}
+        self.sources: list[Source] = []
+        for entry, files in training:
+            end = tokens = _tokens(files)
+            if data.val_fraction and not validation:
+                # Enough for a sample, even if the boundary between two files cuts through the held-out part.
+                least = (config.train.seq_len + 1) * min(2, len(files))
+                end = max(0, tokens - max(math.ceil(data.val_fraction * tokens), least))
+                held_out[entry] = self._cut(entry, files, end, tokens)
+            fingerprint = f"{self.fingerprints[entry]}-{end}"
+            twins = sum(source.key.startswith(f"{fingerprint}-") for source in self.sources)
+            self.sources.append(Source(entry, f"{fingerprint}-{twins}", files, self._cut(entry, files, 0, end)))
 
-        training, validation = [], [(file, range(file.tokens)) for file in held_out]
-        for file in self._files:
-            end = file.tokens
-            if data.val_fraction and not held_out:
-                end = max(0, end - max(math.ceil(data.val_fraction * end), length + 1))
-                validation.append((file, range(end, file.tokens)))
-            training.append((file, range(end)))
-        self._training_tokens = [len(span) for _, span in training]
-        self.training = Samples(training, length, data.separate_documents)
-        self.validation = Samples(validation, length, data.separate_documents)
+        names = Counter(Path(entry).name for entry in held_out)
+        self.validation = {
+            Path(entry).name if names[Path(entry).name] == 1 else entry: samples for entry, samples in held_out.items()
+        }
 
     def description(self) -> list[dict[str, Any]]:
         """For checkpoints: what was trained on, and with which tokenizer."""
         return [
             {
-                "prefix": file.prefix,
-                "fingerprint": file.fingerprint,
-                "training_tokens": tokens,
-                "metadata": asdict(file.metadata) if file.metadata else None,
+                "entry": source.entry,
+                "key": source.key,
+                "metadata": [asdict(file.metadata) if file.metadata else None for file in source.files],
             }
-            for file, tokens in zip(self._files, self._training_tokens, strict=True)
+            for source in self.sources
         ]
+
+    def _open(self, key: str, entry: str) -> list[TokenFile]:
+        prefixes = find_prefixes(key, entry)
+        return [
+            TokenFile(prefix, self._config.model.vocab_size, _PROBED_TOKENS // len(prefixes)) for prefix in prefixes
+        ]
+
+    def _cut(self, entry: str, files: list[TokenFile], start: int, stop: int) -> Samples:
+        """From a range of the files' tokens laid end to end. No sample spans two files."""
+        length, firsts = self._config.train.seq_len, accumulate((file.tokens for file in files), initial=0)
+        spans = [
+            (file, range(max(0, start - first), min(file.tokens, stop - first)))
+            for file, first in zip(files, firsts, strict=False)
+        ]
+        samples = Samples(spans, length, self._config.data.separate_documents)
+        require(
+            len(samples),
+            f"{entry}.bin has {_tokens(files)} tokens: too few for a sample of train.seq_len={length} in each split "
+            "that it serves. Add text, or lower train.seq_len or data.val_fraction.",
+        )
+        return samples
+
+
+def _tokens(files: list[TokenFile]) -> int:
+    return sum(file.tokens for file in files)
+
+
+def _fingerprint(files: list[TokenFile]) -> str:
+    return hashlib.sha256("".join(file.fingerprint for file in files).encode()).hexdigest()[:16]
+
+
+def _allow_many_open_files() -> None:
+    """Each token file keeps three descriptors, and the usual soft limit is 1,024."""
+    with suppress(ValueError, OSError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _require_one_vocabulary(files: Sequence[TokenFile]) -> None:

@@ -1,15 +1,25 @@
-"""The order of samples: a fresh permutation for every epoch, computed where it is needed and never stored.
+"""The order of samples, computed where it is needed and never stored.
 
-It depends on the seed and the number of samples alone, so lengthening a run or changing its layout keeps it.
-Checkpoints hold only a position in this order. The function below is therefore part of their format.
+Each source is read in a fresh permutation for every epoch, from a counter of its own. Neither the layout, a longer
+run nor a change of weights can therefore repeat or drop a sample. Checkpoints hold only the counters, so the
+functions below are part of their format.
 """
 
 import hashlib
+from bisect import bisect_right
+from collections.abc import Sequence
 
 _ROUNDS = 8
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # its fractional part, in 64 bits
 
 
-def sample_at(position: int, samples: int, seed: int) -> int:
+def source_at(position: int, bounds: Sequence[float]) -> int:
+    """`bounds` are the running sums of the weights. Multiples of the golden ratio fill any stretch evenly."""
+    fraction = ((position + 1) * _GOLDEN_RATIO % 2**64 >> 12) / 2**52
+    return bisect_right(bounds, fraction * bounds[-1])
+
+
+def sample_at(position: int, samples: int, seed: str) -> int:
     epoch, index = divmod(position, samples)
     half_bits = max(1, ((samples - 1).bit_length() + 1) // 2)
     mask = (1 << half_bits) - 1

@@ -11,25 +11,11 @@ from numpy.typing import NDArray
 from attnres_parallel.errors import InputError, require
 from attnres_train.data.metadata import read_metadata
 
-_PROBES, _PROBE_TOKENS = 64, 16384
-
-
-def require_files(key: str, prefix: str) -> None:
-    """Quick, so that it can run before the slow imports."""
-    for ending in (".bin", ".idx"):
-        advice = (
-            f"Leave out the ending: {prefix[:-4]}"
-            if prefix.endswith((".bin", ".idx"))
-            else f"Correct the prefix, or make the files with: attnres prepare INPUT --out {prefix}"
-        )
-        require(
-            Path(prefix + ending).is_file(),
-            f"{key} names {prefix}, but {prefix}{ending} does not exist. {advice}",
-        )
+_PROBES, _LEAST_PROBE = 64, 64  # places in a file, and tokens at each
 
 
 class TokenFile:
-    def __init__(self, prefix: str, vocab_size: int) -> None:
+    def __init__(self, prefix: str, vocab_size: int, probed_tokens: int = 0) -> None:
         from attnres_parallel import mcore
 
         self.prefix, self._vocab_size = prefix, vocab_size
@@ -51,7 +37,7 @@ class TokenFile:
                 "Prepare the data again, or delete the stale .meta.json.",
             )
             self._check_id(self.metadata.max_token_id, "")
-        self.fingerprint = self._probe()
+        self.fingerprint = self._probe(probed_tokens)
 
     def read(self, start: int, count: int) -> NDArray[np.int64]:
         dtype = self._dataset.index.dtype
@@ -78,7 +64,9 @@ class TokenFile:
             np.issubdtype(index.dtype, np.integer),
             f"{self.prefix}.idx says that it holds {index.dtype.__name__} values, not token ids.",
         )
-        tokens = int(index.sequence_lengths.sum(dtype=np.int64))
+        tokens = (
+            int(index.sequence_pointers[-1]) // index.dtype_size + int(index.sequence_lengths[-1]) if len(index) else 0
+        )
         expected = tokens * index.dtype_size
         require(
             found == expected,
@@ -96,9 +84,12 @@ class TokenFile:
             f"Set model.vocab_size to the tokenizer's size, at least {max(needed, token + 1)}.",
         )
 
-    def _probe(self) -> str:
-        """Hashes a million tokens from all over the file: enough to notice other data, at a fixed cost."""
-        digest, count = hashlib.sha256(str(self.tokens).encode()), min(_PROBE_TOKENS, self.tokens)
+    def _probe(self, tokens: int) -> str:
+        """Hashes about this many tokens, from all over the file: enough to notice other data, at a fixed cost."""
+        digest, count = (
+            hashlib.sha256(str(self.tokens).encode()),
+            min(max(tokens // _PROBES, _LEAST_PROBE), -(-self.tokens // (_PROBES - 1))),
+        )
         for start in sorted({(self.tokens - count) * i // (_PROBES - 1) for i in range(_PROBES)}):
             digest.update(self.read(start, count).astype("<i8").tobytes())
         return digest.hexdigest()

@@ -1,5 +1,6 @@
 """Reports a run's steps and its end to the console, the run folder and W&B."""
 
+import logging
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -9,14 +10,17 @@ from attnres_parallel.errors import RunError
 from attnres_train.config.compose import to_yaml
 from attnres_train.config.schema import Config
 from attnres_train.monitor.console import Console
-from attnres_train.monitor.run_folder import RunFolder, State, without_nan, write_status
+from attnres_train.monitor.run_folder import RunFolder, without_nan, write_status
 from attnres_train.monitor.wandb_run import WandbRun
+
+log = logging.getLogger(__name__)
 
 
 class Monitor:
     def __init__(self, config: Config, step: int) -> None:
         self._folder = RunFolder(Path(config.run.dir), to_yaml(config))
         write_status(self._folder.path, "running", step)
+        self._train = config.train
         self._console = Console(config.train.steps, config.train.last_step)
         self._wandb = WandbRun(config, self._folder.run_id)
         self._first_report: tuple[int, float] | None = None
@@ -36,10 +40,24 @@ class Monitor:
         self._folder.append("diagnostics", row)
         self._wandb.log_depth(without_nan(row))
 
-    def end(self, state: State, step: int, reason: str | None) -> None:
-        # The disk may be why the run failed, and that first error is the one to show.
-        with suppress(*([RunError] if state == "failed" else [])):
-            write_status(self._folder.path, state, step, reason)
-        self._wandb.finish(failed=state == "failed")
-        if self._latest and state != "failed":
+    def end(self, step: int, stop_reason: str | None) -> None:
+        if step == self._train.steps:
+            write_status(self._folder.path, "finished", step)
+            last_words = f"Finished at step {step}. To train on, raise train.steps."
+        else:
+            write_status(self._folder.path, "stopped", step, stop_reason or f"train.stop_at={self._train.stop_at}")
+            how = (
+                f"({stop_reason}). The same command goes on"
+                if stop_reason
+                else "(train.stop_at). Without it, the run goes on"
+            )
+            last_words = f"Stopped at step {step} {how}."
+        self._wandb.finish(failed=False)
+        if self._latest:
             self._console.show_summary(self._latest)
+        log.info(last_words)
+
+    def fail(self, step: int, reason: str) -> None:
+        with suppress(RunError):  # the disk may be why the run failed, and that first error is the one to show
+            write_status(self._folder.path, "failed", step, reason)
+        self._wandb.finish(failed=True)

@@ -41,9 +41,8 @@ def read_status(folder: Path) -> dict[str, Any]:
         return {}
 
 
-def record_failed_start(folder: Path, reason: str) -> None:
+def record_failure(folder: Path, reason: str) -> None:
     with suppress(OSError, RunError):  # the first error is the one to show
-        folder.mkdir(parents=True, exist_ok=True)
         write_status(folder, "failed", read_status(folder).get("step", 0), reason)
 
 
@@ -51,7 +50,6 @@ class RunFolder:
     def __init__(self, path: Path, config_yaml: str) -> None:
         self.path = path
         with writing(path):
-            path.mkdir(parents=True, exist_ok=True)
             self.run_id = self._identify()
             for rows in (path / f"{name}.jsonl" for name in get_args(Rows)):
                 if rows.exists():

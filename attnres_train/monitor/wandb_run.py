@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from attnres_train.config.schema import Config
 from attnres_train.config.typed import as_plain
 
 log = logging.getLogger(__name__)
+
+_UPLOAD_SECONDS = 60  # at the end; what is left stays on disk for `wandb sync`
 
 
 class WandbRun:
@@ -72,10 +75,14 @@ def _start(config: Config, run_id: str, online: bool) -> Any:
         dir=config.run.dir,
         config=as_plain(config),
         allow_val_change=True,
-        settings=wandb.Settings(silent=True, console="off"),
+        settings=wandb.Settings(silent=True, console="off", finish_timeout=_UPLOAD_SECONDS),
     )
     # W&B's own step may never go back, but ours does after a restart.
     run.define_metric("step")
     run.define_metric("*", step_metric="step")
-    log.info(f"W&B: {run.url}" if online else f"W&B is offline. To upload: wandb sync {Path(run.dir).parent}")
+    log.info(
+        f"W&B: {run.url}"
+        if online
+        else f"W&B is offline. To upload: wandb sync {shlex.quote(str(Path(run.dir).parents[1]))}/offline-run-*"
+    )
     return run

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +13,8 @@ from attnres_parallel.errors import InputError, RunError
 
 T = TypeVar("T")
 
+NEVER = timedelta(days=7)  # the timeout of collectives: the watchdog ends a stuck job sooner, and says why
+
 
 @dataclass(frozen=True)
 class Control:
@@ -20,7 +23,7 @@ class Control:
     @classmethod
     def among(cls, jobs: list[list[int]]) -> "Control":
         """For the one of `jobs` that has this rank."""
-        return cls(dist.new_subgroups_by_enumeration(jobs, backend="gloo")[0])
+        return cls(dist.new_subgroups_by_enumeration(jobs, timeout=NEVER, backend="gloo")[0])
 
     @property
     def rank(self) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from attnres_parallel import mcore
-from attnres_parallel.control import Control
+from attnres_parallel.control import NEVER, Control
 from attnres_parallel.layout import Layout
 
 _ORDER = "tp-cp-ep-dp-pp"  # Megatron's: the first varies fastest, and so stays within a node
@@ -83,5 +83,5 @@ def make_groups(layout: Layout, device: torch.device) -> Groups:
 
 
 def _own_group(members: list[list[int]]) -> ProcessGroup:
-    own: ProcessGroup = dist.new_subgroups_by_enumeration(members)[0]
+    own: ProcessGroup = dist.new_subgroups_by_enumeration(members, timeout=NEVER)[0]
     return own

@@ -59,7 +59,12 @@ def joined(device: "torch.device") -> Iterator[None]:
             not missing,
             f"WORLD_SIZE={world_size()} is set, but not {', '.join(missing)}. Launch with torchrun, or unset it.",
         )
-        dist.init_process_group(backend)
+        store, rank, size = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            # torchrun's store outlives a restart, and still holds the dead ranks' addresses.
+            restart = _launcher_number("TORCHELASTIC_RESTART_COUNT", 0)
+            store = dist.PrefixStore(f"restart{restart}", store)  # type: ignore[attr-defined]
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     try:
         yield
     except InputError:

@@ -1,0 +1,58 @@
+"""Saves while training goes on. Training waits only for a copy of this rank's shards into host memory."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from copy import deepcopy
+
+import torch
+
+from attnres_parallel.control import Control
+from attnres_parallel.sharding import Shard
+from attnres_train.checkpoint.folder import Checkpoints
+from attnres_train.checkpoint.storage import Manifest
+
+log = logging.getLogger(__name__)
+
+
+class Saver:
+    """All ranks call each method together. `checkpoints` needs a group of its own: a thread talks on it."""
+
+    def __init__(self, checkpoints: Checkpoints, shards: Sequence[Shard], control: Control) -> None:
+        self._checkpoints, self._live, self._control = checkpoints, shards, control
+        self._copies: list[Shard] = []
+        self._thread: threading.Thread | None = None
+        self._error: Exception | None = None
+
+    def start(self, manifest: Manifest, keep: int, keep_every: int) -> None:
+        self.wait()
+        if not self._copies:  # kept for the next save, since allocating takes longer than copying
+            self._copies = [shard._replace(values=_host_buffer(shard.values)) for shard in self._live]
+        for copy, live in zip(self._copies, self._live, strict=True):
+            copy.values.copy_(live.values, non_blocking=True)
+        if any(shard.values.is_cuda for shard in self._live):
+            torch.cuda.synchronize()
+        self._thread = threading.Thread(target=self._write, args=(deepcopy(manifest), keep, keep_every), daemon=True)
+        self._thread.start()
+
+    def check(self) -> None:
+        """Raises the error of a save that has failed, without waiting for one that is under way."""
+        with self._control.together():
+            if self._error:
+                error, self._error = self._error, None
+                raise error
+
+    def wait(self) -> None:
+        if self._thread:
+            self._thread.join()
+        self.check()
+
+    def _write(self, manifest: Manifest, keep: int, keep_every: int) -> None:
+        try:
+            log.info(f"Saved {self._checkpoints.save(manifest, self._copies, keep, keep_every)}")
+        except Exception as error:
+            self._error = error
+
+
+def _host_buffer(values: torch.Tensor) -> torch.Tensor:
+    return torch.empty(values.shape, dtype=values.dtype, pin_memory=values.is_cuda)

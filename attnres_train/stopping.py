@@ -1,0 +1,52 @@
+"""Requests to save and stop. Whichever rank gets one, all ranks act on it after the same step."""
+
+from __future__ import annotations
+
+import signal
+import time
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from attnres_train.config.schema import RunConfig
+
+if TYPE_CHECKING:
+    from attnres_parallel.control import Control
+
+_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+# A later one wins: those that a person gives must not be taken for preemption, which launchers requeue.
+_REASONS = (None, "time limit", *(number.name for number in _SIGNALS), "stop file")
+_ECHO_SECONDS = 1.0  # a terminal and a launcher may both pass on one Ctrl-C
+
+
+class StopRequests:
+    """Make it early: from then on these signals no longer end the process."""
+
+    def __init__(self) -> None:
+        self._started = time.monotonic()
+        self._signalled: dict[str, float] = {}
+        for number in _SIGNALS:
+            signal.signal(number, self._note)
+
+    def agree(self, run: RunConfig, control: Control) -> str | None:
+        """The reason to stop, if any rank has one."""
+        reasons = list(self._signalled)
+        if run.time_limit_minutes and time.monotonic() - self._started > 60 * run.time_limit_minutes:
+            reasons.append("time limit")
+        if control.rank == 0 and stop_file(run).exists():
+            reasons.append("stop file")
+        return _REASONS[control.largest(max(map(_REASONS.index, reasons), default=0))]
+
+    def ignore_further_signals(self) -> None:
+        """Python drops its handlers as it exits, and a late signal would then spoil the exit code."""
+        for number in _SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+
+    def _note(self, number: int, _: FrameType | None) -> None:
+        first = self._signalled.setdefault(signal.Signals(number).name, time.monotonic())
+        if number == signal.SIGINT and time.monotonic() - first > _ECHO_SECONDS:
+            raise KeyboardInterrupt
+
+
+def stop_file(run: RunConfig) -> Path:
+    return Path(run.dir) / "STOP"

@@ -1,0 +1,146 @@
+"""Ends a job in which a rank has died, crashed or stopped moving, and names that rank.
+
+Whoever notices first calls a roll through the rendezvous store, which works when collectives no longer do.
+Each rank answers from a thread with what its main thread is doing. A rank that does not answer is dead or frozen.
+"""
+
+import json
+import linecache
+import os
+import re
+import sys
+import threading
+import time
+import traceback
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+import torch.distributed as dist
+
+from attnres_parallel.control import Control
+from attnres_parallel.errors import InputError, RunError
+
+POLL_SECONDS, ROLL_CALL_SECONDS = 1.0, 5.0
+_WAITS = re.compile(r"\.(wait|item|tolist|synchronize)\(")
+
+
+class Answer(NamedTuple):
+    rank: int
+    doing: str
+    is_waiting: bool  # for another rank, or for a device that may be
+    has_crashed: bool = False
+
+
+class Watchdog:
+    def __init__(self, control: Control, seconds: float) -> None:
+        self.on_failure: Callable[[str], None] = lambda reason: None  # called on one surviving rank
+        self._control, self._main = control, threading.get_ident()
+        # A connection of its own, since the main thread may block on the shared one. A restart gets fresh keys.
+        self._store = dist.PrefixStore(
+            control.from_rank(0, uuid.uuid4().hex), dist.group.WORLD.get_group_store().clone()
+        )
+        self._alarm, self._stop_listening, self._closed = threading.Event(), threading.Event(), threading.Event()
+        self._ending = threading.Lock()
+        self.expect_progress_within(seconds)
+
+    def expect_progress_within(self, seconds: float) -> None:
+        self._deadline = time.monotonic() + seconds
+
+    @contextmanager
+    def guarding(self) -> Iterator[None]:
+        listener = threading.Thread(target=self._listen, daemon=True)
+        listener.start()
+        threading.Thread(target=self._guard, daemon=True).start()
+        try:
+            yield
+        except (InputError, RunError):  # all ranks raise these together
+            self._leave(listener)
+            raise
+        except BaseException as error:
+            self._crash(error)
+            raise
+        else:
+            self._leave(listener)
+        finally:
+            self._stop_listening.set()
+            self._closed.set()
+
+    def _leave(self, listener: threading.Thread) -> None:
+        """The store may live in a rank, so none leaves while another still listens."""
+        self._stop_listening.set()
+        listener.join()
+        with suppress(RuntimeError):  # the work is done, and a rank that has died since does not undo it
+            self._control.largest(0)
+
+    def _crash(self, error: BaseException) -> None:
+        summary = traceback.format_exception_only(error)[-1].strip().splitlines()[0]
+        lost_a_peer = isinstance(error, dist.DistError) or "gloo" in summary.lower()
+        answer = Answer(self._control.rank, summary, is_waiting=lost_a_peer, has_crashed=not lost_a_peer)
+        if self._control.group.size() == 1:
+            self.on_failure(_verdict([answer], 1))
+            return
+        if answer.has_crashed:
+            traceback.print_exception(error)
+        self._end_job(answer)
+
+    def _listen(self) -> None:
+        with suppress(RuntimeError):  # without the store, the deadline still holds
+            while not self._stop_listening.wait(POLL_SECONDS):
+                if self._store.check(["answers"]):
+                    self._alarm.set()
+                    return
+
+    def _guard(self) -> None:
+        while not self._closed.wait(POLL_SECONDS / 4):
+            if self._alarm.is_set() or time.monotonic() > self._deadline:
+                frame = sys._current_frames()[self._main]
+                file, line = frame.f_code.co_filename, frame.f_lineno
+                is_waiting = "/torch/distributed/" in file or bool(_WAITS.search(linecache.getline(file, line)))
+                self._end_job(
+                    Answer(self._control.rank, f"{frame.f_code.co_name} ({Path(file).name}:{line})", is_waiting)
+                )
+
+    def _end_job(self, own: Answer) -> NoReturn:
+        self._ending.acquire()  # the main thread and the guard may both get here
+        answers: list[Answer] = []
+        roll_call = threading.Thread(target=self._call_roll, args=(own, answers), daemon=True)
+        roll_call.start()
+        roll_call.join(ROLL_CALL_SECONDS + 2 * POLL_SECONDS)
+        if answers:
+            reason = _verdict(answers, self._control.group.size())
+        else:
+            reason = _verdict([own], 1) if own.has_crashed else "rank 0 or its node is gone: its store does not answer"
+        try:
+            if own.rank == min(answer.rank for answer in [own, *answers]):
+                self.on_failure(reason)
+            sys.stdout.flush()
+            print(f"attnres: error: {reason}. The same command again resumes.", file=sys.stderr, flush=True)
+            time.sleep(POLL_SECONDS)  # the others may still be reading the answers from this rank's store
+        finally:
+            os._exit(1)  # an orderly exit would wait for the very rank that is gone
+
+    def _call_roll(self, own: Answer, answers: list[Answer]) -> None:
+        end = time.monotonic() + ROLL_CALL_SECONDS
+        with suppress(RuntimeError):
+            self._store.append("answers", json.dumps(own) + "\n")
+            while len(answers) < self._control.group.size() and time.monotonic() < end:
+                answers[:] = [Answer(*json.loads(line)) for line in self._store.get("answers").splitlines()]
+                time.sleep(POLL_SECONDS / 4)
+
+
+def _verdict(answers: list[Answer], world: int) -> str:
+    def named(ranks: list[int]) -> str:
+        return f"rank {ranks[0]}" + (f" (and {len(ranks) - 1} more: {str(ranks[1:17])[1:-1]})" if ranks[1:] else "")
+
+    if crashed := [answer for answer in answers if answer.has_crashed]:
+        return f"rank {crashed[0].rank} failed with {crashed[0].doing}"
+    if silent := sorted(set(range(world)) - {answer.rank for answer in answers}):
+        return f"{named(silent)} has died or is frozen"
+    if busy := sorted(answer for answer in answers if not answer.is_waiting):
+        return f"{named([answer.rank for answer in busy])} is stuck in {busy[0].doing}"
+    # A hung device looks like waiting too. The rank that waits where the fewest do is the best guess.
+    odd = min(answers, key=lambda answer: (sum(other.doing == answer.doing for other in answers), answer.rank))
+    return f"rank {odd.rank} may be stuck: all ranks are waiting, and it waits in {odd.doing}"
