@@ -33,30 +33,65 @@ class Outcome(NamedTuple):
 
 def run_ranks(world, function, *args, timeout=120):
     """Each rank's result. The first rank to raise fails the test, and the others are ended."""
+    pipes = [_context.Pipe(duplex=False) for _ in range(world)]
+    with started_ranks(world, _reply, [writer for _, writer in pipes], function, args) as processes:
+        pending = {reader: rank for rank, (reader, _) in enumerate(pipes)}
+        results, deadline = [None] * world, time.monotonic() + timeout
+        while pending:
+            ready = wait(
+                [*pending, *(processes[rank].sentinel for rank in pending.values())], deadline - time.monotonic()
+            )
+            assert ready, f"ranks {list(pending.values())} hang"
+            for reader, rank in list(pending.items()):
+                if has_ended(processes[rank]) | reader.poll():
+                    assert reader.poll(), f"rank {rank} ended with {processes[rank].exitcode}"
+                    results[pending.pop(reader)], failure = pickle.loads(reader.recv_bytes())
+                    assert failure is None, f"rank {rank} failed:\n{failure}"
+        for process in processes:
+            process.join(10)
+    return results
+
+
+def has_ended(process):
+    return process.exitcode is not None
+
+
+@contextlib.contextmanager
+def started_ranks(world, function, *args):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    processes, pending = [], {}
-    for rank in range(world):
-        reader, writer = _context.Pipe(duplex=False)
-        processes.append(_context.Process(target=_rank_main, args=(rank, world, port, writer, function, args)))
-        processes[-1].start()
-        writer.close()
-        pending[reader] = rank
-    results, deadline = [None] * world, time.monotonic() + timeout
+    processes = [_context.Process(target=_rank_main, args=(rank, world, port, function, args)) for rank in range(world)]
     try:
-        while pending:
-            ready = wait(list(pending), deadline - time.monotonic())
-            assert ready, f"ranks {list(pending.values())} hang"
-            for reader in ready:
-                rank = pending.pop(reader)
-                results[rank], failure = pickle.loads(reader.recv_bytes())
-                assert failure is None, f"rank {rank} failed:\n{failure}"
+        for process in processes:
+            process.start()
+        yield processes
     finally:
         for process in processes:
-            process.join(0 if pending else 10)
-            process.kill()
-    return results
+            if process.pid:
+                process.kill()
+                process.join()
+
+
+@contextlib.contextmanager
+def started_command(world, words, logs, before=None):
+    """For commands whose ranks are signalled or killed. Rank r's output goes to `logs`/r.log."""
+    with started_ranks(world, _exit_with_command, [str(word) for word in words], before, logs) as processes:
+        yield processes
+
+
+def exit_codes(processes, timeout=60):
+    deadline = time.monotonic() + timeout
+    for process in processes:
+        process.join(max(0, deadline - time.monotonic()))
+    return [process.exitcode for process in processes]
+
+
+def wait_until(condition, timeout=60):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
 
 
 def run_command(world, *words, before=None, timeout=120):
@@ -75,14 +110,27 @@ def torchrun(world, *words, timeout=240):
     return Outcome(process.returncode, stdout, stderr)
 
 
-def _rank_main(rank, world, port, pipe, function, args):
+def _rank_main(rank, world, port, function, args):
     numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world, "MASTER_PORT": port}
     os.environ.update({name: str(number) for name, number in numbers.items()}, MASTER_ADDR="127.0.0.1")
+    function(*args)
+
+
+def _reply(pipes, function, args):
     try:
         reply = function(*args), None
     except BaseException:
         reply = None, traceback.format_exc()
-    pipe.send_bytes(pickle.dumps(reply))
+    pipes[int(os.environ["RANK"])].send_bytes(pickle.dumps(reply))
+
+
+def _exit_with_command(words, before, logs):
+    with (logs / f"{os.environ['RANK']}.log").open("w") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+    if before:
+        before()
+    sys.exit(main(words))
 
 
 def _command(words, before):

@@ -134,11 +134,12 @@ def hyper_connections(embedding, outputs, w, names, eps):
     for name, output in zip(names, [*outputs, None], strict=False):
         if name == "output":
             return streams.sum(-2)
-        scale = w[f"{name}.mhc_scales"].repeat_interleave(torch.tensor([4, 4, 16]))
+        scale = w[f"{name}.mhc_scales"].repeat_interleave(torch.tensor([4, 4, 16])[: len(w[f"{name}.mhc_scales"])])
         raw = scale * (rms_norm(streams.flatten(-2), 1, eps) @ w[f"{name}.mhc_projection"].T) + w[f"{name}.mhc_bias"]
         if output is None:
             return (raw[..., :4, None].sigmoid() * streams).sum(-2)
-        carry = raw[..., 8:].unflatten(-1, (4, 4)).exp()
+        # The first and last sublayers have no carry. Any doubly stochastic one must give the same result there.
+        carry = raw[..., 8:].unflatten(-1, (4, 4)).exp() if raw.shape[-1] > 8 else torch.ones(4, 4).double()
         for _ in range(20):
             carry = carry / carry.sum(-2, keepdim=True)
             carry = carry / carry.sum(-1, keepdim=True)

@@ -1,7 +1,9 @@
 import json
+import pickle
 import resource
 import shutil
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,7 +17,7 @@ from attnres_train.checkpoint.folder import Checkpoints
 from attnres_train.checkpoint.storage import Manifest
 from attnres_train.cli import main
 from attnres_train.progress import Progress
-from ranks import run_ranks
+from ranks import run_ranks, wait_until
 from small import assert_close, engine_for, metrics_of, noise, small_config, state_of, status_of
 
 EXACT = ("step", "tokens", "loss", "grad_norm", "lr", "expert_load_max")
@@ -122,7 +124,7 @@ def test_changes_that_would_spoil_the_run_are_refused(train, tmp_path, corpus):
     train(1, "train.stop_at=3")
     (tmp_path / "other.txt").write_text("other text " * 100)
     assert main(["prepare", str(tmp_path / "other.txt"), "--out", str(tmp_path / "other"), "--workers", "1"]) == 0
-    files = {path: path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()}
+    files = {path: path.read_bytes() for path in (tmp_path / "run").rglob("*.*") if path.is_file()}
     for change in [
         "model.hidden=48",
         "model.rope_base=50.0",
@@ -135,11 +137,93 @@ def test_changes_that_would_spoil_the_run_are_refused(train, tmp_path, corpus):
         "data.val_fraction=0.5",
     ]:
         assert change in train(2, change, code=2).stderr
-    assert "other.bin" in train(1, f"data.paths=[{tmp_path}/other]", code=2).stderr
-    assert files == {path: path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()}
+    assert "text.bin" in train(1, f"data.paths=[{tmp_path}/other]", code=2).stderr
+    assert files == {path: path.read_bytes() for path in (tmp_path / "run").rglob("*.*") if path.is_file()}
 
     shutil.copytree(corpus.parent, tmp_path / "moved")
-    train(1, f"data.paths=[{tmp_path}/moved/text]")
+    train(1, f"data.paths=[{tmp_path}/moved/text] train.stop_at=4")
+    assert "other joins" in train(1, f"data.paths=[{tmp_path}/other,{corpus}] train.stop_at=5").stdout
+    train(1, f"data.paths=[{tmp_path}/other]", code=2)
+    train(1, f"data.paths=[{tmp_path}/other] data.allow_changes=true")
+
+
+def test_one_changed_token_is_noticed(train, tmp_path, corpus):
+    shutil.copytree(corpus.parent, tmp_path / "copy")
+    train(1, f"data.paths=[{tmp_path}/copy/text] train.stop_at=1")
+    with (tmp_path / "copy" / "text.bin").open("r+b") as file:
+        file.seek(12344)
+        file.write(b"\x01")
+    assert "copy/text.bin" in train(1, f"data.paths=[{tmp_path}/copy/text]", code=2).stderr
+
+
+def test_the_last_few_and_every_nth_are_kept(train, tmp_path):
+    train(2, "train.steps=10 checkpoint.every=2 checkpoint.keep=2 checkpoint.keep_every=3")
+    assert [int(name[5:]) for name in names_in(tmp_path / "run")] == [3, 6, 9, 10]
+
+
+def test_a_new_run_starts_from_old_weights(train, tmp_path):
+    train(2, name="first")
+    longer = f"checkpoint.init_from={tmp_path}/first train.seq_len=32 model.rope_base=1e6 optim=adamw parallel.pp=2"
+    assert "starts anew" in train(2, f"{longer} optim.lr=0 model.moe.bias_rate=0 train.stop_at=1").stdout
+    old, new = (
+        tensors_in(tmp_path / "first/checkpoints/step_00000006"),
+        tensors_in(tmp_path / "run/checkpoints/step_00000001"),
+    )
+    assert_close(*({k: v for k, v in state.items() if k.startswith(("weight", "buffer"))} for state in (new, old)), 0)
+    assert (tmp_path / "run" / "run.json").read_text() != (tmp_path / "first" / "run.json").read_text()
+
+    assert (
+        "model.layers=4" in train(1, f"checkpoint.init_from={tmp_path}/first model.layers=4", "deeper", code=2).stderr
+    )
+    assert "neither a checkpoint" in train(1, f"checkpoint.init_from={tmp_path}/nothing", "lost", code=2).stderr
+    shutil.rmtree(tmp_path / "first")
+    assert "after step 1" in train(2, longer).stdout
+
+
+def test_going_back_to_skip_data_happens_once(train, tmp_path):
+    skip = "checkpoint.every=2 data.skip_steps=[[4,5]]"
+    train(2, skip, "unbroken")
+    train(2, "checkpoint.every=2 train.stop_at=5")
+    assert "after step 2" in train(2, f"{skip} train.stop_at=5").stdout
+    assert {"step_00000004.abandoned", "step_00000005.abandoned"} < set(names_in(tmp_path / "run"))
+    assert "after step 5" in train(2, skip).stdout
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken", 6)
+    assert "data.skip_steps=[[1,2]]" in train(2, "data.skip_steps=[[1,2]]", code=2).stderr
+
+
+def hold_the_save_until_the_next_steps(folder):
+    write_shards = folder_module.write_shards
+
+    def late(*args):
+        wait_until(lambda: metrics_of(folder)[-1]["step"] >= 4)
+        return write_shards(*args)
+
+    folder_module.write_shards = late
+
+
+def test_training_goes_on_during_a_save_and_does_not_leak_into_it(train, tmp_path):
+    overrides = "checkpoint.every=2 train.stop_at=4"
+    train(2, f"{overrides} checkpoint.background=false", "blocking")
+    train(2, overrides, before=partial(hold_the_save_until_the_next_steps, tmp_path / "run"))
+    assert_close(*(tensors_in(tmp_path / name / "checkpoints" / "step_00000002") for name in ("run", "blocking")), 0)
+
+
+class Trap:
+    def __init__(self, marker):
+        self.marker = marker
+
+    def __reduce__(self):
+        return Path.touch, (self.marker,)
+
+
+def test_loading_runs_no_code(train, tmp_path):
+    train(1, "train.stop_at=1")
+    for path in (tmp_path / "run" / "checkpoints" / "step_00000001").iterdir():
+        original = path.read_bytes()
+        path.write_bytes(pickle.dumps(Trap(tmp_path / "sprung")))
+        assert path.name in train(1, code=2).stderr
+        path.write_bytes(original)
+    assert not (tmp_path / "sprung").exists()
 
 
 def flip_last_byte(path):
@@ -172,7 +256,7 @@ def test_a_run_without_a_whole_checkpoint_never_starts_afresh(train, tmp_path):
     train(1, "train.stop_at=2")
     checkpoint = tmp_path / "run" / "checkpoints" / "step_00000002"
     flip_last_byte(checkpoint / "rank_00000.safetensors")
-    assert "is whole" in train(1, code=2).stderr
+    assert "can be used" in train(1, code=2).stderr
     (checkpoint / "manifest.json").write_text('{"format_version": 2}')
     assert "Upgrade" in train(1, code=2).stderr
     assert names_in(tmp_path / "run") == ["step_00000002"]

@@ -91,6 +91,8 @@ def test_paths_are_taken_as_typed(path, quote, tmp_path):
 def test_files_saved_on_windows(tmp_path, encoding):
     name = write(tmp_path / "a.yaml", "train:\r\n  steps: 7\r\nrun:\r\n  dir: é\r\n", encoding)
     assert load_config(name=name) == load_config(["train.steps=7", "run.dir=é"])
+    write(tmp_path / "experiment" / "mine.yaml", "# @package _global_\r\nrun:\r\n  dir: é\r\n", encoding)
+    assert load_config(["experiment=mine"], [str(tmp_path)]) == load_config(["run.dir=é"])
 
 
 @pytest.mark.parametrize(
@@ -121,6 +123,10 @@ def test_files_saved_on_windows(tmp_path, encoding):
         ("residual.heads=5", "residual.heads=5 must divide model.hidden=128"),
         ("model.attention=[kda,mha]", r"model.attention\[1\]=mha must be one of"),
         ("model.attention=[]", "names no kind"),
+        ("data.weights=[1,2]", "a weight to each of the 0 data.paths"),
+        ("data.phases=[{first:3}]", r"Unknown key data.phases\[0\].first. It takes: first_step, weights"),
+        ("data.skip_steps=[3,5]", "must hold pairs"),
+        ("wandb.api_key=hunter2", "^Unknown key wandb.api_key. Credentials(?!.*hunter2)"),
         ("model.kv_heads=3", "model.heads=4 must be a multiple of model.kv_heads=3"),
         ("model.hidden=100", "model.hidden=100 must be a multiple of 8.*104"),
         ("model.moe.top_k=9", "model.moe.top_k=9 cannot exceed"),

@@ -1,3 +1,6 @@
+from collections import Counter
+from itertools import islice
+
 import numpy as np
 import pytest
 import torch
@@ -6,11 +9,12 @@ from attnres_parallel import mcore  # noqa: F401 (it imports megatron-core quiet
 from attnres_parallel.errors import InputError
 from attnres_train.cli import main
 from attnres_train.config.compose import load_config
-from attnres_train.data.batch import UNSCORED
+from attnres_train.data.batch import UNSCORED, Batch
 from attnres_train.data.corpus import Corpus
 from attnres_train.data.loader import rows_of, training_batches, validation_batches
-from attnres_train.data.order import sample_at
+from attnres_train.data.order import sample_at, source_at
 from attnres_train.data.token_file import TokenFile
+from attnres_train.progress import DataPosition
 from small import small_config
 
 
@@ -25,66 +29,146 @@ def write_with_megatron(prefix, tokens, dtype=np.int32):
     return str(prefix)
 
 
+def config_of(*prefixes, more=""):
+    return small_config(f"model.vocab_size=80000 train.seq_len=10 data.paths=[{','.join(prefixes)}] {more}")
+
+
 def corpus_of(*prefixes, more=""):
-    return Corpus(small_config(f"model.vocab_size=80000 train.seq_len=10 data.paths=[{','.join(prefixes)}] {more}"))
+    return Corpus(config_of(*prefixes, more=more))
+
+
+def read_all(samples):
+    return Batch(*map(torch.cat, zip(*map(samples.read, range(len(samples))), strict=True)))
+
+
+def first_tokens(config, steps, step=1, position=None, ranks=1):
+    """Of each sample of each step, which in these files tells the sample; and the position after them."""
+    sources, size = Corpus(config).sources, config.train.global_batch
+    loaders = [
+        training_batches(sources, config, rows_of(rank, ranks, size), step, position or DataPosition())
+        for rank in range(ranks)
+    ]
+    taken = list(islice(zip(*loaders, strict=True), steps))
+    return [[int(row[0]) for batch, _ in parts for row in batch.tokens] for parts in taken], taken[-1][0][1]
 
 
 @pytest.mark.parametrize("samples", [1, 2, 3, 17, 64, 1000])
 def test_every_epoch_is_a_permutation(samples):
     for epoch in range(3):
-        assert sorted(sample_at(epoch * samples + i, samples, 5) for i in range(samples)) == list(range(samples))
+        assert sorted(sample_at(epoch * samples + i, samples, "5") for i in range(samples)) == list(range(samples))
 
 
 def test_the_order_is_well_mixed_and_differs_by_epoch_and_seed():
-    orders = [[sample_at(first + i, 2000, seed) for i in range(2000)] for first, seed in [(0, 0), (2000, 0), (0, 1)]]
+    orders = [
+        [sample_at(first + i, 2000, seed) for i in range(2000)] for first, seed in [(0, "0"), (2000, "0"), (0, "1")]
+    ]
     correlations = np.corrcoef([range(2000), np.roll(orders[0], 1), *orders])
     assert np.abs(correlations - np.eye(5)).max() < 0.1
 
 
 def test_the_order_is_part_of_the_checkpoint_format():
-    assert [sample_at(position, 10**9 + 7, 3) for position in (0, 1, 10**10)] == [558181957, 495996868, 916880682]
+    assert [sample_at(position, 10**9 + 7, "3") for position in (0, 1, 10**10)] == [558181957, 495996868, 916880682]
 
 
 @pytest.mark.parametrize("dtype", [np.uint16, np.int32, np.int64])
 def test_samples_tile_megatron_files_and_the_splits_do_not_meet(tmp_path, dtype):
-    first = write_with_megatron(tmp_path / "a", range(1000), dtype)
-    second = write_with_megatron(tmp_path / "b", range(5000, 5205), dtype)
-    corpus = corpus_of(first, second, more="data.val_fraction=0.1")
-    training = corpus.training.batch(range(len(corpus.training)))
-    assert training.tokens.flatten().tolist() == [*range(890), *range(5000, 5180)]
+    write_with_megatron(tmp_path / "web-0", range(1005), dtype)
+    write_with_megatron(tmp_path / "web-1", range(5000, 5195), dtype)
+    corpus = corpus_of(f"{tmp_path}/web-*", more="data.val_fraction=0.05")
+    training = read_all(corpus.sources[0].samples)
+    assert training.tokens.flatten().tolist() == [*range(1000), *range(5000, 5130)]
     assert torch.equal(training.labels, training.tokens + 1)
-    held_out = corpus.validation.batch(range(len(corpus.validation)))
-    assert held_out.tokens.flatten().tolist() == [*range(900, 990), *range(5184, 5204)]
+    assert read_all(corpus.validation["web-*"]).tokens.flatten().tolist() == [*range(5135, 5185)]
 
 
 def test_document_starts_come_from_the_index(tmp_path):
     """Seven documents of 15 tokens, each in two sentences."""
     prefix = write_with_megatron(tmp_path / "a", range(105))
-    samples = corpus_of(prefix, more="data.separate_documents=true data.val_fraction=0").training
-    batch = samples.batch([*range(len(samples)), None])
+    batch = read_all(corpus_of(prefix, more="data.separate_documents=true data.val_fraction=0").sources[0].samples)
     assert batch.tokens[batch.starts].tolist() == [0, 15, 30, 45, 60, 75, 90]
-    assert not corpus_of(prefix).training.batch([0, 1]).starts.any()
+    assert not read_all(corpus_of(prefix).sources[0].samples).starts.any()
 
 
 def test_validation_files_replace_the_held_out_ends(tmp_path):
     held_out = write_with_megatron(tmp_path / "val", range(500, 531))
     corpus = corpus_of(write_with_megatron(tmp_path / "a", range(101)), more=f"data.val_paths=[{held_out}]")
-    assert (len(corpus.training), len(corpus.validation)) == (10, 3)
-    (batch,) = validation_batches(corpus.validation, 8, 4, range(4))
+    assert (len(corpus.sources[0].samples), list(corpus.validation)) == (10, ["val"])
+    (batch,) = validation_batches(corpus.validation["val"], 8, 4, range(4))
     assert batch.labels[:, 0].tolist() == [501, 511, 521, UNSCORED]
     assert batch.tokens.min() >= 0
 
 
-def test_batches_do_not_depend_on_the_number_of_ranks_or_on_restarts(tmp_path):
-    samples = corpus_of(write_with_megatron(tmp_path / "a", range(230))).training
+def test_samples_do_not_depend_on_ranks_restarts_batch_size_or_the_length_of_the_run(tmp_path):
+    prefix = write_with_megatron(tmp_path / "a", range(230))
+    config = config_of(prefix, more="train.global_batch=8")
+    unbroken, _ = first_tokens(config, 7)  # into the third epoch of 21 samples
+    start, position = first_tokens(config, 3, ranks=2)
+    longer = config_of(prefix, more="train.global_batch=16 train.steps=999")
+    rest, _ = first_tokens(longer, 2, 4, position, ranks=4)
+    flat = [sample for step in unbroken for sample in step]
+    assert [sample for step in start + rest for sample in step] == flat
+    assert sorted(flat[:21]) == sorted(flat[21:42]) == list(range(0, 210, 10))
+    assert flat[:21] != flat[21:42]
 
-    def steps(ranks, first, count):
-        loaders = [training_batches(samples, 0, 8 * first, 8, rows_of(rank, ranks, 8)) for rank in range(ranks)]
-        return torch.stack([torch.cat([next(loader).tokens for loader in loaders]) for _ in range(count)])
 
-    unbroken = steps(1, 0, 7)  # into the third epoch
-    assert torch.equal(torch.cat([steps(2, 0, 3), steps(4, 3, 4)]), unbroken)
-    assert len(unbroken.flatten(0, 1)[: len(samples)].unique(dim=0)) == len(samples)
+@pytest.mark.parametrize("first", [0, 10**15])
+def test_every_stretch_of_a_mixture_has_its_weights(first):
+    counts = Counter(source_at(first + i, [0.7, 0.7, 0.99, 1.0]) for i in range(1000))
+    assert [counts[source] for source in range(4)] == pytest.approx([700, 0, 290, 10], abs=3)
+    assert 1 not in counts
+
+
+@pytest.fixture
+def three(tmp_path):
+    """Sources of 300, 100 and 100 samples, whose tokens tell them apart."""
+    sizes = {"a": 3001, "b": 1001, "c": 1001}
+    return [
+        write_with_megatron(tmp_path / name, range(10000 * i, 10000 * i + n))
+        for i, (name, n) in enumerate(sizes.items())
+    ]
+
+
+def by_source(steps):
+    return [[sample for step in steps for sample in step if sample // 10000 == source] for source in range(3)]
+
+
+def test_weights_and_phases_never_repeat_or_drop_a_sources_samples(three):
+    common = "data.val_fraction=0 train.global_batch=20"
+    by_size = by_source(first_tokens(config_of(*three, more=common), 25)[0])
+    assert list(map(len, by_size)) == pytest.approx([300, 100, 100], abs=2)
+
+    phased = config_of(*three, more=f"{common} data.weights=[1,3,0] data.phases=[{{first_step:4,weights:[1,0,1]}}]")
+    steps, position = first_tokens(phased, 6)
+    assert list(map(len, by_source(steps[:3]))) == pytest.approx([15, 45, 0], abs=1)
+    assert list(map(len, by_source(steps[3:]))) == pytest.approx([30, 0, 30], abs=1)
+    # The user then lists the sources in another order, with other weights.
+    steps += first_tokens(config_of(*reversed(three), more=f"{common} data.weights=[1,1,2]"), 4, 7, position)[0]
+    for taken, order in zip(by_source(steps), by_size, strict=True):
+        assert taken == order[: len(taken)]
+
+
+def test_a_skipped_window_leaves_out_just_the_batches_of_its_steps(three):
+    plain, _ = first_tokens(config_of(*three), 8)
+    skipping, position = first_tokens(config_of(*three, more="data.skip_steps=[[3,5]]"), 5)
+    assert skipping == plain[:2] + plain[5:]
+    assert position.skipped == [[3, 5]]
+
+
+def test_start_up_reads_a_fixed_amount_of_a_huge_file(tmp_path, monkeypatch):
+    """A sparse file of 2^31 tokens, which is beyond 32-bit offsets too."""
+    from megatron.core.datasets.indexed_dataset import _IndexWriter
+
+    with _IndexWriter(str(tmp_path / "huge.idx"), np.uint16) as index:
+        index.write([2**29] * 4, None, range(5))
+    with (tmp_path / "huge.bin").open("wb") as file:
+        file.seek(2**32 - 2)
+        file.write(b"\x07\x00")
+    counts, read = [], TokenFile.read
+    monkeypatch.setattr(TokenFile, "read", lambda self, start, count: counts.append(count) or read(self, start, count))
+    (source,) = corpus_of(str(tmp_path / "huge")).sources
+    assert sum(counts) <= 2**22
+    assert len(source.samples) > 2 * 10**8
+    assert source.files[0].read(2**31 - 2, 2).tolist() == [0, 7]
 
 
 def test_large_ids_are_exact_and_one_beyond_the_vocabulary_names_the_file(tmp_path):

@@ -147,13 +147,14 @@ def test_the_large_model_has_48b_parameters_and_fits_1024_gpus(plan):
 
 def test_zbv_needs_the_activations_of_1f1bs_first_rank_and_still_gains_from_recomputation():
     def activations(overrides):
-        shape = "model.layers=32 model.vocab_size=264 model.moe.dense_layers=0 residual.block_size=8 parallel.pp=8"
+        shape = "model.layers=32 model.vocab_size=264 model.moe.dense_layers=0 residual.block_size=4 parallel.pp=8"
         memory = peak_memory(Setup(load_config(f"{MEDIUM} {shape} {overrides}".split()), cluster(8)))
-        return max(rank.activations for rank in memory)
+        return [rank.activations for rank in memory]
 
-    # The head and its read come on top, on the rank that also runs the first stage.
-    assert activations("parallel.schedule=zbv") < 1.01 * activations("parallel.schedule=1f1b")
-    assert activations("parallel.schedule=zbv train.recompute=full") < activations("parallel.schedule=zbv") / 10
+    limit, (with_head, *others) = activations("parallel.schedule=1f1b")[0], activations("parallel.schedule=zbv")
+    assert max(others) <= limit
+    assert with_head <= limit + 4096 * (2 * 2048 + 4 * 264)  # the head's input and softmax
+    assert max(activations("parallel.schedule=zbv train.recompute=full")) < limit / 10
 
 
 def test_faster_links_and_the_cache_shorten_the_simulated_step():

@@ -5,14 +5,16 @@ import math
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from attnres_parallel.errors import RunError
 from attnres_parallel.gradients import GradientReducer
-from attnres_train import engine
+from attnres_train import engine, trainer
 from attnres_train.checkpoint.storage import Manifest
 from attnres_train.cli import main
 from attnres_train.config.compose import load_config
@@ -117,7 +119,11 @@ def run_out_of_memory(words):
 def test_a_failure_while_building_is_in_the_status(train, train_words, tmp_path):
     train(1, "train.stop_at=2")
     run_ranks(1, run_out_of_memory, train_words())
-    assert status_of(tmp_path / "run") == {"state": "failed", "step": 2, "reason": "no room for the weights"}
+    assert status_of(tmp_path / "run") == {
+        "state": "failed",
+        "step": 2,
+        "reason": "rank 0 failed with MemoryError: no room for the weights",
+    }
 
 
 def poison_one_rank(steps):
@@ -153,9 +159,44 @@ def test_a_save_that_a_skipped_step_put_off_is_made_at_the_next_one(train, tmp_p
 def test_a_streak_of_them_ends_the_run_without_another_checkpoint(train, tmp_path):
     overrides = "checkpoint.every=1 checkpoint.keep=1 train.max_skipped_steps=2"
     outcome = train(2, overrides, code=1, before=partial(poison_one_rank, range(3, 7)))
-    assert "nan at step 5" in outcome.stderr
+    assert "At step 5 the gradient norm is nan" in outcome.stderr
     assert status_of(tmp_path / "run")["state"] == "failed"
     assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step_00000002"]
+
+
+def raise_the_loss(steps):
+    compute, calls = engine.Engine.compute_gradients, []
+
+    def spiking(self, batch):
+        calls.append(result := compute(self, batch))
+        return replace(result, loss=result.loss * (3 if len(calls) in steps else 1))
+
+    engine.Engine.compute_gradients = spiking
+
+
+def test_a_loss_spike_is_skipped_by_its_history_even_after_a_restart(train, tmp_path):
+    overrides = "train.steps=30 model.layers=1 train.global_batch=2"
+    train(2, f"{overrides} train.stop_at=24")
+    outcome = train(2, f"{overrides} train.stop_at=26", before=partial(raise_the_loss, {1}))
+    assert "Step 25 is skipped: the loss spikes" in outcome.stdout
+    train(2, f"{overrides} train.spike_sigmas=null train.stop_at=27", before=partial(raise_the_loss, {1}))
+    assert [row["skipped_steps"] for row in metrics_of(tmp_path / "run")[-4:]] == [0, 1, 1, 1]
+    failure = train(2, f"{overrides} train.max_skipped_steps=1", code=1, before=partial(raise_the_loss, {1, 2}))
+    assert "data.skip_steps=[[28," in failure.stderr
+
+
+def test_each_source_is_validated(train, tmp_path, corpus):
+    (tmp_path / "easy.txt").write_text("a" * 5000)
+    assert main(["prepare", str(tmp_path / "easy.txt"), "--out", str(tmp_path / "easy"), "--workers", "1"]) == 0
+    train(2, f"data.paths=[{corpus},{tmp_path}/easy] data.weights=[1,3] optim.lr=0.03")
+    row = metrics_of(tmp_path / "run")[-1]
+    assert row["val_loss/easy"] + 1 < row["val_loss"] < row["val_loss/text"]
+
+
+def test_check_joins_no_job_and_prints_the_folder(train_words, tmp_path):
+    assert run_command(2, *train_words("parallel.pp=2 --check")) == [(0, f"{tmp_path / 'run'}\n", "")] * 2
+    assert run_command(1, *train_words("model.vocab_size=100 --check"))[0].code == 2
+    assert not (tmp_path / "run").exists()
 
 
 def without_login(home):
@@ -181,15 +222,32 @@ def wandb_records(path):
             pending = b""
 
 
-def test_wandb_goes_offline_without_a_login_and_restarts_share_a_run(train, tmp_path):
-    before = partial(without_login, tmp_path)
-    assert "no login" in train(2, "wandb.mode=online train.stop_at=3", before=before).stdout
-    train(2, "wandb.mode=offline", before=before)
+SECRET = "local-" + "5ec2e7" * 6 + "abcd"
+
+
+def crash_at(step, home):
+    without_login(home)
+    os.environ["WANDB_API_KEY"] = SECRET
+    accept = trainer.accept_step
+
+    def crashing(loss, grad_norm, progress, train):
+        if progress.step + 1 == step:
+            raise RunError("a crash")
+        return accept(loss, grad_norm, progress, train)
+
+    trainer.accept_step = crashing
+
+
+def test_restarts_share_one_wandb_run_on_the_training_steps_axis(train, tmp_path):
+    """One restart comes before the first checkpoint, and one goes back from step 8 to step 5."""
+    overrides = "train.steps=9 checkpoint.every=5 wandb.mode=offline"
+    outputs = [train(2, overrides, code=1, before=partial(crash_at, step, tmp_path)) for step in (3, 9)]
+    assert "no login" in train(2, f"{overrides} wandb.mode=online", before=partial(without_login, tmp_path)).stdout
 
     files = sorted((tmp_path / "run" / "wandb").glob("offline-run-*/*.wandb"))
     records = [record for file in files for record in wandb_records(file)]
     runs = [record.run for record in records if record.HasField("run")]
-    assert len(files) == 2
+    assert len(files) == 3
     assert {run.run_id for run in runs} == {json.loads((tmp_path / "run" / "run.json").read_text())["id"]}
     assert {"model", "residual", "parallel"} <= {item.key for item in runs[0].config.update}
     assert any(record.metric.step_metric == "step" for record in records)
@@ -198,9 +256,13 @@ def test_wandb_goes_offline_without_a_login_and_restarts_share_a_run(train, tmp_
         for record in records
         if record.HasField("history")
     ]
-    assert [row["step"] for row in history if any(key.startswith("depth/") for key in row)] == [3, 6]
+    assert [row["step"] for row in history if "loss" in row] == [1, 2, *range(1, 9), 6, 7, 8, 9]
+    assert [row["step"] for row in history if any(key.startswith("depth/") for key in row)] == [9]
     for logged, row in zip((row for row in history if "loss" in row), metrics_of(tmp_path / "run"), strict=True):
         assert {key: logged[key] for key in row} == row
+
+    assert SECRET not in str(outputs)
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
 
 
 def break_wandb(home):

@@ -47,7 +47,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, documents: Documents | None) -> Tens
     else:
         each = zip(*(tensor.unsqueeze(1).split(lengths) for tensor in (q, k, v)), strict=True)
         mixed = torch.cat([_attend_sequences(*document) for document in each]).squeeze(1)
-    return mixed.unflatten(0, (sequences, positions)).transpose(0, 1)
+    return mixed.reshape(sequences, positions, *mixed.shape[1:]).transpose(0, 1)
 
 
 @torch.no_grad()

@@ -25,7 +25,11 @@ def stage_footprint(setup: Setup, stage: Stage) -> Footprint:
     saved = [part.saved + row * (1 + residual(i).live) for i, part in zip(stage.sublayers, parts, strict=True)]
     scratch = max((part.scratch for part in parts), default=0)
     if setup.config.train.recompute == "full":
-        scratch += max((sum(saved[i : i + 2]) for i in range(len(saved))), default=0)
+        # One layer is rebuilt at a time. What a split pass will go on holding of it is counted as deferred.
+        rebuilt = [
+            own - part.deferred * (setup.layout.schedule == "zbv") for own, part in zip(saved, parts, strict=True)
+        ]
+        scratch += max((sum(rebuilt[i : i + 2]) for i in range(len(saved))), default=0)
         saved = [row * residual(i).live for i in stage.sublayers if i % 2 == 0 or i == stage.sublayers.start]
     deferred = sum(part.deferred for part in parts)
 

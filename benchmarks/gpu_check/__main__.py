@@ -12,7 +12,13 @@ import torch
 
 DEFAULT_PARTS = ("kernels", "experts", "attention", "layouts", "training")
 PARTS = (*DEFAULT_PARTS, "kda")  # on a cold cache this one alone needs half of the time
-NEEDED = {"megatron": "megatron-core", "hydra": "hydra-core", "safetensors": "safetensors", "triton": "triton"}
+NEEDED = {
+    "megatron": "megatron-core",
+    "hydra": "hydra-core",
+    "safetensors": "safetensors",
+    "triton": "triton",
+    "backports": "backports.zstd",
+}
 
 
 def main() -> int:

@@ -138,7 +138,7 @@ class BlockAttnRes(Scheme):
 
     def _source_logits(self, source: Tensor, query: Tensor) -> Tensor:
         # The key norm scales the logit, not the source, so that the backward pass keeps no copy of the source.
-        logits = (source * query).unflatten(1, (self.config.heads, -1)).sum(2)
+        logits: Tensor = (source * query).unflatten(1, (self.config.heads, -1)).sum(2)
         if not self.config.key_norm:
             return logits
         length = torch.linalg.vector_norm(source, dim=1, keepdim=True, dtype=torch.float32)

@@ -18,7 +18,6 @@ from attnres_train.residual.scheme import Connection, Scheme, Weight
 from attnres_train.residual.sums import weighted_sum
 
 STREAMS = 4
-_SIZES = [STREAMS, STREAMS, STREAMS**2]  # of pre, post and carry
 _SINKHORN_ITERATIONS = 20
 
 
@@ -29,10 +28,11 @@ class MHC(Scheme):
         # At first, sublayers take turns over the streams, write to all alike, and barely mix them.
         pre = [2.0 if stream == read % STREAMS else -2.0 for stream in range(STREAMS)]
         carry = (4 * (torch.eye(STREAMS) - 1)).flatten().tolist()
+        sizes = self._sizes(read)
         return super().weights(read) | {
-            "mhc_projection": Weight((sum(_SIZES), STREAMS * self.hidden), Role.TABLE, normal(0.02)),
-            "mhc_scales": Weight((len(_SIZES),), Role.SMALL, constant(0.01)),
-            "mhc_bias": Weight((sum(_SIZES),), Role.SMALL, constant([*pre, *[0.0] * STREAMS, *carry])),
+            "mhc_projection": Weight((sum(sizes), STREAMS * self.hidden), Role.TABLE, normal(0.02)),
+            "mhc_scales": Weight((len(sizes),), Role.SMALL, constant(0.01)),
+            "mhc_bias": Weight((sum(sizes),), Role.SMALL, constant([*pre, *[0.0] * STREAMS, *carry][: sum(sizes)])),
         }
 
     def carried(self, depth: int) -> Carried:
@@ -46,12 +46,18 @@ class MHC(Scheme):
         if read == self.sublayers:
             return Connection(torch.stack(streams).sum(0), lambda _: state)
         projected = self.normalise(torch.cat(streams, dim=1)) @ self.weight(read, "mhc_projection").T
-        scales, biases = self.weight(read, "mhc_scales"), self.weight(read, "mhc_bias").split(_SIZES)
-        pre, post, carry = (
-            part * scale + bias
-            for part, scale, bias in zip(projected.float().split(_SIZES, 1), scales, biases, strict=True)
+        sizes = self._sizes(read)
+        parts = (
+            projected.float().split(sizes, 1),
+            self.weight(read, "mhc_scales"),
+            self.weight(read, "mhc_bias").split(sizes),
         )
-        pre, post, carry = pre.sigmoid(), 2 * post.sigmoid(), _doubly_stochastic(carry.unflatten(1, (STREAMS, -1)))
+        logits = [part * scale + bias for part, scale, bias in zip(*parts, strict=True)]
+        pre, post = logits[0].sigmoid(), 2 * logits[1].sigmoid()
+        if logits[2:]:
+            carry = _doubly_stochastic(logits[2].unflatten(1, (STREAMS, -1)))
+        else:
+            carry = torch.eye(STREAMS, device=pre.device).expand(len(pre), -1, -1)
 
         def write(output: Tensor) -> DepthState:
             weights = torch.cat([carry, post.unsqueeze(2)], dim=2).permute(1, 2, 0).unsqueeze(3)  # [to, from, T, 1]
@@ -62,10 +68,14 @@ class MHC(Scheme):
     def mixing(self, coefficients: Sequence[list[float]]) -> list[list[float]]:
         contents, rows = torch.ones(STREAMS, 1), []  # of each stream, by source
         for means in coefficients[:-1]:
-            pre, post, carry = torch.tensor(means).split(_SIZES)
+            pre, post, carry = torch.tensor(means).split([STREAMS, STREAMS, STREAMS**2])
             rows.append((pre @ contents).tolist())
             contents = torch.cat([carry.view(STREAMS, STREAMS) @ contents, post.unsqueeze(1)], dim=1)
         return [*rows, contents.sum(0).tolist()]
+
+    def _sizes(self, read: int) -> list[int]:
+        """Of pre, post and carry. A carry has no effect on equal streams or on their sum, and would learn noise."""
+        return [STREAMS, STREAMS, STREAMS**2] if 0 < read < self.sublayers - 1 else [STREAMS, STREAMS]
 
 
 def _doubly_stochastic(logits: Tensor) -> Tensor:
