@@ -15,14 +15,15 @@ import sys
 import time
 import traceback
 from multiprocessing.connection import wait
+from pathlib import Path
 from typing import NamedTuple
 
 from attnres_train.cli import main
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["attnres_train.trainer", "attnres_train.job", "attnres_train.verify.compare", "attnres_train.cli", "pytest"]
-)
+_context.set_forkserver_preload(["preload"])
+# Python 3.11 does not hand `sys.path` to the server.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
 
 
 class Outcome(NamedTuple):

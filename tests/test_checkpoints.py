@@ -2,7 +2,6 @@ import json
 import pickle
 import resource
 import shutil
-import signal
 from functools import partial
 from pathlib import Path
 
@@ -267,7 +266,6 @@ def fill_the_second_ranks_disk():
 
     def limited(*args):
         if dist.get_rank() == 1:
-            signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
             resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
         return write_shards(*args)
 

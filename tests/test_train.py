@@ -179,10 +179,11 @@ def test_a_loss_spike_is_skipped_by_its_history_even_after_a_restart(train, tmp_
     train(2, f"{overrides} train.stop_at=24")
     outcome = train(2, f"{overrides} train.stop_at=26", before=partial(raise_the_loss, {1}))
     assert "Step 25 is skipped: the loss spikes" in outcome.stdout
-    train(2, f"{overrides} train.spike_sigmas=null train.stop_at=27", before=partial(raise_the_loss, {1}))
-    assert [row["skipped_steps"] for row in metrics_of(tmp_path / "run")[-4:]] == [0, 1, 1, 1]
     failure = train(2, f"{overrides} train.max_skipped_steps=1", code=1, before=partial(raise_the_loss, {1, 2}))
-    assert "data.skip_steps=[[28," in failure.stderr
+    assert "data.skip_steps=[[27," in failure.stderr
+    train(2, f"{overrides} train.spike_sigmas=null train.stop_at=27", before=partial(raise_the_loss, {1}))
+    counts = [(row["step"], row["skipped_steps"]) for row in metrics_of(tmp_path / "run")[-5:]]
+    assert counts == [(24, 0), (25, 1), (26, 1), (27, 2), (27, 1)]
 
 
 def test_each_source_is_validated(train, tmp_path, corpus):

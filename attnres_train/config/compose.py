@@ -73,7 +73,8 @@ def _compose(search: list[Path], own: dict[str, Any], choices: dict[str, str]) -
     is_whole = flatten(own).keys() >= key_types(Config).keys() - flatten(defaults(Config)).keys()
     winners = {group: choice for group, choice in choices.items() if is_whole or group in ("residual", "optim")}
     with hydra.initialize_config_dir(str(search[0]), version_base="1.3"):
-        on_top = _compose_file({"defaults": [*({group: None} for group in GROUPS), "_self_"]}, winners, search)
+        nothing = {"defaults": [*({group: None} for group in GROUPS), "_self_"]}
+        on_top = _compose_file(nothing, winners, search) if winners else OmegaConf.create()
         if "model" in on_top:
             own = own | {"model": {}}
         tree = _compose_file(own | {"defaults": _on_top_of_base(own.get("defaults") or [])}, choices, search)

@@ -17,6 +17,7 @@ def start_logging(rank: int) -> None:
     package.handlers = [logging.StreamHandler(sys.stdout) if rank == 0 else logging.NullHandler()]
     package.setLevel(logging.INFO)
     package.propagate = False
+    logging.raiseExceptions = False  # if the reader of stdout has gone, as `tee` does on Ctrl-C
 
 
 def describe_model(config: Config) -> str:

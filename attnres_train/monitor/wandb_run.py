@@ -1,5 +1,6 @@
 """One W&B run for each run folder. It never prompts, and its failures never stop training."""
 
+import io
 import logging
 import os
 import shlex
@@ -54,10 +55,15 @@ class WandbRun:
 
 def _depth_panels(row: dict[str, Any]) -> dict[str, Any]:
     import wandb
+    from PIL import Image
 
     from attnres_train.report.depth_plots import depth_figures
 
-    return {"step": row["step"]} | {f"depth/{name}": wandb.Image(figure) for name, figure in depth_figures(row).items()}
+    panels = {"step": row["step"]}
+    for name, figure in depth_figures(row).items():
+        figure.savefig(png := io.BytesIO(), format="png")  # W&B takes a figure only if pyplot is loaded
+        panels[f"depth/{name}"] = wandb.Image(Image.open(png))
+    return panels
 
 
 def _start(config: Config, run_id: str, online: bool) -> Any:

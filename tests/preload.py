@@ -1,0 +1,13 @@
+"""What the server that forks the ranks does once, so that no rank has to."""
+
+import gc
+
+import pytest  # noqa: F401
+
+import attnres_train.cli
+import attnres_train.sweep
+import attnres_train.verify.compare  # noqa: F401
+from attnres_train.config.compose import load_config
+
+load_config(["train.steps=1", "residual=full"])  # Hydra finds its plugins and builds its parser
+gc.freeze()  # or each rank's first collection would copy all these pages
