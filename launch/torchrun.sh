@@ -89,6 +89,7 @@ kill_job() {
     kill -STOP "$torchrun" # or it would replace the workers
     list_workers
     kill -KILL -- "${workers[@]/#/-}" "$torchrun" # each worker leads a process group
+    wait "$torchrun"                              # here, where the shell's notice is hidden
 } 2>/dev/null
 
 status_stamp() { (exec_deaf stat --format='%i %y' -- "$run_dir/status.json" 2>/dev/null); }
