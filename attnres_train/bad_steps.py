@@ -22,11 +22,13 @@ def accept_step(loss: float, grad_norm: float, progress: Progress, train: TrainC
         progress.recent_losses = [*progress.recent_losses, loss][-HISTORY:]
         return True
     if progress.skipped_in_a_row >= train.max_skipped_steps:
-        first = step - progress.skipped_in_a_row
+        # From the last update that was applied, since that may be what did the harm.
+        window = [max(1, step - progress.skipped_in_a_row - 1), step + 10]
+        windows = str([*progress.data.skipped, window]).replace(" ", "")
         raise RunError(
-            f"At step {step} {fault}, and train.max_skipped_steps={train.max_skipped_steps} such steps in a row were "
-            "skipped before it. Resuming would replay them: lower optim.lr, or leave out their data with "
-            f"'data.skip_steps=[[{first},{step + 10}]]'. An earlier first step there goes back further."
+            f"At step {step} {fault}, after train.max_skipped_steps={train.max_skipped_steps} skipped steps in a row. "
+            f"Resuming would replay them. Go back and leave out their data with 'data.skip_steps={windows}', "
+            "perhaps at a lower optim.lr. To train through spikes instead, set train.spike_sigmas=null."
         )
     progress.skipped_in_a_row += 1
     log.warning(f"Step {step} is skipped: {fault}.")

@@ -86,10 +86,13 @@ class Report:
     monitor: Monitor | None  # on the first rank
     groups: Groups
     every: int
+    first_step: int  # of this start
 
     def is_due(self, step: Step) -> bool:
         is_notable = step.progress.skipped_in_a_row or "val_loss" in step.metrics or step.gradient_norms is not None
-        return bool(is_notable) or step.progress.step == 1 or step.is_last or step.is_multiple_of(self.every)
+        return (
+            bool(is_notable) or step.progress.step == self.first_step or step.is_last or step.is_multiple_of(self.every)
+        )
 
     def run(self, step: Step) -> None:
         step.metrics["memory_gib"] = self.groups.control.largest(peak_memory_bytes(self.groups.device)) / 2**30
@@ -104,6 +107,7 @@ class Save:
     config: Config
     data: list[dict[str, Any]]
     _is_owed: bool = False
+    _saved_step: int = 0
 
     def is_due(self, step: Step) -> bool:
         # Weights that have just given a bad step must not push a good checkpoint out, so the save is put off.
@@ -112,8 +116,12 @@ class Save:
         return step.is_last or (self._is_owed and not step.progress.skipped_in_a_row)
 
     def run(self, step: Step) -> None:
-        self._is_owed, checkpoint = False, self.config.checkpoint
+        if step.progress.step == self._saved_step:
+            return
+        self._is_owed, self._saved_step, checkpoint = False, step.progress.step, self.config.checkpoint
         manifest = Manifest(step.progress, as_plain(self.config), self.data, chunks=[])
-        self.saver.start(manifest, 0 if step.progress.skipped_in_a_row else checkpoint.keep, checkpoint.keep_every)
+        self.saver.start(
+            manifest, 0 if step.progress.skipped_in_a_row else checkpoint.keep, checkpoint.keep_every, step.is_last
+        )
         if step.is_last or not checkpoint.background:
             self.saver.wait()

@@ -19,6 +19,13 @@ def writing(path: Path) -> Iterator[None]:
         ) from None
 
 
+def unreadable(path: Path, error: OSError) -> RunError:
+    """For errors that say nothing about the file's content, and may pass."""
+    return RunError(
+        f"Cannot read {path}: {error.strerror or error}. Check the file system, and run the same command again."
+    )
+
+
 def replace_text(path: Path, text: str) -> None:
     """A reader sees the old text or the new, never a part."""
     draft = path.with_name(f".{path.name}.partial")

@@ -43,9 +43,10 @@ def join_job(configs: Sequence[Config]) -> Iterator[Job]:
     """For one run, or for the runs of a sweep."""
     device = usable_device(configs)
     torch.set_float32_matmul_precision("highest")  # some containers turn TF32 on through the environment
-    with joined(device):
+    patience = configs[0].run.slow_timeout_seconds
+    with joined(device, patience):
         control = Control.among([list(range(world_size()))])
-        watchdog = Watchdog(control, configs[0].run.slow_timeout_seconds)
+        watchdog = Watchdog(control, patience)
         with watchdog.guarding():
             _require_agreement(configs, device, control)
             start_logging(control.rank)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING
@@ -33,8 +34,9 @@ class StopRequests:
         reasons = list(self._signalled)
         if run.time_limit_minutes and time.monotonic() - self._started > 60 * run.time_limit_minutes:
             reasons.append("time limit")
-        if control.rank == 0 and stop_file(run).exists():
-            reasons.append("stop file")
+        with suppress(OSError):  # a hiccup of the file system is no reason to end the run
+            if control.rank == 0 and stop_file(run).exists():
+                reasons.append("stop file")
         return _REASONS[control.largest(max(map(_REASONS.index, reasons), default=0))]
 
     def ignore_further_signals(self) -> None:

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import torch
 from attnres_parallel.errors import InputError, RunError
 from attnres_train.config.compose import load_config
 from attnres_train.config.schema import Config
+from attnres_train.config.typed import as_plain, flatten
 from attnres_train.data.corpus import Corpus
 from attnres_train.job import Job
 from attnres_train.monitor.run_folder import read_status
@@ -17,6 +19,10 @@ from attnres_train.stopping import StopRequests
 from attnres_train.trainer import start_and_train
 
 log = logging.getLogger(__name__)
+
+_INCIDENTAL = re.compile(
+    r"(log|eval|diagnostics|wandb|parallel)\.|run\.(?!seed)|checkpoint\.(?!init_from)|train\.(micro_batch|recompute|stop_at)"
+)
 
 
 def run_sweep(job: Job, runs: Sequence[tuple[Config, Corpus]], stops: StopRequests) -> None:
@@ -52,6 +58,5 @@ def _is_finished(config: Config) -> bool:
     return read_status(folder).get("state") == "finished" and _what_is_trained(saved) == _what_is_trained(config)
 
 
-def _what_is_trained(config: Config) -> tuple[object, ...]:
-    length = (config.train.steps, config.train.global_batch, config.train.seq_len)
-    return config.model, config.residual, config.optim, config.data, config.run.seed, length
+def _what_is_trained(config: Config) -> dict[str, object]:
+    return {key: value for key, value in flatten(as_plain(config)).items() if not _INCIDENTAL.match(key)}

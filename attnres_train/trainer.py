@@ -52,7 +52,7 @@ class Trainer:
         self.progress = resume_or_start(self.engine, corpus)
         self._rows = rows_of(groups.data_rank, layout.dp, config.train.global_batch)
         self._metrics = StepMetrics(self.engine)
-        checkpoints = Checkpoints(Path(config.run.dir) / "checkpoints", job.background_control)
+        checkpoints = Checkpoints(Path(config.run.dir), job.background_control)
         self._saver = Saver(checkpoints, self.engine.shards(with_copies=False), job.control)
 
     def run(self) -> str | None:
@@ -67,27 +67,35 @@ class Trainer:
             if monitor:
                 monitor.fail(self.progress.step, str(error))
             raise
-        if monitor:
-            with suppress(OSError):
-                stop_file(self.config.run).unlink()  # so that the same command again goes on
-            monitor.end(self.progress.step, stop_reason)
+        with self.job.control.together():
+            if monitor:
+                with suppress(OSError):
+                    stop_file(self.config.run).unlink()  # so that the same command again goes on
+                monitor.end(self.progress.step, stop_reason)
         return stop_reason
 
     def _loop(self, monitor: Monitor | None) -> str | None:
         config, progress, watchdog = self.config, self.progress, self.job.watchdog
-        report = Report(monitor, self.engine.groups, config.log.every)
+        report = Report(monitor, self.engine.groups, config.log.every, progress.step + 1)
         callbacks: list[Validate | Diagnose | Report | Save] = [
             Validate(self.engine, self.corpus, self._rows),
             Diagnose(self.engine, monitor),
             report,
-            Save(self._saver, config, self.corpus.description()),
+            save := Save(self._saver, config, self.corpus.description()),
         ]
         batches = training_batches(self.corpus.sources, config, self._rows, progress.step + 1, progress.data)
 
+        step: Step | None = None
         while progress.step < config.train.last_step:
             started = time.perf_counter()
-            with self.job.control.together():
-                batch, position = next(batches)
+            try:
+                with self.job.control.together():
+                    batch, position = next(batches)
+            except InputError:  # the data is at fault, and the steps so far are worth keeping
+                if step:
+                    watchdog.expect_progress_within(config.run.slow_timeout_seconds)
+                    save.run(step)
+                raise
             step = self._take_step(batch, position, started)
             for callback in callbacks:
                 if callback.is_due(step):

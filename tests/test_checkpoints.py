@@ -1,5 +1,7 @@
+import errno
 import json
 import pickle
+import re
 import resource
 import shutil
 from functools import partial
@@ -12,6 +14,7 @@ from safetensors.torch import load_file
 
 from attnres_parallel.errors import InputError
 from attnres_train.checkpoint import folder as folder_module
+from attnres_train.checkpoint import storage
 from attnres_train.checkpoint.folder import Checkpoints
 from attnres_train.checkpoint.storage import Manifest
 from attnres_train.cli import main
@@ -79,7 +82,7 @@ def save_noise(config, folder):
     with engine_for(config) as engine:
         for shard in engine.shards(with_copies=True):
             shard.values.copy_(noise(shard.name, shard.full_shape)[shard.box])
-        Checkpoints(folder, engine.groups.control).save(Manifest(Progress(1), {}, [], []), engine.shards(False), 1)
+        Checkpoints(folder, engine.groups.control).save(Manifest(Progress(1), {}, [], []), engine.shards(False))
 
 
 def load(config, folder):
@@ -96,8 +99,8 @@ def load(config, folder):
 def test_every_value_returns_to_its_place_in_any_layout(tmp_path):
     tied = "model.tie_embeddings=true"
     run_ranks(8, save_noise, small_config(f"{tied} parallel.pp=2 parallel.tp=2 parallel.ep=2"), tmp_path)
-    stored = tensors_in(tmp_path / "step_00000001")
-    assert {path.suffix for path in (tmp_path / "step_00000001").iterdir()} == {".json", ".safetensors"}
+    stored = tensors_in(tmp_path / "checkpoints" / "step_00000001")
+    assert {path.suffix for path in (tmp_path / "checkpoints" / "step_00000001").iterdir()} == {".json", ".safetensors"}
     for world, layout in [(1, ""), (3, "parallel.pp=3 parallel.vpp=2"), (4, "parallel.cp=2 parallel.ep=4")]:
         assert_close(run_ranks(world, load, small_config(f"{tied} {layout}"), tmp_path)[0], stored, 0)
     for other, complaint in [
@@ -158,6 +161,39 @@ def test_one_changed_token_is_noticed(train, tmp_path, corpus):
 def test_the_last_few_and_every_nth_are_kept(train, tmp_path):
     train(2, "train.steps=10 checkpoint.every=2 checkpoint.keep=2 checkpoint.keep_every=3")
     assert [int(name[5:]) for name in names_in(tmp_path / "run")] == [3, 6, 9, 10]
+
+
+def test_what_cannot_be_deleted_does_not_block_saving(train, tmp_path):
+    train(1, "train.stop_at=2 checkpoint.every=1")
+    folder = tmp_path / "run" / "checkpoints"
+    (folder / "step_00000001").symlink_to((folder / "step_00000001").rename(tmp_path / "archive"))
+    (folder / "step_00000000.deleting").write_text("no folder")
+    assert "Cannot delete" in train(1, "checkpoint.every=1 checkpoint.keep=1").stdout
+    assert names_in(tmp_path / "run") == ["step_00000000.deleting", "step_00000006"]
+    assert (tmp_path / "archive" / "manifest.json").exists()
+
+
+def fail_to_read():
+    def failing(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    storage.safe_open = failing
+
+
+def test_a_read_error_is_no_damage_and_missing_checkpoints_are_no_new_run(train, tmp_path):
+    train(1, "checkpoint.every=3")
+    assert "Input/output error" in train(2, code=1, before=fail_to_read).stderr
+    assert names_in(tmp_path / "run") == ["step_00000003", "step_00000006"]
+    shutil.rmtree(tmp_path / "run" / "checkpoints")
+    assert "empty or gone" in train(2, code=2).stderr
+
+
+def test_a_harmful_update_does_not_evict_the_last_good_checkpoint_and_the_advice_works(train, tmp_path):
+    overrides = "checkpoint.every=1 checkpoint.keep=1 train.max_skipped_steps=1"
+    train(1, f"{overrides} train.stop_at=2")
+    advice = re.search(r"data.skip_steps=[][\d,]+", train(1, f"{overrides} optim.lr=1e30", code=1).stderr)[0]
+    assert "after step 2" in train(1, f"{overrides} {advice}").stdout
+    assert metrics_of(tmp_path / "run")[-1]["skipped_steps"] == 0
 
 
 def test_a_new_run_starts_from_old_weights(train, tmp_path):

@@ -96,6 +96,8 @@ def test_validation_files_replace_the_held_out_ends(tmp_path):
     (batch,) = validation_batches(corpus.validation["val"], 8, 4, range(4))
     assert batch.labels[:, 0].tolist() == [501, 511, 521, UNSCORED]
     assert batch.tokens.min() >= 0
+    with pytest.raises(InputError, match="val is in both"):
+        corpus_of(f"{tmp_path}/*", more=f"data.val_paths=[{held_out}]")
 
 
 def test_samples_do_not_depend_on_ranks_restarts_batch_size_or_the_length_of_the_run(tmp_path):
@@ -152,6 +154,11 @@ def test_a_skipped_window_leaves_out_just_the_batches_of_its_steps(three):
     skipping, position = first_tokens(config_of(*three, more="data.skip_steps=[[3,5]]"), 5)
     assert skipping == plain[:2] + plain[5:]
     assert position.skipped == [[3, 5]]
+
+
+def test_the_key_of_a_large_source_is_part_of_the_checkpoint_format(tmp_path):
+    (source,) = corpus_of(write_with_megatron(tmp_path / "a", np.arange(5 * 10**6) % 79999)).sources
+    assert source.key == "49257cebd4c8ee83-4950000-0"
 
 
 def test_start_up_reads_a_fixed_amount_of_a_huge_file(tmp_path, monkeypatch):

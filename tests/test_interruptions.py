@@ -1,18 +1,22 @@
 """Signals, kills, hangs and rival jobs. After each, the same command again continues the same run."""
 
+import io
 import os
 import signal
 import time
+from contextlib import redirect_stderr
 from functools import partial
 
 import pytest
+import torch.distributed as dist
 
 from attnres_parallel import watchdog
 from attnres_train import trainer
 from attnres_train.checkpoint import folder as folder_module
 from attnres_train.checkpoint.storage import Manifest
+from attnres_train.cli import main
 from attnres_train.monitor import lock
-from ranks import exit_codes, run_command, started_command, wait_until
+from ranks import exit_codes, run_command, run_ranks, started_command, wait_until
 from small import metrics_of, status_of
 
 LAYOUT = "parallel.pp=2 parallel.vpp=2 model.layers=2 eval.every=0 diagnostics.every=0"
@@ -165,6 +169,20 @@ def test_all_ranks_must_see_the_same_run_folder(train, tmp_path):
     failure = train(2, "run.dir=local", code=2, before=partial(be_impatient, tmp_path))
     assert "Rank 1" in failure.stderr
     assert "run.dir=local" in failure.stderr
+
+
+def wait_alone(words):
+    """The store is up, as under torchrun, but rank 1 never comes."""
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    os.environ.update(WORLD_SIZE="2", MASTER_PORT=str(store.port), TORCHELASTIC_USE_AGENT_STORE="True")
+    with redirect_stderr(io.StringIO()) as stderr:
+        return main(words), stderr.getvalue()
+
+
+def test_a_rank_that_never_joins_is_named(train_words):
+    ((code, stderr),) = run_ranks(1, wait_alone, train_words("run.slow_timeout_seconds=1"))
+    assert code == 1
+    assert "rank 1 has not joined" in stderr
 
 
 def start_late():

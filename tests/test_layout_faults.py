@@ -182,7 +182,7 @@ def starve_save_and_load(config, folder):
             gradients = gradients_of(engine)
             engine.update(0.01, result.grad_norm, step)
             checkpoints = Checkpoints(folder / str(step), engine.groups.control)
-            checkpoints.save(Manifest(Progress(step), {}, [], []), engine.shards(with_copies=False), keep=1)
+            checkpoints.save(Manifest(Progress(step), {}, [], []), engine.shards(with_copies=False))
             live.append((checkpoints, state_of(engine), [router.bias.clone() for router in engine.routers]))
         for checkpoints, state, biases in live:
             for shard in engine.shards(with_copies=True):

@@ -5,6 +5,7 @@ import math
 import os
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from functools import partial
 
@@ -12,12 +13,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from attnres_parallel.errors import RunError
+from attnres_parallel.errors import InputError, RunError
 from attnres_parallel.gradients import GradientReducer
 from attnres_train import engine, trainer
 from attnres_train.checkpoint.storage import Manifest
 from attnres_train.cli import main
 from attnres_train.config.compose import load_config
+from attnres_train.data.corpus import Samples
+from attnres_train.monitor import wandb_run
 from ranks import run_command, run_ranks, torchrun
 from small import metrics_of, status_of
 
@@ -152,7 +155,7 @@ def test_a_non_finite_gradient_is_skipped_by_all_ranks(train, tmp_path):
 
 
 def test_a_save_that_a_skipped_step_put_off_is_made_at_the_next_one(train, tmp_path):
-    train(2, "checkpoint.every=3", before=partial(poison_one_rank, {3}))
+    train(2, "checkpoint.keep_every=3 checkpoint.keep=1", before=partial(poison_one_rank, {3}))
     assert sorted(path.name[-1] for path in (tmp_path / "run" / "checkpoints").iterdir()) == ["4", "6"]
 
 
@@ -161,7 +164,10 @@ def test_a_streak_of_them_ends_the_run_without_another_checkpoint(train, tmp_pat
     outcome = train(2, overrides, code=1, before=partial(poison_one_rank, range(3, 7)))
     assert "At step 5 the gradient norm is nan" in outcome.stderr
     assert status_of(tmp_path / "run")["state"] == "failed"
-    assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step_00000002"]
+    assert sorted(path.name for path in (tmp_path / "run" / "checkpoints").iterdir()) == [
+        "step_00000001",
+        "step_00000002",
+    ]
 
 
 def raise_the_loss(steps):
@@ -180,7 +186,7 @@ def test_a_loss_spike_is_skipped_by_its_history_even_after_a_restart(train, tmp_
     outcome = train(2, f"{overrides} train.stop_at=26", before=partial(raise_the_loss, {1}))
     assert "Step 25 is skipped: the loss spikes" in outcome.stdout
     failure = train(2, f"{overrides} train.max_skipped_steps=1", code=1, before=partial(raise_the_loss, {1, 2}))
-    assert "data.skip_steps=[[27," in failure.stderr
+    assert "data.skip_steps=[[26," in failure.stderr
     train(2, f"{overrides} train.spike_sigmas=null train.stop_at=27", before=partial(raise_the_loss, {1}))
     counts = [(row["step"], row["skipped_steps"]) for row in metrics_of(tmp_path / "run")[-5:]]
     assert counts == [(24, 0), (25, 1), (26, 1), (27, 2), (27, 1)]
@@ -264,6 +270,36 @@ def test_restarts_share_one_wandb_run_on_the_training_steps_axis(train, tmp_path
 
     assert SECRET not in str(outputs)
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
+
+
+def stall_wandb(home):
+    import wandb
+
+    without_login(home)
+    wandb.Run.log = lambda *_: time.sleep(600)
+    wandb_run.FINISH_SECONDS, wandb_run._BACKLOG = 0.5, 2
+
+
+def test_a_stalled_wandb_never_stops_training(train, tmp_path):
+    assert "stopped taking rows" in train(1, "wandb.mode=offline", before=partial(stall_wandb, tmp_path)).stdout
+    assert status_of(tmp_path / "run")["state"] == "finished"
+
+
+def spoil_the_sample_of_a_later_step():
+    read, calls = Samples.read, []
+
+    def spoiled(self, index):
+        calls.append(index)
+        if len(calls) == 15:
+            raise InputError("text.bin holds id 999")
+        return read(self, index)
+
+    Samples.read = spoiled
+
+
+def test_bad_data_in_the_middle_of_a_run_loses_no_step(train, tmp_path):
+    assert "id 999" in train(1, "eval.every=0", code=2, before=spoil_the_sample_of_a_later_step).stderr
+    assert "after step 3" in train(1).stdout
 
 
 def break_wandb(home):

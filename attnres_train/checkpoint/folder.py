@@ -18,7 +18,7 @@ from attnres_train.checkpoint.storage import (
     read_shards,
     write_shards,
 )
-from attnres_train.files import sync, writing
+from attnres_train.files import replace_text, sync, unreadable, writing
 
 log = logging.getLogger(__name__)
 
@@ -26,17 +26,19 @@ log = logging.getLogger(__name__)
 class Checkpoints:
     """All ranks call each method together, and get the same result or the same error."""
 
-    def __init__(self, folder: Path, control: Control) -> None:
-        self._folder, self._control = folder, control
+    def __init__(self, run_dir: Path, control: Control) -> None:
+        self._folder, self._control = run_dir / "checkpoints", control
+        self._marker = run_dir / "last_checkpoint"  # tells a new run from one that has lost its checkpoints
 
-    def save(self, manifest: Manifest, shards: Sequence[Shard], keep: int, keep_every: int = 0) -> Path:
-        """`shards` are on the host. With `keep` at 0, no older checkpoint is deleted."""
+    def save(self, manifest: Manifest, shards: Sequence[Shard]) -> Path:
+        """`shards` are on the host."""
         control, final = self._control, self._folder / f"step_{manifest.progress.step:08d}"
         draft = final.with_suffix(".partial")
         with control.together(), writing(draft):
             if control.rank == 0:
-                self._delete_leftovers()
-                draft.mkdir(parents=True)
+                for leftover in [*self._folder.glob("step_*.partial"), *self._folder.glob("step_*.deleting")]:
+                    _delete(leftover)
+                draft.mkdir(parents=True, exist_ok=True)
         with control.together():
             chunks = write_shards(draft / f"rank_{control.rank:05d}.safetensors", shards)
         everyone = control.gather_on_first_rank(chunks)
@@ -46,16 +48,23 @@ class Checkpoints:
                 sync(draft)
                 draft.rename(final)
                 sync(self._folder)
-                for old in newest_first(self._folder)[keep:] if keep else []:
-                    if not keep_every or _step_of(old) % keep_every:
-                        old.rename(old.with_suffix(".partial"))  # so that a half-deleted one is never tried
-                self._delete_leftovers()
+                replace_text(self._marker, f"{final.name}\n")
         return final
+
+    def prune(self, keep: int, keep_every: int) -> None:
+        """Spares the newest `keep`, or all at 0, and the first at or after each multiple of `keep_every`."""
+        with self._control.together():
+            found = newest_first(self._folder) if keep and self._control.rank == 0 else []
+            milestones = {_step_of(path) // keep_every: path for path in found} if keep_every else {}
+            for path in set(found[keep:]) - {path for multiple, path in milestones.items() if multiple}:
+                _delete(path)
 
     def load_newest(self, shards: Sequence[Shard], check: Callable[[Manifest], None]) -> Manifest | None:
         """Fills `shards` from the newest checkpoint that is whole and that `check` lets pass. None for a new run."""
         passed_over: dict[Path, UnusableCheckpointError] = {}
-        for path in self._control.from_rank(0, newest_first(self._folder)):
+        with self._control.together():
+            found = self._candidates() if self._control.rank == 0 else []
+        for path in self._control.from_rank(0, found):
             try:
                 manifest = load(path, shards, check, self._control)
             except UnusableCheckpointError as error:
@@ -70,6 +79,14 @@ class Checkpoints:
         )
         return None
 
+    def _candidates(self) -> list[Path]:
+        found = newest_first(self._folder)
+        require(
+            found or not self._marker.exists(),
+            f"{self._folder} is empty or gone, though this run has saved there. Restore it, or choose a new run.dir.",
+        )
+        return found
+
     def _set_aside(self, passed_over: dict[Path, UnusableCheckpointError]) -> None:
         """Under their old names they would count among those to keep, and block saves of their steps."""
         with self._control.together(), writing(self._folder):
@@ -78,10 +95,6 @@ class Checkpoints:
                 aside = next(name for n in count() if not (name := path.with_suffix(f".{label}{n or ''}")).exists())
                 path.rename(aside)
                 log.warning(f"Passed over {path.name}, now {aside.name}: {error}.")
-
-    def _delete_leftovers(self) -> None:
-        for leftover in self._folder.glob("step_*.partial"):
-            shutil.rmtree(leftover)
 
 
 def load(path: Path, shards: Sequence[Shard], check: Callable[[Manifest], None], control: Control) -> Manifest:
@@ -99,8 +112,24 @@ def load(path: Path, shards: Sequence[Shard], check: Callable[[Manifest], None],
 
 
 def newest_first(folder: Path) -> list[Path]:
-    found = [path for path in folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
+    try:
+        found = [path for path in folder.iterdir() if re.fullmatch(r"step_\d+", path.name)]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise unreadable(folder, error) from None
     return sorted(found, key=_step_of, reverse=True)
+
+
+def _delete(checkpoint: Path) -> None:
+    """What cannot be deleted must not stand in the way of saving."""
+    try:
+        if checkpoint.is_symlink():
+            checkpoint.unlink()
+        else:  # renamed first, so that a half-deleted one is never tried
+            shutil.rmtree(checkpoint.rename(checkpoint.with_suffix(".deleting")))
+    except OSError as error:
+        log.warning(f"Cannot delete {checkpoint}: {error.strerror}.")
 
 
 def _step_of(checkpoint: Path) -> int:

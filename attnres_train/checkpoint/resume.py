@@ -1,12 +1,13 @@
 """What may differ between a checkpoint and the command that loads it."""
 
+import json
 from collections.abc import Collection
 from typing import Any
 
 from attnres_parallel.errors import require
 from attnres_train.checkpoint.storage import Manifest, UnusableCheckpointError
 from attnres_train.config.schema import Config
-from attnres_train.config.typed import as_plain, build, flatten
+from attnres_train.config.typed import as_plain, defaults, flatten
 
 # The keys of these two sections that do not change what the weights mean.
 _TRAINING_KEYS = ("model.moe.bias_rate", "model.moe.balance_weight", "residual.kernels", "residual.query_lr_multiplier")
@@ -17,8 +18,8 @@ _NEW_RUN = "start a new run in another run.dir, from these weights with checkpoi
 
 def changed_keys(manifest: Manifest, config: Config) -> dict[str, tuple[Any, Any]]:
     """The old and new value of each. A key that is newer than the checkpoint had its default."""
-    old, new = flatten(as_plain(build(Config, manifest.config))), flatten(as_plain(config))
-    return {key: (old[key], new[key]) for key in new if old[key] != new[key]}
+    old = flatten(json.loads(json.dumps(defaults(Config)))) | flatten(manifest.config)
+    return {key: (old.get(key), new) for key, new in flatten(as_plain(config)).items() if old.get(key) != new}
 
 
 def check_resumable(manifest: Manifest, config: Config, data: list[dict[str, Any]]) -> None:
@@ -71,5 +72,5 @@ def _require_old_sources(manifest: Manifest, config: Config, data: list[dict[str
             new and all(a["checksum"] == b["checksum"] for a, b in pairs if a and b),
             f"data.paths={list(now.paths)} with data.val_fraction={now.val_fraction} and data.val_paths="
             f"{list(now.val_paths)} no longer gives the training tokens that {old['entry']}.bin gave for {checkpoint}. "
-            "Restore the files and keys, or set data.allow_changes=true: a changed source then starts anew.",
+            "Restore the files and keys, or set data.allow_changes=true: a changed source then starts anew, repeating samples.",
         )

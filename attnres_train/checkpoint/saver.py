@@ -24,7 +24,7 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
 
-    def start(self, manifest: Manifest, keep: int, keep_every: int) -> None:
+    def start(self, manifest: Manifest, keep: int, keep_every: int, is_last: bool = False) -> None:
         self.wait()
         if not self._copies:  # kept for the next save, since allocating takes longer than copying
             self._copies = [shard._replace(values=_host_buffer(shard.values)) for shard in self._live]
@@ -32,7 +32,9 @@ class Saver:
             copy.values.copy_(live.values, non_blocking=True)
         if any(shard.values.is_cuda for shard in self._live):
             torch.cuda.synchronize()
-        self._thread = threading.Thread(target=self._write, args=(deepcopy(manifest), keep, keep_every), daemon=True)
+        self._thread = threading.Thread(
+            target=self._write, args=(deepcopy(manifest), keep, keep_every, is_last), daemon=True
+        )
         self._thread.start()
 
     def check(self) -> None:
@@ -47,9 +49,13 @@ class Saver:
             self._thread.join()
         self.check()
 
-    def _write(self, manifest: Manifest, keep: int, keep_every: int) -> None:
+    def _write(self, manifest: Manifest, keep: int, keep_every: int, is_last: bool) -> None:
         try:
-            log.info(f"Saved {self._checkpoints.save(manifest, self._copies, keep, keep_every)}")
+            # No step has yet shown this one's last update to be sound, so it does not count until the next save.
+            self._checkpoints.prune(keep, keep_every)
+            log.info(f"Saved {self._checkpoints.save(manifest, self._copies)}")
+            if is_last:
+                self._checkpoints.prune(keep, keep_every)
         except Exception as error:
             self._error = error
 

@@ -16,12 +16,14 @@ log = logging.getLogger(__name__)
 
 def resume_or_start(engine: Engine, corpus: Corpus) -> Progress:
     config, data = engine.config, corpus.description()
-    checkpoints = Checkpoints(Path(config.run.dir) / "checkpoints", engine.groups.control)
+    checkpoints = Checkpoints(Path(config.run.dir), engine.groups.control)
     shards = engine.shards(with_copies=True)
     if manifest := checkpoints.load_newest(shards, lambda manifest: check_resumable(manifest, config, data)):
         log.info(f"Resuming {config.run.dir} after step {manifest.progress.step}")
         for key, (old, new) in changed_keys(manifest, config).items():
             log.info(f"  {key} changes from {old} to {new}")
+            if key.startswith("optim.") or key in ("train.steps", "train.global_batch"):
+                manifest.progress.recent_losses = []  # the loss may now jump, and that is no spike
         for source in corpus.sources:
             if source.key not in {old["key"] for old in manifest.data}:
                 log.info(f"  {source.entry} joins, at its sample {manifest.progress.data.drawn.get(source.key, 0)}")

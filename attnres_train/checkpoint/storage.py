@@ -15,7 +15,7 @@ from torch import Tensor
 
 from attnres_parallel.errors import InputError, require
 from attnres_parallel.sharding import Shard
-from attnres_train.files import replace_text, sync, writing
+from attnres_train.files import replace_text, sync, unreadable, writing
 from attnres_train.progress import DataPosition, Progress
 
 FORMAT_VERSION = 1
@@ -70,8 +70,10 @@ class Manifest:
             chunks = [Chunk(**chunk) for chunk in content["chunks"]]
             progress = Progress(**content["progress"] | {"data": DataPosition(**content["progress"]["data"])})
             return cls(progress, content["config"], content["data"], chunks)
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedCheckpointError(f"{path} cannot be read ({error})") from None
+        except OSError as error:
+            raise unreadable(path, error) from None
 
 
 def write_shards(path: Path, shards: Sequence[Shard]) -> list[Chunk]:
@@ -118,10 +120,13 @@ def _read_chunk(folder: Path, chunk: Chunk, files: dict[str, Any]) -> Tensor:
     path = folder / Path(chunk.file).name
     try:
         if chunk.file not in files:
+            path.open("rb").close()  # safetensors calls every file that it cannot open missing
             files[chunk.file] = safe_open(path, "pt")
         values: Tensor = files[chunk.file].get_tensor(chunk.name)
-    except (OSError, SafetensorError) as error:
+    except (FileNotFoundError, SafetensorError) as error:
         raise DamagedCheckpointError(f"{path} cannot be read ({error})") from None
+    except OSError as error:
+        raise unreadable(path, error) from None
     if (list(values.shape), values.dtype, _checksum(values)) != (chunk.shape, torch.float32, chunk.crc32):
         raise DamagedCheckpointError(f"{chunk.name} in {path} does not match its checksum")
     return values

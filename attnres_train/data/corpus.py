@@ -20,7 +20,7 @@ from attnres_train.data.batch import UNSCORED, Batch
 from attnres_train.data.paths import find_prefixes
 from attnres_train.data.token_file import TokenFile
 
-_PROBED_TOKENS = 2**22  # of one source, at the start of every job
+_PROBED_TOKENS = 2**22  # of one source. It decides the source's key, and so is part of the checkpoint format
 
 
 class Samples:
@@ -62,6 +62,12 @@ class Corpus:
         training = [(entry, self._open("data.paths", entry)) for entry in data.paths]
         validation = [(entry, self._open("data.val_paths", entry)) for entry in data.val_paths]
         _require_one_vocabulary([file for _, files in training + validation for file in files])
+        trained_on = {Path(f"{file.prefix}.bin").resolve() for _, files in training for file in files}
+        for file in (file for _, files in validation for file in files):
+            require(
+                Path(f"{file.prefix}.bin").resolve() not in trained_on,
+                f"{file.prefix} is in both data.val_paths and data.paths={list(data.paths)}. Take it out of one.",
+            )
         self.fingerprints = {entry: _fingerprint(files) for entry, files in training + validation}
 
         held_out = {entry: self._cut(entry, files, 0, _tokens(files)) for entry, files in validation}

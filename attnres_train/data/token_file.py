@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from attnres_parallel.errors import InputError, require
 from attnres_train.data.metadata import read_metadata
 
-_PROBES, _LEAST_PROBE = 64, 64  # places in a file, and tokens at each
+_PROBES, _LEAST_PROBE = 64, 64  # places in a file, and tokens at each; part of the checkpoint format
 
 
 class TokenFile:

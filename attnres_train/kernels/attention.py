@@ -29,7 +29,7 @@ def require_attention_kernel(model: ModelConfig, dtype: str, device: torch.devic
         f"train.dtype={dtype} needs an Ampere or newer GPU, not a {torch.cuda.get_device_name(device)}. "
         "Set train.dtype=float32, or run.device=cpu.",
     )
-    widths = {"model.head_dim": model.head_dim} if model.kinds & {"gqa", "mla"} else {}
+    widths = {"model.head_dim": model.head_dim}
     if "mla" in model.kinds:
         widths["model.head_dim + model.mla.shared_key_dim"] = model.head_dim + model.mla.shared_key_dim
     for key, width in widths.items():

@@ -2,7 +2,8 @@
 
 import logging
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +29,9 @@ class Monitor:
 
     def report(self, metrics: dict[str, float]) -> None:
         step, now = int(metrics["step"]), time.monotonic()
-        self._folder.append("metrics", metrics)
-        write_status(self._folder.path, "running", step)
+        with _going_on_regardless():
+            self._folder.append("metrics", metrics)
+            write_status(self._folder.path, "running", step)
         self._wandb.log(metrics)
         # The pace counts evaluation and saving, but not the first step, which compiles.
         first_step, then = self._first_report = self._first_report or (step, now)
@@ -37,7 +39,8 @@ class Monitor:
         self._latest = metrics
 
     def report_depth(self, row: dict[str, Any]) -> None:
-        self._folder.append("diagnostics", row)
+        with _going_on_regardless():
+            self._folder.append("diagnostics", row)
         self._wandb.log_depth(without_nan(row))
 
     def end(self, step: int, stop_reason: str | None) -> None:
@@ -61,3 +64,12 @@ class Monitor:
         with suppress(RunError):  # the disk may be why the run failed, and that first error is the one to show
             write_status(self._folder.path, "failed", step, reason)
         self._wandb.finish(failed=True)
+
+
+@contextmanager
+def _going_on_regardless() -> Iterator[None]:
+    """A lost row is not worth the steps since the last checkpoint. If the fault lasts, the next save ends the run."""
+    try:
+        yield
+    except RunError as error:
+        log.warning(f"A row is lost. {error}")

@@ -58,8 +58,11 @@ class RunFolder:
 
     def append(self, rows: Rows, row: dict[str, Any]) -> None:
         path = self.path / f"{rows}.jsonl"
-        with writing(path), path.open("a") as file:
-            file.write(json.dumps(without_nan(row)) + "\n")
+        with writing(path), path.open("ab", buffering=0) as file:
+            line, end = (json.dumps(without_nan(row)) + "\n").encode(), file.seek(0, os.SEEK_END)
+            if file.write(line) != len(line):
+                file.truncate(end)  # or the next row would join the torn one
+                raise OSError("the disk is full")
 
     def _identify(self) -> str:
         path = self.path / "run.json"

@@ -1,11 +1,14 @@
 """One W&B run for each run folder. It never prompts, and its failures never stop training."""
 
+import atexit
 import io
 import logging
 import os
 import shlex
 from collections.abc import Callable
 from pathlib import Path
+from queue import Full, Queue
+from threading import Thread
 from typing import Any
 
 from attnres_train.config.schema import Config
@@ -13,44 +16,64 @@ from attnres_train.config.typed import as_plain
 
 log = logging.getLogger(__name__)
 
-_UPLOAD_SECONDS = 60  # at the end; what is left stays on disk for `wandb sync`
+FINISH_SECONDS = 90  # what is not uploaded by then stays on disk for `wandb sync`
+_BACKLOG = 10_000  # rows
 
 
 class WandbRun:
+    """A thread does the logging, since the client blocks when its service stalls."""
+
     def __init__(self, config: Config, run_id: str) -> None:
-        self._run: Any = None
+        self._calls: Queue[Callable[[Any], object] | None] = Queue(_BACKLOG)
         self._has_complained = False
+        self._thread: Thread | None = None
         mode = config.wandb.mode
         if mode == "online" and os.environ.get("WANDB_MODE") in ("offline", "disabled"):
             mode = "offline" if os.environ["WANDB_MODE"] == "offline" else "disabled"
         for attempt in {"online": ["online", "offline"], "offline": ["offline"], "disabled": []}[mode]:
             try:
-                self._run = _start(config, run_id, online=attempt == "online")
-                return
+                run = _start(config, run_id, online=attempt == "online")
             except Exception as error:
                 log.warning(f"W&B is not {attempt}: {error}")
+                continue
+            self._thread = Thread(target=self._serve, args=(run,), daemon=True)
+            self._thread.start()
+            return
 
     def log(self, metrics: dict[str, float]) -> None:
-        self._send(lambda: metrics)
+        self._submit(lambda run: run.log(metrics))
 
     def log_depth(self, row: dict[str, Any]) -> None:
-        self._send(lambda: _depth_panels(row))
+        self._submit(lambda run: run.log(_depth_panels(row)))
 
     def finish(self, failed: bool) -> None:
-        try:
-            if self._run:
-                self._run.finish(exit_code=int(failed))
-        except Exception as error:
-            log.warning(f"W&B did not finish: {error}")
+        if self._thread is None:
+            return
+        self._submit(lambda run: run.finish(exit_code=int(failed)))
+        self._submit(None)
+        self._thread.join(FINISH_SECONDS)
+        if self._thread.is_alive():
+            log.warning("W&B did not finish. The run folder has every row.")
+            atexit.register(os._exit, int(failed))  # ahead of W&B's own hook, which would wait for ever
 
-    def _send(self, make_row: Callable[[], dict[str, Any]]) -> None:
+    def _submit(self, call: Callable[[Any], object] | None) -> None:
         try:
-            if self._run:
-                self._run.log(make_row())
-        except Exception as error:
-            if not self._has_complained:
-                log.warning(f"W&B failed: {error}. Training goes on, and the run folder has every row.")
-            self._has_complained = True
+            if self._thread:
+                self._calls.put_nowait(call)
+        except Full:
+            self._complain("it has stopped taking rows")
+
+    def _serve(self, run: Any) -> None:
+        while call := self._calls.get():
+            try:
+                call(run)
+            except Exception as error:
+                self._complain(error)
+
+    def _complain(self, why: object) -> None:
+        if not self._has_complained:
+            log.warning(f"W&B failed: {why}. Training goes on, and the run folder has every row.")
+        self._has_complained = True
 
 
 def _depth_panels(row: dict[str, Any]) -> dict[str, Any]:
@@ -81,7 +104,7 @@ def _start(config: Config, run_id: str, online: bool) -> Any:
         dir=config.run.dir,
         config=as_plain(config),
         allow_val_change=True,
-        settings=wandb.Settings(silent=True, console="off", finish_timeout=_UPLOAD_SECONDS),
+        settings=wandb.Settings(silent=True, console="off", finish_timeout=FINISH_SECONDS * 2 / 3),
     )
     # W&B's own step may never go back, but ours does after a restart.
     run.define_metric("step")

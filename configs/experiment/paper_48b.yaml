@@ -28,5 +28,6 @@ diagnostics:
   every: 1000
 checkpoint:
   every: 500
+  keep_every: 10000
 run:
   dir: runs/paper_48b

@@ -13,18 +13,20 @@ import threading
 import time
 import traceback
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 
 from attnres_parallel.control import Control
 from attnres_parallel.errors import InputError, RunError
 
 POLL_SECONDS, ROLL_CALL_SECONDS = 1.0, 5.0
-_WAITS = re.compile(r"\.(wait|item|tolist|synchronize)\(")
+_WAITS = re.compile(r"\.(wait|item|tolist|cpu|synchronize|acquire|run_backward)\(")
 
 
 class Answer(NamedTuple):
@@ -39,9 +41,8 @@ class Watchdog:
         self.on_failure: Callable[[str], None] = lambda reason: None  # called on one surviving rank
         self._control, self._main = control, threading.get_ident()
         # A connection of its own, since the main thread may block on the shared one. A restart gets fresh keys.
-        self._store = dist.PrefixStore(
-            control.from_rank(0, uuid.uuid4().hex), dist.group.WORLD.get_group_store().clone()
-        )
+        shared: Any = dist.distributed_c10d._get_default_store()
+        self._store: Any = PrefixStore(control.from_rank(0, uuid.uuid4().hex), shared.clone())
         self._alarm, self._stop_listening, self._closed = threading.Event(), threading.Event(), threading.Event()
         self._ending = threading.Lock()
         self.expect_progress_within(seconds)
@@ -139,8 +140,9 @@ def _verdict(answers: list[Answer], world: int) -> str:
         return f"rank {crashed[0].rank} failed with {crashed[0].doing}"
     if silent := sorted(set(range(world)) - {answer.rank for answer in answers}):
         return f"{named(silent)} has died or is frozen"
-    if busy := sorted(answer for answer in answers if not answer.is_waiting):
-        return f"{named([answer.rank for answer in busy])} is stuck in {busy[0].doing}"
-    # A hung device looks like waiting too. The rank that waits where the fewest do is the best guess.
-    odd = min(answers, key=lambda answer: (sum(other.doing == answer.doing for other in answers), answer.rank))
-    return f"rank {odd.rank} may be stuck: all ranks are waiting, and it waits in {odd.doing}"
+    # A hung device looks like waiting, and a full launch queue like work. The culprit is where the fewest are.
+    places = Counter(answer.doing for answer in answers)
+    odd = min(answers, key=lambda answer: (answer.is_waiting, places[answer.doing], answer.rank))
+    if odd.is_waiting:
+        return f"rank {odd.rank} may be stuck: all ranks are waiting, and it waits in {odd.doing}"
+    return f"{named(sorted(answer.rank for answer in answers if answer.doing == odd.doing))} is stuck in {odd.doing}"

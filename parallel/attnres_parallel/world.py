@@ -1,11 +1,13 @@
 """Joining the job that a launcher started: this process's rank, its device and the default group."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Literal
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Literal
 
-from attnres_parallel.errors import InputError, require
+from attnres_parallel.errors import InputError, RunError, require
 
 if TYPE_CHECKING:
     import torch
@@ -42,7 +44,7 @@ def choose_device(choice: DeviceChoice, share_gpus: bool) -> "torch.device":
 
 
 @contextmanager
-def joined(device: "torch.device") -> Iterator[None]:
+def joined(device: "torch.device", seconds: float) -> Iterator[None]:
     """The default process group. A process without a launcher is a job of one rank, on the same code."""
     import torch
     import torch.distributed as dist
@@ -59,12 +61,8 @@ def joined(device: "torch.device") -> Iterator[None]:
             not missing,
             f"WORLD_SIZE={world_size()} is set, but not {', '.join(missing)}. Launch with torchrun, or unset it.",
         )
-        store, rank, size = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
-        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-            # torchrun's store outlives a restart, and still holds the dead ranks' addresses.
-            restart = _launcher_number("TORCHELASTIC_RESTART_COUNT", 0)
-            store = dist.PrefixStore(f"restart{restart}", store)  # type: ignore[attr-defined]
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        store = _meet(seconds)
+        dist.init_process_group(backend, store=store, rank=_launcher_number("RANK", 0), world_size=world_size())
     try:
         yield
     except InputError:
@@ -72,6 +70,31 @@ def joined(device: "torch.device") -> Iterator[None]:
         raise
     # After any other error a peer may still be inside a collective, and an orderly shutdown would wait for it.
     dist.destroy_process_group()
+
+
+def _meet(seconds: float) -> Any:
+    """The job's store, once every rank has checked in. Until then no watchdog can name one that is missing."""
+    import torch.distributed as dist
+
+    address, deadline = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}", time.monotonic() + seconds
+    patience = f"within run.slow_timeout_seconds={seconds:g}"
+    try:
+        store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))  # type: ignore[attr-defined]
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            # torchrun's store outlives a restart, and still holds the dead ranks' addresses.
+            restart = _launcher_number("TORCHELASTIC_RESTART_COUNT", 0)
+            store = dist.PrefixStore(f"restart{restart}", store)  # type: ignore[attr-defined]
+        store.append("arrivals", f"{rank} ")
+        pause = 0.01
+        while missing := sorted(set(range(size)) - set(map(int, store.get("arrivals").split()))):
+            if time.monotonic() > deadline:
+                raise RunError(
+                    f"rank {', '.join(map(str, missing[:16]))} has not joined {patience}. See its node's log."
+                )
+            time.sleep(pause := min(1.5 * pause, 1.0))
+    except dist.DistError as error:
+        raise RunError(f"The ranks did not meet at {address} {patience}: {str(error).splitlines()[0]}") from None
+    return store
 
 
 def _launcher_number(name: str, default: int) -> int:
