@@ -1,6 +1,6 @@
 """`attnres prepare` against its tokenizer's own batch call: `python -m benchmarks.prepare_speed [TOKENIZER]`.
 
-The text is the standard library's source, repeated. `prepare` is timed as a whole command, start-up included.
+The text is the standard library's source, repeated. Timing `prepare` at two sizes tells its start-up from its speed.
 """
 
 import json
@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-MEGABYTES = (20, 200)
+MEGABYTES, ROUNDS = (10, 100), 3
 DOCUMENT_CHARACTERS, BATCH = 4000, 1000
 
 
@@ -23,18 +23,24 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(name).backend_tokenizer
     text = "".join(path.read_text(errors="ignore") for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
     documents = [text[at : at + DOCUMENT_CHARACTERS] for at in range(0, len(text), DOCUMENT_CHARACTERS)]
-    for megabytes in MEGABYTES:
-        corpus = [documents[i % len(documents)] for i in range(megabytes * 10**6 // DOCUMENT_CHARACTERS)]
+    small, large = (
+        [documents[i % len(documents)] for i in range(mb * 10**6 // DOCUMENT_CHARACTERS)] for mb in MEGABYTES
+    )
+    rounds = []
+    for _ in range(ROUNDS):
         started = time.perf_counter()
-        for first in range(0, len(corpus), BATCH):
-            tokenizer.encode_batch_fast(corpus[first : first + BATCH], add_special_tokens=False)
-        alone = time.perf_counter() - started
-        seconds, mebibytes = _prepare(corpus, name)
+        for first in range(0, len(large), BATCH):
+            tokenizer.encode_batch_fast(large[first : first + BATCH], add_special_tokens=False)
+        rounds.append((time.perf_counter() - started, *_prepare(small, name), *_prepare(large, name)))
         print(
-            f"{megabytes} MB on {len(os.sched_getaffinity(0))} cores: tokenizer {alone:.1f} s, prepare {seconds:.1f} s "
-            f"({alone / seconds:.0%} of its speed), largest process {mebibytes:.0f} MiB",
+            "tokenizer {:.1f} s; prepare {:.1f} s and {:.0f} MiB, then {:.1f} s and {:.0f} MiB".format(*rounds[-1]),
             flush=True,
         )
+    # Other load on the machine can only add time, so the fastest round of each counts.
+    alone, short, _, long, _ = map(min, zip(*rounds, strict=True))
+    steady = (long - short) * MEGABYTES[1] / (MEGABYTES[1] - MEGABYTES[0])
+    print(f"{MEGABYTES[1]} MB on {len(os.sched_getaffinity(0))} cores, against the tokenizer's own speed:")
+    print(f"{alone / long:.0%} as a whole command, {alone / steady:.0%} without its {long - steady:.1f} s of start-up")
 
 
 def _prepare(corpus: list[str], tokenizer: str) -> tuple[float, float]:

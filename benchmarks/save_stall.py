@@ -50,7 +50,7 @@ def main() -> None:
     print(f"{sum(shard.values.nbytes for shard in shards) / 2**20:.0f} MiB a checkpoint; medians of {REPEATS}")
     print(f"blocking: {wait['blocking']:.3f} s")
     print(f"background: {wait['background']:.3f} s, {wait['background'] / wait['blocking']:.1%} of that")
-    print(f"the first in the background, which allocates the copy: {waits['background'][0]:.3f} s")
+    print(f"the longest in the background: {max(waits['background']):.3f} s")
     print(f"the next {STEPS} steps: {step['background']:.3f} s, against {step['none']:.3f} s without a save")
 
 

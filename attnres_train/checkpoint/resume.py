@@ -72,5 +72,6 @@ def _require_old_sources(manifest: Manifest, config: Config, data: list[dict[str
             new and all(a["checksum"] == b["checksum"] for a, b in pairs if a and b),
             f"data.paths={list(now.paths)} with data.val_fraction={now.val_fraction} and data.val_paths="
             f"{list(now.val_paths)} no longer gives the training tokens that {old['entry']}.bin gave for {checkpoint}. "
-            "Restore the files and keys, or set data.allow_changes=true: a changed source then starts anew, repeating samples.",
+            "Restore the files and keys, or set data.allow_changes=true: a changed source then starts anew, "
+            "and may repeat samples.",
         )
