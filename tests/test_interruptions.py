@@ -6,6 +6,7 @@ import signal
 import time
 from contextlib import redirect_stderr
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
@@ -101,6 +102,11 @@ def hang():
     time.sleep(600)
 
 
+def suspend_then_work():
+    signal_self(signal.SIGSTOP)
+    time.sleep(0.5)  # time enough for the watchdog to look
+
+
 def crash():
     raise MemoryError("out of memory")
 
@@ -133,6 +139,18 @@ def test_a_failed_rank_ends_the_job_and_is_named(train_words, tmp_path, assert_r
 
 def test_the_first_step_may_take_longer(train):
     train(2, f"{LAYOUT} run.timeout_seconds=3 train.steps=2", before=partial(at_step, 1, 1, partial(time.sleep, 4)))
+
+
+def test_a_suspended_job_is_not_taken_for_a_stuck_one(train_words, tmp_path):
+    def suspended():
+        return "(stopped)" in Path(f"/proc/{process.pid}/status").read_text()
+
+    words = train_words("run.timeout_seconds=3 train.steps=2")
+    with started_command(1, words, tmp_path, partial(at_step, 2, 0, suspend_then_work)) as (process,):
+        wait_until(suspended)
+        time.sleep(3.5)
+        os.kill(process.pid, signal.SIGCONT)
+        assert exit_codes([process]) == [0]
 
 
 def test_a_kill_during_the_only_save_leaves_the_last_checkpoint(train, train_words, tmp_path, assert_resumes):

@@ -95,7 +95,11 @@ class Watchdog:
                     return
 
     def _guard(self) -> None:
+        awake = time.monotonic()
         while not self._closed.wait(POLL_SECONDS / 4):
+            if (asleep := time.monotonic() - awake) > 2 * POLL_SECONDS:  # suspended, as by Ctrl-Z or Slurm
+                self._deadline += asleep
+            awake += asleep
             if self._alarm.is_set() or time.monotonic() > self._deadline:
                 frame = sys._current_frames()[self._main]
                 file, line = frame.f_code.co_filename, frame.f_lineno
