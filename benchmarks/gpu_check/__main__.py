@@ -30,6 +30,7 @@ def main() -> int:
         parser.error(f"there is no part {min(unknown)}; choose from {', '.join(PARTS)}")
     if args.parts != ["kernels"] and (missing := [name for module, name in NEEDED.items() if not find_spec(module)]):
         parser.error(f"{sys.executable} lacks {', '.join(missing)}. Install them, or put them on PYTHONPATH")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each of its starts
     if args.rehearse:
         os.environ["TRITON_INTERPRET"] = "1"
         print("REHEARSAL on the CPU: this shows nothing about a GPU")
