@@ -76,9 +76,8 @@ class Diagnose:
             step.metrics.setdefault("max_attention_logit", largest_logit)
         if figures.get("entropy"):
             step.metrics["depth_entropy"] = statistics.fmean(figures["entropy"])
-        with self.engine.groups.control.together():
-            if self.monitor:
-                self.monitor.report_depth({"step": step.progress.step, "gradient_norm": step.gradient_norms} | figures)
+        if self.monitor:
+            self.monitor.report_depth({"step": step.progress.step, "gradient_norm": step.gradient_norms} | figures)
 
 
 @dataclass(frozen=True)
@@ -96,9 +95,8 @@ class Report:
 
     def run(self, step: Step) -> None:
         step.metrics["memory_gib"] = self.groups.control.largest(peak_memory_bytes(self.groups.device)) / 2**30
-        with self.groups.control.together():
-            if self.monitor:
-                self.monitor.report(step.metrics)
+        if self.monitor:
+            self.monitor.report(step.metrics)
 
 
 @dataclass

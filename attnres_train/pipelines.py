@@ -39,7 +39,7 @@ class Pipeline:
         """Input and weight gradients are each taken to cost a forward pass."""
         passes = 1
         if compute.kind is Pass.BACKWARD:
-            passes += (self._layout.schedule != "zbv") + (self._recompute == "full")
+            passes += (not self._layout.splits_backward) + (self._recompute == "full")
         return passes * self._stage_flops[compute.stage]
 
     def training_orders(self, microbatches: int) -> list[list[Compute]]:

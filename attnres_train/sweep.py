@@ -51,11 +51,13 @@ def run_sweep(job: Job, runs: Sequence[tuple[Config, Corpus]], stops: StopReques
 def _is_finished(config: Config) -> bool:
     """Even if its checkpoints have been deleted. A run whose settings differ goes through the rules for resuming."""
     folder = Path(config.run.dir)
+    if read_status(folder).get("state") != "finished":
+        return False
     try:
         saved = load_config(name=str(folder / "config.yaml"))
     except InputError:
         return False
-    return read_status(folder).get("state") == "finished" and _what_is_trained(saved) == _what_is_trained(config)
+    return _what_is_trained(saved) == _what_is_trained(config)
 
 
 def _what_is_trained(config: Config) -> dict[str, object]:

@@ -86,10 +86,8 @@ class TokenFile:
 
     def _probe(self, tokens: int) -> str:
         """Hashes about this many tokens, from all over the file: enough to notice other data, at a fixed cost."""
-        digest, count = (
-            hashlib.sha256(str(self.tokens).encode()),
-            min(max(tokens // _PROBES, _LEAST_PROBE), -(-self.tokens // (_PROBES - 1))),
-        )
+        digest = hashlib.sha256(str(self.tokens).encode())
+        count = min(max(tokens // _PROBES, _LEAST_PROBE), -(-self.tokens // (_PROBES - 1)))
         for start in sorted({(self.tokens - count) * i // (_PROBES - 1) for i in range(_PROBES)}):
             digest.update(self.read(start, count).astype("<i8").tobytes())
         return digest.hexdigest()

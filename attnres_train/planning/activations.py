@@ -26,9 +26,7 @@ def stage_footprint(setup: Setup, stage: Stage) -> Footprint:
     scratch = max((part.scratch for part in parts), default=0)
     if setup.config.train.recompute == "full":
         # One layer is rebuilt at a time. What a split pass will go on holding of it is counted as deferred.
-        rebuilt = [
-            own - part.deferred * (setup.layout.schedule == "zbv") for own, part in zip(saved, parts, strict=True)
-        ]
+        rebuilt = [own - part.deferred * setup.layout.splits_backward for own, part in zip(saved, parts, strict=True)]
         scratch += max((sum(rebuilt[i : i + 2]) for i in range(len(saved))), default=0)
         saved = [row * residual(i).live for i in stage.sublayers if i % 2 == 0 or i == stage.sublayers.start]
     deferred = sum(part.deferred for part in parts)

@@ -54,7 +54,7 @@ def _rank_peak(setup: Setup, rank: int, program: Sequence[Action]) -> Memory:
 
 def _backward_passes(setup: Setup, rank: int, program: Sequence[Action]) -> Iterator[tuple[float, float, float]]:
     """Bytes of activations, blocks and scratch in each. Nothing else in a program needs as much."""
-    pipeline, is_split = setup.pipeline, setup.layout.schedule == "zbv"
+    pipeline, is_split = setup.pipeline, setup.layout.splits_backward
     footprints = {stage.index: stage_footprint(setup, stage) for stage in pipeline.plan.stages_on(rank)}
     activations, blocks = 0.0, 0
     under_way: dict[Compute, int] = {}

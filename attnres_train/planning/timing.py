@@ -51,7 +51,7 @@ def least_step_seconds(setup: Setup) -> float:
         # A stage's last pass hides at most its own length of the stage's reduction.
         reduction = min(_replica_seconds(setup, stage, 4) for stage in pipeline.plan.stages_on(rank))
         tail, first = max(0, reduction - max(map(seconds, order))), Compute(Pass.BACKWARD, 0, 0)
-        if setup.layout.schedule != "zbv" and rank:  # the last gradient has still to reach the first stage
+        if not setup.layout.splits_backward and rank:  # the last gradient has still to reach the first stage
             tail = max(
                 tail, journey(Pass.BACKWARD, rank) + max(0, _replica_seconds(setup, stages[0], 4) - seconds(first))
             )
@@ -78,7 +78,7 @@ def _pass_seconds(setup: Setup) -> Callable[[Compute], float]:
         one_way, regather = _exchange_seconds(setup, setup.pipeline.plan.stages[stage])
         exchanges = regather if kind is Pass.WEIGHTS else one_way
         if kind is Pass.BACKWARD:
-            exchanges += regather * (setup.layout.schedule != "zbv") + one_way * (
+            exchanges += regather * (not setup.layout.splits_backward) + one_way * (
                 setup.config.train.recompute == "full"
             )
         return _arithmetic_seconds(setup, Compute(kind, stage, 0)) + exchanges

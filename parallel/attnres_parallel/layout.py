@@ -74,6 +74,11 @@ class Layout:
         return self.config.schedule
 
     @property
+    def splits_backward(self) -> bool:
+        """Whether weight gradients get a pass of their own."""
+        return self.schedule == "zbv"
+
+    @property
     def chunks(self) -> int:
         """Stages on each rank. The V has two arms, whether or not `vpp` says so."""
         return 2 if self.schedule == "zbv" else self.config.vpp
