@@ -7,9 +7,18 @@ import sys
 from collections.abc import Sequence
 
 from attnres_parallel.errors import InputError, RunError
-from attnres_train.commands import plan, prepare, report, train, verify
+from attnres_train.commands import eval, export, generate, plan, prepare, report, train, verify
 
-COMMANDS = {"prepare": prepare, "train": train, "plan": plan, "verify": verify, "report": report}
+COMMANDS = {
+    "prepare": prepare,
+    "train": train,
+    "plan": plan,
+    "verify": verify,
+    "report": report,
+    "eval": eval,
+    "generate": generate,
+    "export": export,
+}
 
 # Some launchers add this flag. They all set LOCAL_RANK too, which is what we read.
 _LOCAL_RANK_FLAG = re.compile(r"--local[-_]rank=\d+")

@@ -119,7 +119,7 @@ def _with_homes_expanded(config: Config) -> Config:
         config,
         run=replace(run, dir=folder),
         data=replace(data, paths=paths, val_paths=val_paths),
-        checkpoint=replace(config.checkpoint, init_from=origin and str(Path(origin).expanduser())),
+        checkpoint=replace(config.checkpoint, init_from=origin and expanduser(origin)),
     )
 
 

@@ -47,7 +47,7 @@ def _expand(given: Path, skipped: Skipped) -> Iterator[tuple[Path, bool]]:
     if given.exists():
         matches = [given]
     else:
-        pattern = os.path.expanduser(given)  # noqa: PTH111 (quoted, so the shell has not done it)
+        pattern = os.path.expanduser(given)
         matches = sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
         problem = "no file matches" if glob.has_magic(pattern) else "no such file or folder:"
         require(matches, f"{problem} {given}. Check the path; relative ones start at {Path.cwd()}.")
