@@ -8,6 +8,7 @@ import torch
 
 from attnres_parallel.control import Control
 from attnres_parallel.errors import require
+from attnres_parallel.fusion import inductor, require_compiler, set_compiler
 from attnres_parallel.groups import Groups, make_groups
 from attnres_parallel.layout import Layout
 from attnres_parallel.watchdog import Watchdog
@@ -32,6 +33,7 @@ class Job:
         """All ranks call this together, once for each run."""
         layout, sizes = config.layout(world_size()), config.parallel
         log.info(f"{describe_model(config)}\n{describe_layout(layout)}\n{_describe_device(config, self.device)}")
+        set_compiler(inductor if config.train.compiles_on(self.device.type) else None)
         key = (sizes.tp, sizes.cp, sizes.ep, sizes.pp, layout.placement[-1])
         if key not in self._groups:  # NCCL's buffers would pile up over a sweep
             self._groups[key] = make_groups(layout, self.device)
@@ -58,6 +60,8 @@ def usable_device(configs: Sequence[Config]) -> torch.device:
     require(not others, "The runs of a sweep must share their run.device. Start one sweep for each.")
     for config in configs:
         require_attention_kernel(config.model, config.train.dtype_on(device.type), device)
+        if config.train.compiles_on(device.type):
+            require_compiler(device)
         _describe_device(config, device)  # fails if another kernel is missing
     return device
 
@@ -67,7 +71,8 @@ def _describe_device(config: Config, device: torch.device) -> str:
     dtype = getattr(torch, name)
     delta_rule = f"KDA kernels: {choose_delta_rule(device, dtype).name}; " if "kda" in config.model.kinds else ""
     depth = scheme_for(config.residual, config.model).kernels_on(device, dtype)
-    return f"Device: {device.type}, {name}; {delta_rule}depth kernels: {depth}"
+    compiled = ", compiled" if config.train.compiles_on(device.type) else ""
+    return f"Device: {device.type}, {name}{compiled}; {delta_rule}depth kernels: {depth}"
 
 
 def _require_agreement(configs: Sequence[Config], device: torch.device, control: Control) -> None:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from torch.profiler import record_function
 
 from attnres_parallel.errors import InputError, RunError, require
 from attnres_train.bad_steps import accept_step
@@ -24,6 +25,7 @@ from attnres_train.job import Job
 from attnres_train.monitor.lock import claimed
 from attnres_train.monitor.metrics import StepMetrics
 from attnres_train.monitor.monitor import Monitor
+from attnres_train.monitor.profiler import traced_if_chosen
 from attnres_train.monitor.run_folder import record_failure
 from attnres_train.progress import DataPosition
 from attnres_train.stopping import StopRequests, stop_file
@@ -96,7 +98,8 @@ class Trainer:
                     watchdog.expect_progress_within(config.run.slow_timeout_seconds)
                     save.run(step)
                 raise
-            step = self._take_step(batch, position, started)
+            with traced_if_chosen(config, progress.step + 1, self.job.control.rank):
+                step = self._take_step(batch, position, started)
             for callback in callbacks:
                 if callback.is_due(step):
                     if callback is not report:
@@ -111,7 +114,8 @@ class Trainer:
     def _take_step(self, batch: Batch, position: DataPosition, started: float) -> Step:
         config, progress, engine = self.config, self.progress, self.engine
         number, lr = progress.step + 1, config.optim.learning_rate(progress.step + 1, config.train.steps)
-        result = engine.compute_gradients(batch)
+        with record_function("gradients"):
+            result = engine.compute_gradients(batch)
 
         stop_reason, is_planned_end = self.stops.agree(config.run, self.job.control), number == config.train.last_step
         every = config.diagnostics.every
@@ -121,7 +125,8 @@ class Trainer:
         if position.shares != progress.data.shares:  # another mixture has another loss, which is no spike
             progress.recent_losses = []
         if accept_step(result.loss, result.grad_norm, progress, config.train):
-            engine.update(lr, result.grad_norm, progress.updates)
+            with record_function("update"):
+                engine.update(lr, result.grad_norm, progress.updates)
             progress.updates += 1
         if engine.groups.device.type == "cuda":
             torch.cuda.synchronize()  # or the update would run on the callbacks' time

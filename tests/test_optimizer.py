@@ -75,8 +75,7 @@ def orthogonalised_shapes(config):
     shapes, original = [], muon.orthogonalise
 
     def spy(matrices):
-        if matrices.shape[1] <= matrices.shape[2]:  # a tall batch calls again, transposed
-            shapes.extend([tuple(matrices.shape[1:])] * len(matrices))
+        shapes.extend([tuple(matrices.shape[1:])] * len(matrices))
         return original(matrices)
 
     muon.orthogonalise = spy
@@ -88,7 +87,7 @@ def orthogonalised_shapes(config):
 def test_the_job_orthogonalises_each_whole_matrix_once():
     results = run_ranks(4, orthogonalised_shapes, small_config("parallel.tp=2 parallel.ep=2"))
     matrices = [tensor.shape for name, tensor in results[0][1].items() if name.startswith("muon_momentum/")]
-    assert sorted(shape for shapes, _ in results for shape in shapes) == sorted(tuple(sorted(s)) for s in matrices)
+    assert sorted(shape for shapes, _ in results for shape in shapes) == sorted(map(tuple, matrices))
 
 
 def optimizer_bytes(config):

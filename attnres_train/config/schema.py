@@ -22,12 +22,16 @@ class TrainConfig:
     seq_len: Count = 128
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     recompute: Recompute = "none"
+    compile: bool | None = None  # by default, on a GPU
     max_skipped_steps: Natural = 5
     spike_sigmas: Positive | None = 6.0
 
     @property
     def last_step(self) -> int:
         return min(self.steps, self.stop_at or self.steps)
+
+    def compiles_on(self, device_type: str) -> bool:
+        return device_type == "cuda" if self.compile is None else self.compile
 
     def dtype_on(self, device_type: str) -> str:
         if self.dtype != "auto":
@@ -64,6 +68,12 @@ class DiagnosticsConfig:
 
 
 @dataclass(frozen=True)
+class ProfileConfig:
+    steps: tuple[Count, ...] = ()
+    ranks: tuple[Natural, ...] = (0,)
+
+
+@dataclass(frozen=True)
 class CheckpointConfig:
     every: Natural = 100
     keep: Natural = 3
@@ -92,6 +102,7 @@ class Config:
     log: LogConfig
     eval: EvalConfig
     diagnostics: DiagnosticsConfig
+    profile: ProfileConfig
     checkpoint: CheckpointConfig
     wandb: WandbConfig
 
@@ -122,5 +133,9 @@ class Config:
             train.seq_len % (parallel.tp * parallel.cp) == 0,
             f"train.seq_len={train.seq_len} must be a multiple of parallel.tp={parallel.tp} x "
             f"parallel.cp={parallel.cp}, which split each sequence. Round it, or lower these.",
+        )
+        require(
+            not self.profile.steps or any(rank < world for rank in self.profile.ranks),
+            f"profile.ranks={list(self.profile.ranks)} names none of the job's {world} rank(s). Count them from 0.",
         )
         return layout

@@ -4,6 +4,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from attnres_parallel.collectives import scatter_row_sums
+from attnres_parallel.fusion import fusable
 from attnres_parallel.linear import linear
 from attnres_train.model.builder import Builder
 from attnres_train.model.recompute import recomputed
@@ -30,6 +31,7 @@ class MLP(nn.Module):
         return linear(swiglu(linear(rows, self.gate_up, self.queue, self.group)), self.down, self.queue)
 
 
+@fusable()
 def swiglu(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.chunk(2, dim=-1)
     return silu(gate) * up

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from attnres_parallel.dispatch import Sorting, dispatch
+from attnres_parallel.fusion import fusable
 from attnres_parallel.linear import grouped_linear
 from attnres_train.model.builder import Builder
 from attnres_train.model.mlp import MLP, swiglu
@@ -36,7 +37,12 @@ class MoE(nn.Module):
         return routed + self.shared(rows, sequences, notes) if self.shared else routed
 
     def _local_experts(self, rows: Tensor, weights: Tensor, by_expert: Sorting, ends: Tensor) -> Tensor:
-        activations = swiglu(grouped_linear(by_expert.spread(rows), self.gate_up, ends, self.queue))
+        gate_up = grouped_linear(by_expert.spread(rows), self.gate_up, ends, self.queue)
         # Weighing here, at the narrow point, spares saving each expert's wide output for the backward pass.
-        weighed = activations * by_expert.sort(weights)
+        weighed = _weighed_swiglu(gate_up, by_expert.sort(weights))
         return by_expert.collect(grouped_linear(weighed, self.down, ends, self.queue))
+
+
+@fusable(varying_rows=True)
+def _weighed_swiglu(gate_up: Tensor, weights: Tensor) -> Tensor:
+    return swiglu(gate_up) * weights

@@ -1,6 +1,6 @@
 """The sigmoid top-k router, balanced as in DeepSeek-V3: by a bias, and by a small loss on each sequence.
 
-Shapes: T tokens (position-major), B sequences, E experts, K choices a token.
+Shapes: S positions, B sequences, T = S x B tokens, E experts, K choices a token.
 """
 
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from attnres_parallel.fusion import fusable
 from attnres_parallel.groups import all_reduce
 from attnres_train.model.builder import Builder
 
@@ -28,12 +29,13 @@ class Router(nn.Module):
 
     def forward(self, rows: Tensor, sequences: int) -> Routing:
         """Changes nothing, so that neither evaluation nor recomputation can move the bias."""
-        scores = self.scores(rows)
-        # The bias steers the choice, but never weighs an expert's output.
-        choices = (scores.detach() + self.bias).topk(self.config.top_k, dim=-1).indices
-        weights = _normalised(scores.gather(-1, choices)) * self.config.route_scale
-        counts = self._count(choices.view(1, -1))[0]
-        return Routing(choices, weights.to(rows.dtype), counts, self._imbalance(scores, sequences))
+        experts, top_k = self.config.experts, self.config.top_k
+        by_sequence = self.scores(rows).view(-1, sequences, experts)
+        choices, weights, counts, favoured, shares = _choose(by_sequence, self.bias, top_k, self.config.route_scale)
+        # With the whole sequence's counts the loss is linear in the scores, so the ranks' shares add up.
+        favoured, length = all_reduce(favoured, self.sequence_group), len(by_sequence) * self.sequence_group.size()
+        imbalance = (favoured * shares).sum() * (experts / (top_k * length**2))
+        return Routing(choices, weights.to(rows.dtype), counts, imbalance)
 
     def scores(self, rows: Tensor) -> Tensor:
         logits: Tensor = _WideProduct.apply(rows, self.weight)
@@ -43,19 +45,25 @@ class Router(nn.Module):
         """Moves each bias one notch against its expert's load over a whole step."""
         self.bias += self.config.bias_rate * (counts.sum() - len(counts) * counts).sign()
 
-    def _imbalance(self, scores: Tensor, sequences: int) -> Tensor:
-        experts, top_k = self.config.experts, self.config.top_k
-        by_sequence = scores.view(-1, sequences, experts).transpose(0, 1)  # [B, S, E]
-        favourites = by_sequence.detach().topk(top_k, dim=-1).indices.flatten(1)
-        counts = all_reduce(self._count(favourites), self.sequence_group)
-        length = by_sequence.shape[1] * self.sequence_group.size()
-        # With the whole sequence's counts the loss is linear in the scores, so the ranks' shares add up.
-        return (counts * _normalised(by_sequence).sum(1)).sum() * (experts / (top_k * length**2))
 
-    def _count(self, choices: Tensor) -> Tensor:
-        # `bincount` would wait for the device.
-        counts = choices.new_zeros(len(choices), self.config.experts)
-        return counts.scatter_add_(1, choices, torch.ones_like(choices))
+@fusable()
+def _choose(scores: Tensor, bias: Tensor, top_k: int, scale: float) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """From scores [S, B, E]: the choices and their weights [T, K], and the counts [E].
+
+    Then for the balance loss, each [B, E]: the counts without the bias, and the sums of the normalised scores.
+    """
+    # The bias steers the choice, but never weighs an expert's output.
+    choices = (scores.detach() + bias).topk(top_k, dim=-1, sorted=False).indices
+    weights = _normalised(scores.gather(-1, choices)) * scale
+    favourites = scores.detach().topk(top_k, dim=-1, sorted=False).indices
+    counts, favoured = _count(choices, len(bias)).sum(0), _count(favourites, len(bias))
+    return choices.flatten(0, 1), weights.flatten(0, 1), counts, favoured, _normalised(scores).sum(0)
+
+
+def _count(choices: Tensor, experts: int) -> Tensor:
+    """[S, B, K] -> [B, E]. `bincount` would wait for the device."""
+    by_sequence = choices.transpose(0, 1).flatten(1)
+    return by_sequence.new_zeros(len(by_sequence), experts).scatter_add_(1, by_sequence, torch.ones_like(by_sequence))
 
 
 def _normalised(scores: Tensor) -> Tensor:
@@ -68,7 +76,9 @@ class _WideProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(rows, weight)
-        return rows.float() @ weight.float().T
+        if rows.is_cpu or rows.dtype == torch.float32:
+            return rows.float() @ weight.float().T
+        return torch.mm(rows, weight.T, out_dtype=torch.float32)  # the same sums, on tensor cores
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:

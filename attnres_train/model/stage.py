@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from torch import Tensor, nn
+from torch.profiler import record_function
 
 from attnres_parallel.pipeline.state import DepthState
 from attnres_train.model.attention.gqa import GQA
@@ -72,12 +73,19 @@ class DecoderStage(nn.Module):
             state, noted = run_segment(state, segment, batch.sequences, notes.wants_logits)
             notes.update(noted)
         if self.head:
-            return StageOutput(DepthState(), self.head.loss_sum(self.scheme.finish(state), batch.labels))
+            with record_function("head"):
+                return StageOutput(DepthState(), self.head.loss_sum(self.scheme.finish(state), batch.labels))
         return StageOutput(state, None)
 
     def _run_segment(
         self, state: DepthState, segment: range, sequences: Sequences, wants_logits: bool
     ) -> tuple[DepthState, Notes]:
         notes = Notes(wants_logits)
-        state = self.scheme.advance(state, segment, lambda i, rows: self.sublayers[str(i)](rows, sequences, notes))
-        return state, notes
+
+        def run(sublayer: int, rows: Tensor) -> Tensor:
+            module = self.sublayers[str(sublayer)]
+            with record_function(f"sublayer {sublayer}: {type(module).__name__}"):
+                output: Tensor = module(rows, sequences, notes)
+            return output
+
+        return self.scheme.advance(state, segment, run), notes

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from attnres_parallel import mcore
-from attnres_parallel.collectives import token_losses
+from attnres_parallel.cross_entropy import token_losses
 from attnres_parallel.linear import linear
 from attnres_train.data.batch import UNSCORED
 from attnres_train.model.builder import Builder

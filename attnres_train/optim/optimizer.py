@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from torch import Tensor
+from torch.profiler import record_function
 
 from attnres_parallel.arena import Arena
 from attnres_parallel.groups import Groups
@@ -41,8 +42,9 @@ class Optimizer:
                     shard.values.mul_(scales[shard.name][shard.box[0]].unsqueeze(1))
 
     def publish(self) -> None:
-        for broadcast in [broadcast for arena in self._arenas for broadcast in arena.publish()]:
-            broadcast.wait()
+        with record_function("publish weights"):
+            for broadcast in [broadcast for arena in self._arenas for broadcast in arena.publish()]:
+                broadcast.wait()
 
     def shards(self, with_copies: bool) -> list[Shard]:
         """Views of the master weights and the state. Without copies, the job holds each value once."""

@@ -71,10 +71,6 @@ class Arena:
     def owned_gradients(self) -> Tensor:
         return self.gradients[self.owned]
 
-    def view(self, owned_values: Tensor, piece: Piece) -> Tensor:
-        """One piece of a tensor that is laid out like `master`."""
-        return piece.shard(owned_values, self.owned.start).values
-
     def shards(self, owned_values: Tensor, prefix: str = "") -> list[Shard]:
         return [piece.shard(owned_values, self.owned.start, prefix) for piece in self.pieces]
 

@@ -1,17 +1,13 @@
 """Differentiable exchanges for tensor, context and expert parallelism.
 
-Shapes: S positions, B sequences, N heads, D head width, T tokens, V vocabulary.
+Shapes: S positions, B sequences, N heads, D head width.
 """
 
-from typing import Any
-
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from attnres_parallel import mcore
-from attnres_parallel.groups import all_reduce
 
 
 def gather_rows(rows: Tensor, group: ProcessGroup | None) -> Tensor:
@@ -49,37 +45,3 @@ def split_heads_join_sequence(tensors: list[Tensor], group: ProcessGroup) -> lis
 def split_sequence_join_heads(tensor: Tensor, group: ProcessGroup) -> Tensor:
     """[S, B, N / ranks, D] -> [S / ranks, B, N, D]."""
     return exchange_rows(tensor.unflatten(0, (group.size(), -1)), group).movedim(0, 2).flatten(2, 3)
-
-
-def token_losses(logits: Tensor, labels: Tensor, group: ProcessGroup) -> Tensor:
-    """Cross entropy [T], in float32, of logits [T, V / ranks] split by vocabulary. It overwrites them."""
-    losses: Tensor = _CrossEntropy.apply(logits, labels, group)
-    return losses
-
-
-class _CrossEntropy(torch.autograd.Function):
-    """megatron-core's steps. Its own function for them reads a global group."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, labels: Tensor, group: ProcessGroup) -> Any:
-        steps, words = mcore.VocabParallelCrossEntropy, logits.shape[-1]
-        logits, largest = steps.calculate_logits_max(logits)
-        all_reduce(largest, group, dist.ReduceOp.MAX)
-        elsewhere, local_labels, chosen, total, exponentials = steps.calculate_predicted_logits(
-            logits, labels, largest, group.rank() * words, (group.rank() + 1) * words
-        )
-        chosen, total = all_reduce(torch.stack([chosen, total]), group)
-        softmax, losses = steps.calculate_cross_entropy_loss(exponentials, chosen, total)
-        ctx.save_for_backward(softmax, elsewhere, local_labels)
-        return losses
-
-    @staticmethod
-    def backward(ctx: Any, loss_gradients: Tensor) -> tuple[Tensor, None, None]:
-        steps = mcore.VocabParallelCrossEntropy
-        softmax, elsewhere, local_labels = ctx.saved_tensors
-        flat, rows, here, gradients = steps.prepare_gradient_calculation_operands(softmax, elsewhere)
-        return (
-            steps.calculate_gradients(flat, rows, local_labels, here, gradients, loss_gradients),
-            None,
-            None,
-        )

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from attnres_parallel.collectives import exchange_rows
+from attnres_parallel.fusion import fusable
 
 
 class Sorting(NamedTuple):
@@ -80,9 +81,16 @@ class _Collect(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, sorting: Sorting) -> Tensor:
         ctx.sorting = sorting
-        by_token = rows.index_select(0, sorting.inverse)
-        return by_token if sorting.choices == 1 else by_token.unflatten(0, (-1, sorting.choices)).sum(1)
+        if sorting.choices == 1:
+            return rows.index_select(0, sorting.inverse)
+        return _sum_rows(rows, sorting.inverse.view(-1, sorting.choices))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return ctx.sorting.spread(gradient), None
+
+
+@fusable()
+def _sum_rows(rows: Tensor, places: Tensor) -> Tensor:
+    """[T x K, H] and [T, K] -> [T, H]."""
+    return rows.index_select(0, places.flatten()).unflatten(0, places.shape).sum(1)

@@ -9,8 +9,10 @@ from itertools import groupby
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.profiler import record_function
 
 from attnres_parallel.arena import Arena
+from attnres_parallel.fusion import fusable
 from attnres_parallel.groups import Groups, all_reduce
 from attnres_parallel.sharding import Declared
 
@@ -56,8 +58,9 @@ class GradientReducer:
         for bucket in self._buckets:
             if not bucket.started:
                 self._start(bucket)
-        while self._reductions:
-            self._reductions.pop().wait()
+        with record_function("wait for gradient reduction"):
+            while self._reductions:
+                self._reductions.pop().wait()
         for arena in self._arenas:
             if arena.tied and arena.pieces:
                 all_reduce(arena.owned_gradients, self._groups.ends)
@@ -68,7 +71,7 @@ class GradientReducer:
         for arena in self._arenas:
             if not arena.is_copy:
                 for chunk in arena.owned_gradients.split(BUCKET_ELEMENTS):
-                    total += chunk.square().sum()
+                    total += _sum_of_squares(chunk)
         return all_reduce(total, self._groups.world).sqrt().item()
 
     def _accumulate(self, bucket: _Bucket, total: Tensor, parameter: Tensor) -> None:
@@ -87,6 +90,11 @@ class GradientReducer:
     def _start(self, bucket: _Bucket) -> None:
         spans, bucket.started = bucket.arena.spans, True
         self._reductions += bucket.arena.reduce(slice(spans[bucket.members[0]].start, spans[bucket.members[-1]].stop))
+
+
+@fusable(varying_rows=True)
+def _sum_of_squares(values: Tensor) -> Tensor:
+    return values.square().sum()  # on a CPU, `vector_norm` and `dot` lose digits over so many terms
 
 
 def _fill_buckets(arena: Arena) -> Iterator[list[Declared]]:

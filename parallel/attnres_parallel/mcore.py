@@ -11,7 +11,6 @@ with warnings.catch_warnings():
     from megatron.core.model_parallel_config import ModelParallelConfig
     from megatron.core.parallel_state import RankGenerator
     from megatron.core.tensor_parallel import mappings
-    from megatron.core.tensor_parallel.cross_entropy import VocabParallelCrossEntropy
     from megatron.core.tensor_parallel.layers import VocabParallelEmbedding
     from megatron.core.tensor_parallel.mappings import (
         all_to_all,
@@ -26,7 +25,6 @@ __all__ = [
     "IndexedDataset",
     "ModelParallelConfig",
     "RankGenerator",
-    "VocabParallelCrossEntropy",
     "VocabParallelEmbedding",
     "all_to_all",
     "allocate_on",

@@ -13,11 +13,13 @@ from torch.autograd.function import once_differentiable
 
 from attnres_train.kernels.fused import merge_kernels
 from attnres_train.kernels.fused.inputs import check_rows, check_tensor, dense
+from attnres_train.kernels.fused.operators import operator
 
 PROGRAMS_PER_MULTIPROCESSOR = 4
 PREFETCH_BYTES = 64 * 1024  # of shared memory for one program, so that several fit on a multiprocessor
 
 
+@torch.compiler.allow_in_graph  # see the package's docstring
 def merge_and_norm(
     mix: Tensor,
     lse: Tensor,
@@ -37,8 +39,7 @@ def merge_and_norm(
     for name, rows in [("update", update), ("partial", partial)]:
         if rows is not None:
             check_tensor(name, rows, mix.shape, mix.dtype, mix.device)
-    with torch.cuda.device_of(mix):
-        normed, total = _MergeAndNorm.apply(mix, lse, query, gain, update, partial, float(eps))
+    normed, total = _MergeAndNorm.apply(mix, lse, query, gain, update, partial, float(eps))
     return normed, total
 
 
@@ -56,14 +57,8 @@ class _MergeAndNorm(torch.autograd.Function):
         partial: Tensor | None,
         eps: float,
     ) -> tuple[Tensor, Tensor | None]:
-        T, D = mix.shape
-        tile = triton.next_power_of_2(D)
-        normed, total = mix.new_empty(T, D), None if partial is None else mix.new_empty(T, D)
-        statistics = lse.new_empty(T, merge_kernels.STATISTICS.value)
-        merge_kernels.merge_forward[(T,)](
-            dense(mix), lse.contiguous(), dense(query), dense(gain), dense(update), dense(partial),
-            total, normed, statistics, eps, D, tile, num_warps=max(1, min(16, tile // 512)),
-        )  # fmt: skip
+        normed, statistics, *added = _forward(mix, lse, query, gain, update, partial, eps)
+        total = added[0] if added else None
         if update is not None and partial is None:
             total = update.view_as(update)  # returned, so that its later gradient is added in the kernel
         ctx.save_for_backward(normed, total, query, gain, statistics)
@@ -79,17 +74,63 @@ class _MergeAndNorm(torch.autograd.Function):
         if dnormed is None:
             return None, None, None, None, dlater, dlater if ctx.has_partial else None, None
         normed, total, query, gain, statistics = ctx.saved_tensors
-        T, D = normed.shape
-        programs = min(T, _program_limit(normed.device))
-        dmix, sums = normed.new_empty(T, D), statistics.new_empty(programs, 2, D)
-        dtotal, dlse = (None, None) if total is None else (normed.new_empty(T, D), statistics.new_empty(T))
-        merge_kernels.merge_backward[(programs,)](
-            dense(dnormed), dense(dlater), dense(normed), dense(total), dense(query), dense(gain), statistics,
-            dmix, dtotal, dlse, sums, T, D, **_backward_tile(D, normed.dtype),
-        )  # fmt: skip
-        dgain, dquery = sums.sum(0).to(gain.dtype)
+        dmix, dvectors, *merged = _backward(dnormed, dlater, normed, total, query, gain, statistics)
+        (dgain, dquery), (dtotal, dlse) = dvectors, merged or (None, None)
         dpartial = dtotal if ctx.has_partial else None
         return dmix, dlse, None if total is None else dquery, dgain, dtotal, dpartial, None
+
+
+def _forward_outputs(
+    mix: Tensor, lse: Tensor, query: Tensor, gain: Tensor, update: Tensor | None, partial: Tensor | None, eps: float
+) -> list[Tensor]:
+    """The sublayer's input, the statistics, and the new partial sum if it has two terms."""
+    outputs = [mix.new_empty(mix.shape), lse.new_empty(len(mix), merge_kernels.STATISTICS.value)]
+    return outputs if partial is None else [*outputs, mix.new_empty(mix.shape)]
+
+
+@operator("merge_forward", _forward_outputs)
+def _forward(
+    mix: Tensor, lse: Tensor, query: Tensor, gain: Tensor, update: Tensor | None, partial: Tensor | None, eps: float
+) -> list[Tensor]:
+    normed, statistics, *added = outputs = _forward_outputs(mix, lse, query, gain, update, partial, eps)
+    T, D = mix.shape
+    tile = triton.next_power_of_2(D)
+    merge_kernels.merge_forward[(T,)](
+        dense(mix), lse.contiguous(), dense(query), dense(gain), dense(update), dense(partial),
+        added[0] if added else None, normed, statistics, eps, D, tile, num_warps=max(1, min(16, tile // 512)),
+    )  # fmt: skip
+    return outputs
+
+
+def _backward_outputs(
+    dnormed: Tensor, dlater: Tensor | None, normed: Tensor, total: Tensor | None, *_: Tensor
+) -> list[Tensor]:
+    """The gradients of the mix, of the gain and the query, and with a partial sum of that and the log-sum-exp."""
+    T, D = normed.shape
+    merged = [] if total is None else [normed.new_empty(T, D), normed.new_empty(T, dtype=torch.float32)]
+    return [normed.new_empty(T, D), normed.new_empty(2, D), *merged]
+
+
+@operator("merge_backward", _backward_outputs)
+def _backward(
+    dnormed: Tensor,
+    dlater: Tensor | None,
+    normed: Tensor,
+    total: Tensor | None,
+    query: Tensor,
+    gain: Tensor,
+    statistics: Tensor,
+) -> list[Tensor]:
+    dmix, dvectors, *merged = outputs = _backward_outputs(dnormed, dlater, normed, total)
+    T, D = normed.shape
+    programs = min(T, _program_limit(normed.device))
+    sums = statistics.new_empty(programs, 2, D)
+    merge_kernels.merge_backward[(programs,)](
+        dense(dnormed), dense(dlater), dense(normed), dense(total), dense(query), dense(gain), statistics,
+        dmix, *(merged or (None, None)), sums, T, D, **_backward_tile(D, normed.dtype),
+    )  # fmt: skip
+    dvectors.copy_(sums.sum(0))
+    return outputs
 
 
 @cache

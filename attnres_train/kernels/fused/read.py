@@ -12,6 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from attnres_train.kernels.fused import read_kernels
 from attnres_train.kernels.fused.inputs import check_rows, check_tensor, dense
+from attnres_train.kernels.fused.operators import operator
 
 GROUP: int = read_kernels.ROWS.value
 
@@ -26,17 +27,22 @@ def read_blocks(
     queries: Tensor, blocks: Sequence[Tensor], eps: float
 ) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
     """See `kernels.plain.read_blocks`. Queries and blocks have one dtype; each log-sum-exp is float32."""
+    mixes, lses, blocks = _read_blocks(queries, blocks, eps)
+    return list(mixes), list(lses), list(blocks)  # Dynamo would let no caller change a node's own lists
+
+
+@torch.compiler.allow_in_graph  # see the package's docstring
+def _read_blocks(queries: Tensor, blocks: Sequence[Tensor], eps: float) -> tuple[Sequence[Tensor], ...]:
     _check(queries, blocks)
     mixes: list[Tensor] = []
     lses: list[Tensor] = []
-    with torch.cuda.device_of(queries):
-        # Reads are independent, so each further 16 are one more later reader of the blocks.
-        for chunk in queries.split(GROUP) if len(queries) > GROUP else [queries]:
-            lse, *outputs = _ReadBlocks.apply(float(eps), chunk, *blocks)
-            lses += lse.unbind()
-            mixes += outputs[: len(chunk)]
-            blocks = outputs[len(chunk) :]
-    return mixes, lses, list(blocks)
+    # Reads are independent, so each further 16 are one more later reader of the blocks.
+    for chunk in queries.split(GROUP) if len(queries) > GROUP else [queries]:
+        lse, *outputs = _ReadBlocks.apply(float(eps), chunk, *blocks)
+        lses += lse.unbind()
+        mixes += outputs[: len(chunk)]
+        blocks = outputs[len(chunk) :]
+    return mixes, lses, blocks
 
 
 def _check(queries: Tensor, blocks: Sequence[Tensor]) -> None:
@@ -68,8 +74,8 @@ class _ReadBlocks(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, eps: float, queries: Tensor, *blocks: Tensor) -> tuple[Tensor, ...]:
-        mixes, lse, groups = _forward(dense(queries), [dense(block) for block in blocks], eps)
-        statistics = [tensor for group in groups for tensor in (group.logit, group.rstd)]
+        lse, *outputs = _forward(queries, blocks, eps)
+        mixes, statistics = outputs[: len(queries)], outputs[len(queries) :]
         ctx.save_for_backward(queries, lse, *blocks, *statistics)
         ctx.set_materialize_grads(False)
         passed = [block.view_as(block) for block in blocks]
@@ -81,43 +87,57 @@ class _ReadBlocks(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dlse: Tensor | None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         queries, lse, *saved = ctx.saved_tensors
-        grads = tuple(dense(grad) for grad in grads)
         dmixes, dlaters = grads[: len(queries)], grads[len(queries) :]
         if dlse is None and all(dmix is None for dmix in dmixes):
             return None, None, *dlaters
-        blocks, statistics = [dense(block) for block in saved[: len(dlaters)]], saved[len(dlaters) :]
-        groups = list(map(_Group, _grouped(blocks), statistics[::2], statistics[1::2]))
-        dlse = torch.zeros_like(lse) if dlse is None else dlse.contiguous()
-        dqueries, dblocks = _backward(dense(queries), groups, lse, dmixes, dlse, dlaters)
-        return None, dqueries, *dblocks
+        blocks, statistics = saved[: len(dlaters)], saved[len(dlaters) :]
+        dlse = torch.zeros_like(lse) if dlse is None else dlse
+        return None, *_backward(queries, blocks, statistics, lse, dmixes, dlse, dlaters)
 
 
-def _forward(queries: Tensor, blocks: list[Tensor], eps: float) -> tuple[list[Tensor], Tensor, list[_Group]]:
-    """Each group's launch folds the result of the groups before it into its own, by online softmax."""
+def _forward_outputs(queries: Tensor, blocks: Sequence[Tensor], eps: float) -> list[Tensor]:
+    """The log-sum-exps, the mixes, and each group's logits and inverse norms."""
     (T, D), S = blocks[0].shape, len(queries)
-    groups = []
+    sizes = [(S, T), *(size for group in _grouped(blocks) for size in [(T, S, len(group)), (T, len(group))])]
+    lse, *statistics = (queries.new_empty(size, dtype=torch.float32) for size in sizes)
+    return [lse, *(queries.new_empty(T, D) for _ in range(S)), *statistics]
+
+
+@operator("read_forward", _forward_outputs)
+def _forward(queries: Tensor, blocks: Sequence[Tensor], eps: float) -> list[Tensor]:
+    """Each group's launch folds the result of the groups before it into its own, by online softmax."""
+    (T, D), S, queries = blocks[0].shape, len(queries), dense(queries)
+    lse, *outputs = _forward_outputs(queries, blocks, eps)
+    mixes, statistics = outputs[:S], outputs[S:]
     earlier: tuple[Any, Any] = (None, None)
-    for sources in _grouped(blocks):
-        N = len(sources)
-        mixes = [queries.new_empty(T, D) for _ in range(S)]
-        lse, logit, rstd = (queries.new_empty(size, dtype=torch.float32) for size in [(S, T), (T, S, N), (T, N)])
+    for sources, logit, rstd in _groups(blocks, statistics):
+        if earlier[0]:
+            lse, mixes = torch.empty_like(lse), [torch.empty_like(mix) for mix in mixes]
         read_kernels.read_forward[(T,)](
             _padded(sources), queries, *earlier, _padded(mixes), lse, logit, rstd,
-            T, N, S, eps, D, **TILES[queries.dtype],
+            T, len(sources), S, eps, D, **TILES[queries.dtype],
         )  # fmt: skip
         earlier = _padded(mixes), lse
-        groups.append(_Group(sources, logit, rstd))
-    return mixes, lse, groups
+    return [lse, *mixes, *statistics]
 
 
+def _backward_outputs(queries: Tensor, blocks: Sequence[Tensor], *_: Any) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in (queries, *blocks)]
+
+
+@operator("read_backward", _backward_outputs)
 def _backward(
     queries: Tensor,
-    groups: list[_Group],
+    blocks: Sequence[Tensor],
+    statistics: Sequence[Tensor],
     lse: Tensor,
     dmixes: Sequence[Tensor | None],
     dlse: Tensor,
     dlaters: Sequence[Tensor | None],
-) -> tuple[Tensor, list[Tensor]]:
+) -> list[Tensor]:
+    """The gradients of the queries and of each block."""
+    queries, groups, dlse = dense(queries), _groups(blocks, statistics), dlse.contiguous()
+    dmixes, dlaters = [dense(dmix) for dmix in dmixes], [dense(dlater) for dlater in dlaters]
     (S, D), T = queries.shape, lse.shape[1]
     dlses = [dlse] if len(groups) == 1 else (dlse - _other_groups_shares(groups, lse, dmixes)).unbind()
     dblocks: list[Tensor] = []
@@ -137,7 +157,7 @@ def _backward(
         for index, (ddot, source) in enumerate(zip(ddots, sources, strict=True), len(dblocks)):
             torch.mm(ddot.T, source, out=dqueries_by_block[index])
         dblocks += dsources
-    return dqueries_by_block[:, :S].sum(0), dblocks
+    return [dqueries_by_block[:, :S].sum(0), *dblocks]
 
 
 def _other_groups_shares(groups: list[_Group], lse: Tensor, dmixes: Sequence[Tensor | None]) -> Tensor:
@@ -153,6 +173,10 @@ def _other_groups_shares(groups: list[_Group], lse: Tensor, dmixes: Sequence[Ten
             T, len(sources), S, first.shape[1], **TILES[first.dtype],
         )  # fmt: skip
     return shares.sum(0) - shares
+
+
+def _groups(blocks: Sequence[Tensor], statistics: Sequence[Tensor]) -> list[_Group]:
+    return list(map(_Group, _grouped([dense(block) for block in blocks]), statistics[::2], statistics[1::2]))
 
 
 def _grouped(tensors: Sequence[Any]) -> list[Sequence[Any]]:

@@ -107,7 +107,7 @@ class BlockAttnRes(Scheme):
             normed, partial = self.kernels.merge_and_norm(mixes.pop(0), lse, query, gain, update, partial, self.eps)
             update = run(sublayer, normed)
         assert update is not None
-        return self._write(segment[-1], dict(zip(state.blocks, blocks, strict=True)), partial, update)
+        return self._end_segment(segment[-1], dict(zip(state.blocks, blocks, strict=True)), partial, update)
 
     def finish(self, state: DepthState) -> Tensor:
         if self.kernels is None:
@@ -115,6 +115,9 @@ class BlockAttnRes(Scheme):
         queries, gain = self._folded_queries([self.sublayers]), self.weight(self.sublayers, "norm")
         (mix,), (lse,), _ = self.kernels.read_blocks(queries, list(state.blocks.values()), self.eps)
         return self.kernels.merge_and_norm(mix, lse, queries[0], gain, None, None, self.eps)[0]
+
+    def _end_segment(self, last: int, blocks: dict[int, Tensor], partial: Tensor | None, output: Tensor) -> DepthState:
+        return self._write(last, blocks, partial, output)
 
     def _write(self, sublayer: int, blocks: dict[int, Tensor], partial: Tensor | None, output: Tensor) -> DepthState:
         total, after = output if partial is None else partial + output, self.carried(sublayer + 1)

@@ -2,8 +2,12 @@
 
 from collections.abc import Sequence
 
+from torch import Tensor
+from torch.nn.functional import rms_norm
+
+from attnres_parallel.fusion import fusable
 from attnres_parallel.pipeline.state import DepthState
-from attnres_train.residual.scheme import Connection, Scheme
+from attnres_train.residual.scheme import Connection, RunSublayer, Scheme
 
 
 class PreNorm(Scheme):
@@ -11,5 +15,19 @@ class PreNorm(Scheme):
         (stream,) = state.live
         return Connection(stream, lambda output: DepthState(live=(stream + output,)))
 
+    def advance(self, state: DepthState, segment: range, run: RunSublayer) -> DepthState:
+        (stream,) = state.live
+        output = run(segment[0], self.normalise(stream, self.weight(segment[0], "norm")))
+        for sublayer in segment[1:]:
+            stream, normed = add_and_norm(stream, output, self.weight(sublayer, "norm"), self.eps)
+            output = run(sublayer, normed)
+        return DepthState(live=(stream + output,))
+
     def mixing(self, coefficients: Sequence[list[float]]) -> list[list[float]]:
         return [[1.0] * (read + 1) for read in range(len(coefficients))]
+
+
+@fusable()
+def add_and_norm(stream: Tensor, output: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    total = stream + output
+    return total, rms_norm(total, total.shape[-1:], gain, eps)

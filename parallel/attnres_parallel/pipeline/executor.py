@@ -1,11 +1,13 @@
 """Runs one rank's program, whatever schedule made it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.profiler import record_function
 
 from attnres_parallel.linear import WeightGradientQueue
 from attnres_parallel.pipeline.cache import BlockCache
@@ -39,15 +41,9 @@ class Executor:
         split_backward = any(isinstance(action, Compute) and action.kind is Pass.WEIGHTS for action in program)
         for action in program:
             match action:
-                case Compute(Pass.FORWARD):
-                    self._forward(action, stage_function)
-                case Compute(Pass.BACKWARD, stage, microbatch) if split_backward:
-                    with self._weight_gradients.deferred((stage, microbatch)):
-                        self._backward(action)
-                case Compute(Pass.BACKWARD):
-                    self._backward(action)
-                case Compute(Pass.WEIGHTS, stage, microbatch):
-                    self._weight_gradients.run((stage, microbatch))
+                case Compute(kind, stage, microbatch):
+                    with record_function(f"{kind.name.lower()}: stage {stage}, microbatch {microbatch}"):
+                        self._compute(action, stage_function, split_backward)
                 case Send(message):
                     self._transport.send(message)
                 case Receive(message):
@@ -56,6 +52,17 @@ class Executor:
                     self._transport.release(message)
         if self._cache or self._graphs or self._transport or self._weight_gradients:
             raise RuntimeError("the program ended with tensors still held")
+
+    def _compute(self, compute: Compute, stage_function: StageFunction, split_backward: bool) -> None:
+        key = compute.stage, compute.microbatch
+        match compute.kind:
+            case Pass.FORWARD:
+                self._forward(compute, stage_function)
+            case Pass.BACKWARD:
+                with self._weight_gradients.deferred(key) if split_backward else nullcontext():
+                    self._backward(compute)
+            case Pass.WEIGHTS:
+                self._weight_gradients.run(key)
 
     def _forward(self, compute: Compute, stage_function: StageFunction) -> None:
         stage, microbatch = self._plan.stages[compute.stage], compute.microbatch

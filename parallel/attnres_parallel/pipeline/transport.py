@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.profiler import record_function
 
 from attnres_parallel.groups import Groups
 from attnres_parallel.pipeline.orders import Compute
@@ -26,7 +27,8 @@ class Transport:
     def take(self, consumer: Compute) -> list[Tensor]:
         for transfer in self._transfers.pop(consumer, []):
             assert transfer is not None
-            transfer.wait()
+            with record_function("wait for a hop"):
+                transfer.wait()
         return self._mailbox.pop(consumer)
 
     def send(self, message: Message) -> None:

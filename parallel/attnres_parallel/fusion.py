@@ -1,0 +1,73 @@
+"""Chains of memory-bound operations, which torch.compile turns into one kernel each.
+
+Only these small pure functions are compiled. Collectives, the pipeline and the hooks that take gradients stay
+eager, so no graph can break, and every layer shares the same few compilations.
+"""
+
+import os
+import shutil
+from collections.abc import Callable
+from functools import cache, wraps
+from importlib.util import find_spec
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from attnres_parallel.errors import require
+
+F = TypeVar("F", bound=Callable[..., Any])
+Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+_VARIANTS = 256  # of one chain; a sweep over models adds some for each
+_compiler: Compiler | None = None
+
+
+def set_compiler(compiler: Compiler | None) -> None:
+    """For the whole process. With None, each operation of a chain is a kernel of its own."""
+    global _compiler
+    _compiler = compiler
+
+
+def require_compiler(device: torch.device) -> None:
+    """Inductor would say so only in the first step, with a long traceback."""
+    way_out = "Install it, or set the slower train.compile=false."
+    variable, programs = ("CC", ["gcc", "clang"]) if device.type == "cuda" else ("CXX", ["g++"])
+    programs = [os.environ[variable]] if variable in os.environ else programs
+    require(any(map(shutil.which, programs)), f"train.compile needs {programs[0]}, which is not on the path. {way_out}")
+    require(device.type != "cuda" or find_spec("triton"), f"train.compile needs Triton on a GPU. {way_out}")
+
+
+@cache
+def inductor(chain: Callable[..., Any]) -> Callable[..., Any]:
+    # Tuning by the clock would let runs and ranks sum in different orders.
+    return torch.compile(chain, fullgraph=True, dynamic=False, options={"deterministic": True})
+
+
+def fusable(varying_rows: bool = False) -> Callable[[F], F]:
+    """Marks a chain, which takes positional arguments. `varying_rows` is for those whose tokens change in number.
+
+    That is declared, not discovered: a recomputed pass must get the same compilation as the first.
+    """
+
+    def decorate(chain: F) -> F:
+        @wraps(chain)
+        def run(*arguments: Any) -> Any:
+            if _compiler is None or torch.compiler.is_compiling():
+                return chain(*arguments)
+            if not torch.is_grad_enabled():  # prompts come in all sizes
+                arguments = tuple(_with_free_sizes(a.detach()) if isinstance(a, Tensor) else a for a in arguments)
+            elif varying_rows:
+                arguments = tuple(_with_free_sizes(a) if isinstance(a, Tensor) else a for a in arguments)
+            with torch._dynamo.config.patch(recompile_limit=_VARIANTS):
+                return _compiler(chain)(*arguments)
+
+        return cast(F, run)
+
+    return decorate
+
+
+def _with_free_sizes(tensor: Tensor) -> Tensor:
+    """A matrix's width stays fixed, since the kernel's vector loads depend on it."""
+    torch._dynamo.maybe_mark_dynamic(tensor, list(range(max(tensor.ndim - 1, min(tensor.ndim, 1)))))
+    return tensor
