@@ -15,6 +15,7 @@ _CLUSTER_FLAGS = {
     "tflops": (400.0, "TFLOP/s that one GPU sustains while it computes"),
     "node-link": (300.0, "GB/s of one GPU within a node, each way"),
     "network-link": (40.0, "GB/s of one GPU between nodes, each way"),
+    "memory-speed": (3000.0, "GB/s of one GPU's own memory"),
 }
 
 
@@ -46,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
     from attnres_train.planning.setup import Cluster, Setup
     from attnres_train.planning.timing import simulate_step
 
-    speeds = (args.tflops * 1e12, args.node_link * 1e9, args.network_link * 1e9)
+    speeds = (args.tflops * 1e12, args.node_link * 1e9, args.network_link * 1e9, args.memory_speed * 1e9)
     cluster = Cluster(args.world, args.node_gpus, args.gpu_gib * 2**30, *speeds)
     if args.best:
         print("Searching layouts; a large cluster can take a minute.", file=sys.stderr)

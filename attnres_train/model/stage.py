@@ -1,7 +1,6 @@
 """One pipeline stage of the decoder: a run of sublayers, with the embedding or the head at the ends."""
 
 from collections.abc import Callable
-from itertools import pairwise
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -54,16 +53,7 @@ class DecoderStage(nn.Module):
             }
         )
         self.head = Head(build) if is_last else None
-
-        # Full recomputation works a layer at a time.
-        starts = [
-            sublayer
-            for sublayer in sublayers
-            if sublayer == sublayers.start
-            or self.scheme.starts_segment(sublayer)
-            or (self.recompute and sublayer % 2 == 0)
-        ]
-        self.segments = [range(*ends) for ends in pairwise([*starts, sublayers.stop])]
+        self.segments = self.scheme.segments(sublayers, by_layer=self.recompute)
 
     def forward(self, state: DepthState, batch: Microbatch, notes: Notes) -> StageOutput:
         if self.embedding:

@@ -1,4 +1,4 @@
-"""Bytes that the passes keep for each token, on a GPU with the fused kernels.
+"""Bytes that the passes keep for each token, on a GPU with the fused kernels and `train.compile`.
 
 This follows what the modules in `model/` save for their backward passes. A test compares it with a real step.
 """
@@ -33,10 +33,9 @@ def stage_footprint(setup: Setup, stage: Stage) -> Footprint:
 
     if stage is setup.pipeline.plan.stages[-1]:
         logits = model.vocab_size * setup.element_bytes
-        saved.append(row * (1 + residual(model.sublayers).live) + 4 * model.vocab_size)  # the softmax is float32
+        saved.append(row * (1 + residual(model.sublayers).live) + logits)
         deferred += row + logits
-        # The softmax is gone by the time that the sublayers need their scratch memory.
-        scratch = max(scratch - 4 * model.vocab_size, logits if setup.element_bytes < 4 else 0)
+        scratch = max(scratch - logits, 0)  # the logits are gone by the time that the sublayers need theirs
     return Footprint(sum(saved), deferred, scratch)
 
 
@@ -88,7 +87,7 @@ def _kda(setup: Setup, gathered: int) -> tuple[float, float, float]:
 
 
 def _feed_forward(setup: Setup, width: int, gathered: int) -> tuple[float, float, float]:
-    inner = 4 * width  # gate, up, the gate's activation, and the product
+    inner = 3 * width  # gate, up and their product
     saved = 0 if setup.config.train.recompute == "selective" else inner
     return saved, setup.config.model.hidden + 3 * width + gathered, inner - saved + 2 * width + gathered
 
@@ -97,7 +96,7 @@ def _mixture(setup: Setup) -> tuple[float, float, float]:
     """With even routing. A rank whose experts are popular holds more."""
     hidden, moe = setup.config.model.hidden, setup.config.model.moe
     copies, width = moe.top_k * hidden, moe.top_k * moe.expert_hidden
-    inner = copies + 5 * width
+    inner = copies + 3 * width
     saved = inner if setup.config.train.recompute != "selective" else copies * (setup.config.parallel.ep > 1)
     routing = (4 * moe.experts + 32 * moe.top_k) / setup.element_bytes  # float32 scores, int64 indices
     shared = _feed_forward(setup, moe.shared_experts * moe.expert_hidden, hidden)

@@ -15,6 +15,7 @@ class Cluster:
     flops: float  # that one GPU sustains in a pass, a second
     node_link: float  # bytes a second for each GPU, in each direction
     network_link: float
+    memory_speed: float = 3e12  # bytes a second
 
     def link(self, span: int) -> float:
         """The speed within a group that stretches over `span` consecutive ranks."""

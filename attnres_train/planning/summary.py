@@ -10,7 +10,7 @@ from attnres_train.monitor.console import describe_layout, describe_model, forma
 from attnres_train.planning.memory import USABLE, fits, peak_memory
 from attnres_train.planning.search import overrides_of
 from attnres_train.planning.setup import Setup
-from attnres_train.planning.timing import SimulatedStep
+from attnres_train.planning.timing import SimulatedStep, residual_overhead
 
 
 def summarise(setup: Setup, step: SimulatedStep) -> dict[str, Any]:
@@ -29,6 +29,7 @@ def summarise(setup: Setup, step: SimulatedStep) -> dict[str, Any]:
         ],
         "fits": all(fits(rank, setup) for rank in memory),
         "simulated_step": _step_figures(setup, step),
+        "simulated_overhead": residual_overhead(setup, step.seconds),
     }
 
 
@@ -68,6 +69,9 @@ def as_text(setup: Setup, summary: dict[str, Any]) -> str:
         f"Simulated step: {step['seconds']:.3g} s, {step['tokens_per_second']:,.0f} tokens/s; "
         f"bubble {step['bubble']:.1%}, exposed communication {step['exposed_communication']:.1%}",
     ]
+    if overhead := summary["simulated_overhead"]:
+        uncached = f" ({overhead['uncached']:+.1%} without the block cache)" if summary["cuts"] else ""
+        lines.append(f"Simulated time against PreNorm: {overhead['cached']:+.1%}{uncached}")
     return "\n".join(lines)
 
 

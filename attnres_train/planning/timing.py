@@ -1,10 +1,11 @@
-"""Simulates one training step: arithmetic at a constant rate, and bytes at the speed of their link.
+"""Simulates one training step: arithmetic at a constant rate, and bytes at the speed of memory or of their link.
 
-Latency, kernel launches, uneven routing, work bound by memory and the optimizer's arithmetic are left out.
+Of the work that memory bounds, only the residual path counts apart. Latency, kernel launches, uneven routing and
+the optimizer's arithmetic are left out.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import pairwise
 
@@ -13,6 +14,8 @@ from attnres_parallel.pipeline.plan import Stage
 from attnres_parallel.pipeline.program import Action, Message
 from attnres_parallel.pipeline.simulate import Timeline, simulate
 from attnres_train.planning.setup import Setup
+from attnres_train.planning.traffic import residual_traffic
+from attnres_train.residual.config import ResidualConfig
 
 
 @dataclass(frozen=True)
@@ -25,13 +28,25 @@ class SimulatedStep:
 
 def simulate_step(setup: Setup) -> SimulatedStep:
     programs = setup.pipeline.training_programs(setup.pipeline.microbatches)
-    free = simulate(programs, lambda compute: _arithmetic_seconds(setup, compute), lambda _: 0.0)
+    free = simulate(programs, _pass_seconds(setup, with_links=False), lambda _: 0.0)
     seconds, timeline = _over_the_links(setup, programs)
     return SimulatedStep(seconds, free.idle_fraction * free.end / seconds, 1 - free.end / seconds, timeline)
 
 
 def step_seconds(setup: Setup) -> float:
     return _over_the_links(setup, setup.pipeline.training_programs(setup.pipeline.microbatches))[0]
+
+
+def residual_overhead(setup: Setup, seconds: float) -> dict[str, float] | None:
+    """What AttnRes adds to the step of its PreNorm twin in the same layout. `seconds` is this setup's own step."""
+    config = setup.config
+    if not setup.pipeline.scheme.is_two_phase:
+        return None
+    twin = step_seconds(Setup(replace(config, residual=ResidualConfig("prenorm")), setup.cluster))
+    flipped = replace(config, parallel=replace(config.parallel, block_cache=not config.parallel.block_cache))
+    other = step_seconds(Setup(flipped, setup.cluster))
+    cached, uncached = (seconds, other) if config.parallel.block_cache else (other, seconds)
+    return {"cached": cached / twin - 1, "uncached": uncached / twin - 1}
 
 
 def least_step_seconds(setup: Setup) -> float:
@@ -66,22 +81,24 @@ def _over_the_links(setup: Setup, programs: list[list[Action]]) -> tuple[float, 
     return reduced + max(_publication_seconds(setup, rank) for rank in ranks), timeline
 
 
-def _arithmetic_seconds(setup: Setup, compute: Compute) -> float:
-    return setup.pipeline.flops_per_token(compute) * setup.tokens / setup.cluster.flops
-
-
-def _pass_seconds(setup: Setup) -> Callable[[Compute], float]:
-    """With the exchanges of tensor, context and expert parallelism, which overlap nothing."""
+def _pass_seconds(setup: Setup, with_links: bool = True) -> Callable[[Compute], float]:
+    """The exchanges of tensor, context and expert parallelism overlap nothing."""
+    pipeline, cluster, repeats = setup.pipeline, setup.cluster, setup.config.train.recompute == "full"
 
     @cache
-    def seconds(kind: Pass, stage: int) -> float:
-        one_way, regather = _exchange_seconds(setup, setup.pipeline.plan.stages[stage])
-        exchanges = regather if kind is Pass.WEIGHTS else one_way
-        if kind is Pass.BACKWARD:
-            exchanges += regather * (not setup.layout.splits_backward) + one_way * (
-                setup.config.train.recompute == "full"
-            )
-        return _arithmetic_seconds(setup, Compute(kind, stage, 0)) + exchanges
+    def seconds(kind: Pass, index: int) -> float:
+        stage = pipeline.plan.stages[index]
+        one_way, regather = _exchange_seconds(setup, stage) if with_links else (0.0, 0.0)
+        traffic = residual_traffic(pipeline.scheme, stage.sublayers, stage is pipeline.plan.stages[-1], repeats)
+        forward, backward = (one_way + tensors * setup.tensor_bytes / cluster.memory_speed for tensors in traffic)
+        beside_arithmetic = {
+            Pass.FORWARD: forward,
+            Pass.BACKWARD: backward + forward * repeats + regather * (not setup.layout.splits_backward),
+            Pass.WEIGHTS: regather,
+        }
+        return (
+            pipeline.flops_per_token(Compute(kind, index, 0)) * setup.tokens / cluster.flops + beside_arithmetic[kind]
+        )
 
     return lambda compute: seconds(compute.kind, compute.stage)
 

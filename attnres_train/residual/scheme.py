@@ -8,12 +8,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 
+from attnres_parallel.fusion import fusable
 from attnres_parallel.pipeline.plan import Carried
 from attnres_parallel.pipeline.state import DepthState
 from attnres_parallel.roles import Role
@@ -56,6 +58,11 @@ class Scheme(nn.Module, ABC):
         self.reads: Sequence[int] = ()  # those of this stage
         self.built = nn.ParameterDict()
 
+    @property
+    def is_two_phase(self) -> bool:
+        """Whether `advance` runs on the depth kernels."""
+        return False
+
     def weights(self, read: int) -> dict[str, Weight]:
         """What the scheme learns at one read. Extend it."""
         return {"norm": Weight((self.hidden,), Role.SMALL, constant(1.0))}
@@ -89,11 +96,16 @@ class Scheme(nn.Module, ABC):
         return parameter
 
     def normalise(self, rows: Tensor, gain: Tensor | None = None) -> Tensor:
-        return rms_norm(rows, rows.shape[-1:], gain, self.eps)
+        return normalise(rows, gain, self.eps)
 
     def starts_segment(self, sublayer: int) -> bool:
         """Whether `advance` must begin anew here. Stages and recomputation may make it do so anywhere."""
         return False
+
+    def segments(self, sublayers: range, by_layer: bool = False) -> list[range]:
+        """A stage's sublayers, as `advance` takes them. Full recomputation works `by_layer`."""
+        starts = [i for i in sublayers if i == sublayers.start or self.starts_segment(i) or (by_layer and i % 2 == 0)]
+        return [range(*ends) for ends in pairwise([*starts, sublayers.stop])]
 
     def advance(self, state: DepthState, segment: range, run: RunSublayer) -> DepthState:
         for sublayer in segment:
@@ -104,6 +116,11 @@ class Scheme(nn.Module, ABC):
     def finish(self, state: DepthState) -> Tensor:
         """The head's normalised input."""
         return self.normalise(self.connect(state, self.sublayers).read, self.weight(self.sublayers, "norm"))
+
+
+@fusable()
+def normalise(rows: Tensor, gain: Tensor | None, eps: float) -> Tensor:
+    return rms_norm(rows, rows.shape[-1:], gain, eps)
 
 
 def scheme_for(config: ResidualConfig, model: ModelConfig) -> Scheme:

@@ -37,6 +37,10 @@ class BlockAttnRes(Scheme):
     def block_size(self) -> int:
         return self.config.block_size
 
+    @property
+    def is_two_phase(self) -> bool:
+        return not self._unfused_options()
+
     def weights(self, read: int) -> dict[str, Weight]:
         """Whatever the query is made of starts at zero, which weighs all sources alike."""
         weights, zero, carried = super().weights(read), constant(0.0), self.carried(read)
@@ -89,7 +93,7 @@ class BlockAttnRes(Scheme):
 
     def build(self, reads: Sequence[int], build: Builder) -> None:
         super().build(reads, build)
-        if not self._unfused_options():
+        if self.is_two_phase:
             self.kernels = choose_kernels(self.config.kernels, build.groups.device, build.store.dtype)
 
     def starts_segment(self, sublayer: int) -> bool:

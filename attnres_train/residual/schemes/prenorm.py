@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 
 from torch import Tensor
-from torch.nn.functional import rms_norm
 
 from attnres_parallel.fusion import fusable
 from attnres_parallel.pipeline.state import DepthState
-from attnres_train.residual.scheme import Connection, RunSublayer, Scheme
+from attnres_train.residual.scheme import Connection, RunSublayer, Scheme, normalise
 
 
 class PreNorm(Scheme):
@@ -30,4 +29,4 @@ class PreNorm(Scheme):
 @fusable()
 def add_and_norm(stream: Tensor, output: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     total = stream + output
-    return total, rms_norm(total, total.shape[-1:], gain, eps)
+    return total, normalise(total, gain, eps)

@@ -1,0 +1,1 @@
+"""Counts the work of a step at full size, without a GPU."""
