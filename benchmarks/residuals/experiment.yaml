@@ -1,0 +1,32 @@
+# A deep, narrow MoE model on bytes, sized so that two cores train all arms in about 90 minutes.
+model:
+  layers: 16
+  hidden: 64
+  heads: 2
+  kv_heads: null
+  head_dim: 32
+  mlp_hidden: 144
+  moe:
+    experts: 8
+    top_k: 2
+    expert_hidden: 48
+residual:
+  block_size: 4 # 8 blocks
+optim:
+  warmup_steps: 40
+train:
+  steps: 640
+  global_batch: 16
+  micro_batch: 16
+  seq_len: 128
+  spike_sigmas: null # a skipped step would give one arm other data
+eval:
+  every: 160
+  batches: 32
+diagnostics:
+  every: 160
+checkpoint:
+  every: 80
+  keep: 1
+wandb:
+  mode: disabled
