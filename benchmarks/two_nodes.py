@@ -6,20 +6,16 @@ The nodes are network namespaces, so this needs root and iproute2: python -m ben
 import argparse
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
 import textwrap
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.namespaces import ADDRESSES, LINK, Node, two_nodes
+
 LAUNCHER = Path(__file__).parents[1] / "launch" / "torchrun.sh"
-ADDRESSES = ("192.0.2.1", "192.0.2.2")
-LINK = "wire"
 STEPS, SAVE_EVERY = 60, 5
 OVERRIDES = (
     f"parallel.pp=2 parallel.vpp=2 train.steps={STEPS} checkpoint.every={SAVE_EVERY} model.layers=4 train.seq_len=32 "
@@ -28,50 +24,20 @@ OVERRIDES = (
 LIMIT_SECONDS = 600
 
 
-@dataclass(frozen=True)
-class Node:
-    namespace: str
-    address: str
-
-    def launch(self, corpus: Path, run_dir: Path) -> subprocess.Popen[bytes]:
-        settings = {
-            "PYTHON": sys.executable,
-            "NNODES": "2",
-            "NPROC_PER_NODE": "1",
-            "MASTER_ADDR": ADDRESSES[0],
-            "NODE_ADDR": self.address,
-            "GLOO_SOCKET_IFNAME": LINK,
-            "OMP_NUM_THREADS": "1",
-        }
-        words = [str(LAUNCHER), *OVERRIDES.split(), f"data.paths=[{corpus}]", f"run.dir={run_dir}"]
-        with Path(f"{run_dir}.{self.address}.log").open("a") as log:
-            command = ["ip", "netns", "exec", self.namespace, *words]
-            return subprocess.Popen(command, env=os.environ | settings, stdout=log, stderr=log)
-
-    def kill(self) -> None:
-        while pids := ip(f"netns pids {self.namespace}").split():
-            for pid in pids:
-                with suppress(ProcessLookupError):
-                    os.kill(int(pid), signal.SIGKILL)
-
-
-def ip(words: str) -> str:
-    return subprocess.run(["ip", *words.split()], check=True, stdout=subprocess.PIPE, text=True).stdout
-
-
-@contextmanager
-def two_nodes() -> Iterator[list[Node]]:
-    nodes = [Node(f"attnres-{os.getpid()}-{number}", address) for number, address in enumerate(ADDRESSES)]
-    with ExitStack() as cleanup:
-        for node in nodes:
-            ip(f"netns add {node.namespace}")
-            cleanup.callback(ip, f"netns delete {node.namespace}")
-            cleanup.callback(node.kill)
-        ip(f"link add {LINK} netns {nodes[0].namespace} type veth peer name {LINK} netns {nodes[1].namespace}")
-        for node in nodes:
-            for words in (f"address add {node.address}/24 dev {LINK}", f"link set {LINK} up", "link set lo up"):
-                ip(f"-netns {node.namespace} {words}")
-        yield nodes
+def launch(node: Node, corpus: Path, run_dir: Path) -> subprocess.Popen[bytes]:
+    settings = {
+        "PYTHON": sys.executable,
+        "NNODES": "2",
+        "NPROC_PER_NODE": "1",
+        "MASTER_ADDR": ADDRESSES[0],
+        "NODE_ADDR": node.address,
+        "GLOO_SOCKET_IFNAME": LINK,
+        "OMP_NUM_THREADS": "1",
+    }
+    words = [str(LAUNCHER), *OVERRIDES.split(), f"data.paths=[{corpus}]", f"run.dir={run_dir}"]
+    with Path(f"{run_dir}.{node.address}.log").open("a") as log:
+        command = node.inside(words)
+        return subprocess.Popen(command, env=os.environ | settings, stdout=log, stderr=log)
 
 
 def checkpoints_in(run_dir: Path) -> list[Path]:
@@ -84,7 +50,7 @@ def saved_step(run_dir: Path) -> int:
 
 def train(nodes: list[Node], corpus: Path, run_dir: Path, kills: list[tuple[int, Node]]) -> object:
     """The last checkpoint's chunks. Each kill waits for a saved step, and a failed node is launched again."""
-    launchers = {node: node.launch(corpus, run_dir) for node in nodes}
+    launchers = {node: launch(node, corpus, run_dir) for node in nodes}
     started, relaunches_left = time.monotonic(), len(nodes) * len(kills)
     while any(launcher.poll() != 0 for launcher in launchers.values()):
         seconds, step = time.monotonic() - started, saved_step(run_dir)
@@ -99,7 +65,7 @@ def train(nodes: list[Node], corpus: Path, run_dir: Path, kills: list[tuple[int,
                 if not relaunches_left:
                     sys.exit(f"{node.address} exited with {code}. The logs are in {run_dir.parent}.")
                 print(f"{seconds:4.0f} s: {node.address} exited with {code}, and is launched again", flush=True)
-                launchers[node], relaunches_left = node.launch(corpus, run_dir), relaunches_left - 1
+                launchers[node], relaunches_left = launch(node, corpus, run_dir), relaunches_left - 1
         time.sleep(0.1)
     if kills or saved_step(run_dir) != STEPS:
         sys.exit(f"The run ended at step {saved_step(run_dir)}, with {len(kills)} kill(s) to come.")
@@ -109,8 +75,6 @@ def train(nodes: list[Node], corpus: Path, run_dir: Path, kills: list[tuple[int,
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    if os.geteuid() != 0:
-        sys.exit("Only root can make network namespaces.")
     folder = Path(tempfile.mkdtemp(prefix="two-nodes-"))
     corpus = folder / "text"
     subprocess.run([sys.executable, "-m", "attnres_train", "prepare", textwrap.__file__, "--out", corpus], check=True)

@@ -198,6 +198,12 @@ def test_recomputation(kernels: ModuleType) -> None:
     compare(lambda x: checkpoint(two_phase_segment, kernels, x, use_reentrant=False), draw(T=2, N=18))
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_torch_compile_takes_a_segment_as_one_graph(backend: str) -> None:
+    compiled = torch.compile(two_phase_segment, fullgraph=True, backend=backend)
+    compare(bind(compiled, fused), draw(T=2, S=3), used=("normed", "passed1", "partial2"))
+
+
 @both_forms
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_evaluation_equals_training(kernels: ModuleType, mode: Callable) -> None:

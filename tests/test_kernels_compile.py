@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 H100_SHARED_BYTES = 227 * 1024
 VARIANTS = {
@@ -68,6 +69,15 @@ def launch_everything(dtype: torch.dtype, width: int) -> None:
             torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
 
 
+class Launching(TorchDispatchMode):
+    """For meta tensors, our operators would only allocate their results."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "attnres":
+            return operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args)
+        return operator(*args, **kwargs or {})
+
+
 def compile_everything(dtype: torch.dtype, width: int) -> None:
     import triton
     from triton.backends.compiler import GPUTarget
@@ -87,7 +97,8 @@ def compile_everything(dtype: torch.dtype, width: int) -> None:
         compiled[kernel.hash] = kernel
 
     triton.JITFunction.run = compile_only
-    launch_everything(dtype, width)
+    with Launching():
+        launch_everything(dtype, width)
     for kernel in compiled.values():
         facts = {"shared_bytes": kernel.metadata.shared, "tensor_cores": "mma." in kernel.asm["ptx"]}
         print(json.dumps({"name": kernel.name} | facts))

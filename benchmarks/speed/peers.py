@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy, scaled_dot_product_attention, sil
 from attnres_parallel.world import joined
 from attnres_train.config.schema import Config
 from benchmarks.speed.clock import measure
-from benchmarks.speed.whole_step import LEARNING_RATE, random_windows, with_throughput
+from benchmarks.speed.whole_step import LEARNING_RATE, random_batch, with_throughput
 
 
 def time_megatron(device: torch.device, config: Config) -> dict[str, Any]:
@@ -113,11 +113,11 @@ def _time(
     for parameter in model.parameters():  # buffers, such as rotations and counts, keep their dtype
         parameter.data = parameter.data.bfloat16()
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
-    microbatches = random_windows(config).to(device).split(config.train.micro_batch)
+    tokens, labels = (rows.contiguous().to(device).split(config.train.micro_batch) for rows in random_batch(config)[:2])
 
     def step() -> None:
-        for windows in microbatches:
-            loss(windows[:, :-1].contiguous(), windows[:, 1:].contiguous()).backward()
+        for microbatch in zip(tokens, labels, strict=True):
+            loss(*microbatch).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

@@ -58,9 +58,10 @@ def with_throughput(result: dict[str, Any], config: Config) -> dict[str, Any]:
     return {"tokens_per_second": round(speed), "mfu": round(mfu, 4), "micro_batch": config.train.micro_batch} | result
 
 
-def random_windows(config: Config) -> torch.Tensor:
+def random_batch(config: Config) -> Batch:
     shape = config.train.global_batch, config.train.seq_len + 1
-    return torch.randint(config.model.vocab_size, shape, generator=torch.Generator().manual_seed(0))
+    windows = torch.randint(config.model.vocab_size, shape, generator=torch.Generator().manual_seed(0))
+    return Batch(windows[:, :-1], windows[:, 1:], torch.zeros_like(windows[:, 1:], dtype=torch.bool))
 
 
 @contextmanager
@@ -75,6 +76,5 @@ def training_step(config: Config) -> Iterator[Callable[[], None]]:
 
 
 def step_of(engine: Engine) -> Callable[[], None]:
-    windows = random_windows(engine.config)
-    batch = Batch(windows[:, :-1], windows[:, 1:], torch.zeros_like(windows[:, 1:], dtype=torch.bool))
+    batch = random_batch(engine.config)
     return lambda: engine.update(LEARNING_RATE, engine.compute_gradients(batch).grad_norm, 0)

@@ -1,0 +1,139 @@
+"""What makes a step fast, checked by counting and never by the clock."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+
+import reference
+from attnres_train import job
+from attnres_train.planning.traffic import residual_traffic
+from attnres_train.residual.scheme import scheme_for
+from benchmarks.speed import clock
+from ranks import run_ranks
+from small import assert_close, metrics_of, random_batch, small_config, step_of
+
+ROOT = Path(__file__).parents[1]
+
+
+@cache
+def traced(chain):
+    """Inductor's decompositions and its split into forward and backward, without the minutes of code generation."""
+    return torch.compile(chain, fullgraph=True, dynamic=False, backend="aot_eager_decomp_partition")
+
+
+def compiled_step(config, batch, compiler):
+    if compiler == "traced":
+        job.inductor = traced
+    step, graphs = step_of(config, batch), torch._dynamo.utils.counters["stats"]
+    return step, graphs["unique_graphs"]
+
+
+@pytest.mark.parametrize("compiler", ["traced", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_compiled_chains_give_the_references_gradients_and_compile_once(compiler):
+    """Under expert parallelism the experts' tokens differ in number from pass to pass."""
+    device = "run.device=cuda run.share_gpus=true train.dtype=float32" if torch.cuda.is_available() else ""
+    config = small_config(f"train.compile=true residual=prenorm parallel.ep=2 train.recompute=selective {device}")
+    batch = random_batch(config, scored=[16, 3, 0, 9])
+    ((state, result, gradients), graphs), _ = run_ranks(2, compiled_step, config, batch, compiler, timeout=280)
+    loss, expected = reference.loss_and_gradients(state, batch, config)
+    assert_close(gradients, expected, 5e-5)
+    assert result.loss == pytest.approx(loss, rel=1e-6)
+    assert 10 <= graphs <= 14  # two each for SwiGLU and rotary positions, by width, and one for any other chain
+
+
+def test_a_missing_compiler_is_named(train):
+    assert "train.compile=false" in train(1, "train.compile=true", code=2, before=lose_the_compiler).stderr
+
+
+def lose_the_compiler():
+    os.environ["CXX"] = "no-such-compiler"
+
+
+def count_steps(configs):
+    from benchmarks.counts.__main__ import count
+    from benchmarks.counts.on_meta import whole_step, with_gpu_kernels
+
+    with with_gpu_kernels():
+        return [count(whole_step(config), compiled=False) for config in configs]
+
+
+def test_only_a_steps_end_waits_for_the_device_and_experts_add_no_launches():
+    sizes = ["train.global_batch=2 model.layers=4", "train.global_batch=1", "train.global_batch=1 model.moe.experts=32"]
+    configs = [small_config(f"train.dtype=bfloat16 {size}") for size in sizes]
+    ((longer, small, many_experts),) = run_ranks(1, count_steps, configs)
+    assert small["waits"] == longer["waits"] == 3  # for the loss, the experts' load and the gradient's norm
+    assert many_experts["launches"] == small["launches"] < longer["launches"]
+
+
+def count_paths(cases):
+    from benchmarks.counts.__main__ import count
+    from benchmarks.counts.on_meta import META, with_gpu_kernels
+    from benchmarks.speed.residual_path import Case, make_step
+
+    with with_gpu_kernels():
+        return [count(make_step(arm, Case(1024, 2**16, 24, size), META))["gb"] for arm, size in cases]
+
+
+def test_planned_traffic_is_what_the_kernels_move():
+    cases = {"prenorm": ("prenorm", 6), "block": ("ours", 6), "full": ("ours", 1)}
+    for name, counted in zip(cases, run_ranks(1, count_paths, list(cases.values()))[0], strict=True):
+        config = small_config(f"model.layers=12 residual={name} residual.block_size=6")
+        traffic = residual_traffic(scheme_for(config.residual, config.model), range(24), True, False)
+        assert sum(traffic) * 1024 * 2**16 * 2 / 1e9 == pytest.approx(counted, rel=0.05), name
+
+
+def test_chosen_steps_and_ranks_are_traced_and_train_as_ever(train, tmp_path):
+    train(2, "parallel.pp=2 train.steps=3 profile.steps=[2] profile.ranks=[1]")
+    train(2, "parallel.pp=2 train.steps=3", name="plain")
+    (path,) = (tmp_path / "run" / "traces").iterdir()
+    assert path.name == "step_00000002_rank_00001.json.gz"
+    names = {event["name"] for event in json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]}
+    assert names >= {"gradients", "update", "head", "sublayer 5: MoE", "backward: stage 1, microbatch 3"}
+    losses = [[row["loss"] for row in metrics_of(tmp_path / name)] for name in ("run", "plain")]
+    assert losses[0] == losses[1]
+
+
+def test_a_trace_that_cannot_be_written_costs_no_run(train, tmp_path):
+    assert "profile.ranks=[4]" in train(1, "profile.steps=[1] profile.ranks=[4]", code=2).stderr
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "traces").touch()
+    outcome = train(1, "train.steps=2 profile.steps=[1]")
+    assert "Training goes on" in outcome.stdout + outcome.stderr
+
+
+def test_kernels_on_two_streams_count_once_as_busy_time():
+    assert clock.covered([(5, 6), (0, 3), (1, 2), (2, 4)]) == 5
+
+
+def outputs_and_gradients(arms):
+    from benchmarks.speed.residual_path import Case, make_step
+
+    return [make_step(arm, Case(24, 3, 4, size), torch.device("cpu"))() for arm, size in arms]
+
+
+def test_the_timed_residual_path_is_the_papers():
+    (gradients,) = run_ranks(1, outputs_and_gradients, [("ours", 3), ("equation", 3), ("ours", 1), ("equation", 1)])
+    for ours, equation in (gradients[:2], gradients[2:]):
+        assert_close(
+            {"all": torch.cat([g.flatten() for g in ours])}, {"all": torch.cat([g.flatten() for g in equation])}, 1e-4
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "row", ["residual", "residual-sizes", "overhead-48b", "overhead-436m", "throughput", "idle", "tiles"]
+)
+def test_each_benchmark_rehearses(row, tmp_path):
+    command = [sys.executable, "-m", "benchmarks.speed", row, "--rehearse", "--out", tmp_path / "out.json"]
+    subprocess.run(command, cwd=ROOT, check=True, timeout=280)
+    record = json.loads((tmp_path / "out.json").read_text())
+    assert record["versions"]["torch"] == torch.__version__
+    assert record["results"].pop("rehearsal")
+    assert any(record["results"].values())
