@@ -80,18 +80,27 @@ def write_shards(path: Path, shards: Sequence[Shard]) -> list[Chunk]:
     if not shards:
         return []
     tensors = {shard.name: shard.values for shard in shards}
+    write_tensors(path, tensors)
+    return [
+        Chunk(name, list(full_shape), list(start), list(values.shape), path.name, _checksum(tensors[name]))
+        for name, full_shape, start, values in shards
+    ]
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
     with writing(path):
         try:
-            save_file(tensors, path)
+            save_file(tensors, path, metadata)
         except SafetensorError as error:
             raise OSError(str(error)) from None
         # safetensors makes its files private. Whoever may read the folder should be able to read them.
         path.chmod(path.parent.stat().st_mode & 0o666)
         sync(path)
-    return [
-        Chunk(name, list(full_shape), list(start), list(values.shape), path.name, _checksum(tensors[name]))
-        for name, full_shape, start, values in shards
-    ]
+
+
+def is_finite(values: Tensor) -> bool:
+    """By its extremes, which NaN spoils too. `isfinite` would make copies of the tensor."""
+    return all(end.isfinite() for end in values.aminmax())
 
 
 def read_shards(folder: Path, chunks: Iterable[Chunk], shards: Sequence[Shard]) -> None:

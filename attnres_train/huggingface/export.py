@@ -1,0 +1,138 @@
+"""Writes a checkpoint as a Hugging Face folder, with one shard in memory at a time."""
+
+import json
+import math
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnres_parallel.errors import InputError, require
+from attnres_parallel.sharding import Shard
+from attnres_train.checkpoint.storage import Chunk, DamagedCheckpointError, is_finite, read_shards, write_tensors
+from attnres_train.checkpoint.trained import Trained
+from attnres_train.files import sync, writing
+from attnres_train.huggingface.names import Entry, entries
+from attnres_train.huggingface.notes import checksum_note, query_note
+from attnres_train.huggingface.settings import CONFIG, block_size, require_exportable, settings_for
+from attnres_train.huggingface.stored import INDEX
+from attnres_train.huggingface.tokenizer import tokenizer_files
+
+SHARD_BYTES = 4 * 10**9  # a larger tensor gets a shard to itself
+
+
+def export(trained: Trained, out: Path, dtype: str, tokenizer_choice: str | None) -> dict[str, Any]:
+    """Returns the content of config.json."""
+    config = trained.config
+    require_exportable(config, trained.path)
+    tokenizer = trained.tokenizer(tokenizer_choice)
+    settings = settings_for(config, dtype, tokenizer.eod_id)
+    tensors = entries(config.model, bool(block_size(config.residual)), not settings["tie_word_embeddings"])
+    files = {CONFIG: settings, **tokenizer_files(tokenizer, config.model.vocab_size)}
+    with _new_folder(out) as draft:
+        files[INDEX] = _write_weights(trained, tensors, getattr(torch, dtype), draft)
+        for name, content in files.items():
+            (draft / name).write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        if "auto_map" in settings:
+            for code in Path(__file__).with_name("shipped").glob("*_attnres.py"):
+                shutil.copyfile(code, draft / code.name)
+    return settings
+
+
+def _write_weights(trained: Trained, tensors: Sequence[Entry], dtype: torch.dtype, folder: Path) -> dict[str, Any]:
+    """Returns the index."""
+    chunks: dict[str, list[Chunk]] = {}
+    for chunk in trained.manifest.chunks:
+        if chunk.name.startswith(("weight/", "buffer/")):
+            chunks.setdefault(chunk.name, []).append(chunk)
+    if extra := chunks.keys() - {name for entry in tensors for name in entry.parts}:
+        raise InputError(f"{trained.path} holds {min(extra)}, which an export has no place for. Upgrade attnres-train.")
+
+    dtypes = {entry.name: torch.float32 if entry.needs_float32 else dtype for entry in tensors}
+    sizes = {entry.name: math.prod(entry.shape) * dtypes[entry.name].itemsize for entry in tensors}
+    shards, places = _pack(tensors, sizes), {}
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        _write_shard(trained, chunks, shard, dtypes, folder / file)
+        places |= {entry.name: file for entry in shard}
+    return {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
+
+
+def _pack(tensors: Sequence[Entry], sizes: Mapping[str, int]) -> list[list[Entry]]:
+    shards: list[list[Entry]] = []
+    room = 0
+    for entry in tensors:
+        if sizes[entry.name] > room:
+            shards.append([])
+            room = SHARD_BYTES
+        shards[-1].append(entry)
+        room -= sizes[entry.name]
+    return shards
+
+
+def _write_shard(
+    trained: Trained,
+    chunks: Mapping[str, list[Chunk]],
+    shard: Sequence[Entry],
+    dtypes: Mapping[str, torch.dtype],
+    path: Path,
+) -> None:
+    tensors, notes, scale = {}, {"format": "pt"}, trained.config.residual.logit_scale
+    for entry in shard:
+        values = _assemble(trained.path, chunks, entry)
+        if entry.is_query and scale != 1:  # Kimi's convention has no key for the scale
+            notes |= query_note(entry.name, values)
+            values = values * scale
+        tensors[entry.name] = values = values.to(dtypes[entry.name])
+        require(
+            is_finite(values),
+            f"{' or '.join(entry.parts)} in {trained.path} is not finite in {values.dtype}. Name an earlier checkpoint.",
+        )
+        notes |= checksum_note(entry.name, values)
+    write_tensors(path, tensors, notes)
+
+
+def _assemble(checkpoint: Path, chunks: Mapping[str, list[Chunk]], entry: Entry) -> Tensor:
+    parts = [Shard(name, shape, (0,) * len(shape), torch.empty(shape)) for name, shape in entry.parts.items()]
+    try:
+        # One call a tensor: it lets go of the files' mapped pages, which would otherwise add up to the whole model.
+        read_shards(checkpoint, [chunk for name in entry.parts for chunk in chunks.get(name, [])], parts)
+    except DamagedCheckpointError as error:
+        raise InputError(f"{error}. Name another checkpoint of the run.") from None
+    return entry.join([part.values for part in parts])
+
+
+@contextmanager
+def _new_folder(out: Path) -> Iterator[Path]:
+    """A draft that becomes `out` once it is whole and on disk. A rename cannot replace a folder with files in it."""
+    target = Path(os.path.realpath(out))
+    try:
+        home = next(folder for folder in target.parents if folder.exists()) if target.name else target
+        require(
+            not target.exists() or (target.is_dir() and not any(target.iterdir())),
+            f"--out {out} exists, and is not an empty folder. Choose a new one, or delete it first.",
+        )
+        require(
+            not (target.is_mount() or target == Path.cwd()),
+            f"--out {out} is a mount point or the current folder, and cannot be replaced. Use {out / 'model'}.",
+        )
+        draft = home / f".export-{secrets.token_hex(4)}.partial"
+        draft.mkdir()
+    except OSError as error:
+        raise InputError(f"--out {out} cannot be written: {error.strerror}. Choose another folder.") from None
+    try:
+        with writing(out):
+            yield draft
+            for path in (*draft.iterdir(), draft):
+                sync(path)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            draft.rename(target)
+            sync(target.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

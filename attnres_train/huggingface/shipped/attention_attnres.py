@@ -1,0 +1,155 @@
+"""GQA, MLA and KDA. Shapes: B sequences, S new positions, K positions with the cached ones, N heads, D head width."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import conv1d, pad, rms_norm, scaled_dot_product_attention, silu, softplus
+
+from .configuration_attnres import AttnResConfig
+
+_LATENT_EPS = 1e-6
+
+
+class Context(NamedTuple):
+    positions: Tensor  # [B or 1, S]
+    is_token: Tensor | None  # [B, K], false at padding; None if there is none
+    cache: Any
+
+
+def linear(inputs: int, outputs: int) -> nn.Linear:
+    return nn.Linear(inputs, outputs, bias=False)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.ones(width)), eps
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return rms_norm(rows.float(), self.weight.shape, self.weight.float(), self.eps).to(rows.dtype)
+
+
+class GQA(nn.Module):
+    def __init__(self, config: AttnResConfig, layer: int) -> None:
+        super().__init__()
+        own, hidden, heads = config.gqa_config, config.hidden_size, config.num_attention_heads
+        self.layer, self.width, self.rope_base = layer, own["head_dim"], config.rope_base
+        self.q_proj, self.o_proj = linear(hidden, heads * self.width), linear(heads * self.width, hidden)
+        self.k_proj, self.v_proj = (linear(hidden, own["num_key_value_heads"] * self.width) for _ in "kv")
+        self.q_norm, self.k_norm = (
+            RMSNorm(self.width, config.rms_norm_eps) if own["qk_norm"] else nn.Identity() for _ in "qk"
+        )
+
+    def forward(self, rows: Tensor, context: Context) -> Any:
+        q, k, v = (_by_head(project(rows), self.width) for project in (self.q_proj, self.k_proj, self.v_proj))
+        q, k = (_rotate(part, context.positions, self.rope_base) for part in (self.q_norm(q), self.k_norm(k)))
+        if context.cache is not None:
+            k, v = context.cache.update(k, v, self.layer)
+        k, v = (part.repeat_interleave(q.shape[1] // part.shape[1], dim=1) for part in (k, v))
+        return self.o_proj(_attend(q, k, v, context.is_token))
+
+
+class MLA(nn.Module):
+    """The cache holds the latent and the key part that all heads share."""
+
+    def __init__(self, config: AttnResConfig, layer: int) -> None:
+        super().__init__()
+        hidden, heads = config.hidden_size, config.num_attention_heads
+        self.layer, self.rope_base = layer, None if config.mla_use_nope else config.rope_base
+        self.rank, self.own, self.shared = config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim
+        self.q_proj = linear(hidden, heads * (self.own + self.shared))
+        self.kv_a_proj_with_mqa = linear(hidden, self.rank + self.shared)
+        self.kv_a_layernorm = RMSNorm(self.rank, _LATENT_EPS)
+        self.kv_b_proj = linear(self.rank, heads * 2 * self.own)
+        self.o_proj = linear(heads * self.own, hidden)
+
+    def forward(self, rows: Tensor, context: Context) -> Any:
+        q, shared_q = _by_head(self.q_proj(rows), self.own + self.shared).split([self.own, self.shared], dim=-1)
+        latent, shared_k = self.kv_a_proj_with_mqa(rows).unsqueeze(1).split([self.rank, self.shared], dim=-1)
+        latent = self.kv_a_layernorm(latent)
+        if self.rope_base:
+            shared_q, shared_k = (_rotate(part, context.positions, self.rope_base) for part in (shared_q, shared_k))
+        if context.cache is not None:
+            latent, shared_k = context.cache.update(latent, shared_k, self.layer)
+        k, v = _by_head(self.kv_b_proj(latent.squeeze(1)), 2 * self.own).chunk(2, dim=-1)
+        q, k = torch.cat([q, shared_q], dim=-1), torch.cat([k, shared_k.expand(-1, k.shape[1], -1, -1)], dim=-1)
+        return self.o_proj(_attend(q, k, v, context.is_token))
+
+
+class KDA(nn.Module):
+    def __init__(self, config: AttnResConfig, layer: int) -> None:
+        super().__init__()
+        own, hidden = config.linear_attn_config, config.hidden_size
+        self.layer, self.width, self.taps = layer, own["head_dim"], own["short_conv_kernel_size"]
+        heads, channels = own["num_heads"], own["num_heads"] * self.width
+        self.q_proj, self.k_proj, self.v_proj = (linear(hidden, channels) for _ in "qkv")
+        self.q_conv1d, self.k_conv1d, self.v_conv1d = (
+            nn.Conv1d(channels, channels, self.taps, groups=channels, bias=False) for _ in "qkv"
+        )
+        self.f_a_proj, self.f_b_proj = linear(hidden, self.width), linear(self.width, channels)
+        self.g_a_proj, self.g_b_proj = linear(hidden, self.width), linear(self.width, channels)
+        self.A_log, self.dt_bias = nn.Parameter(torch.zeros(1, 1, heads, 1)), nn.Parameter(torch.zeros(channels))
+        self.b_proj, self.o_proj = linear(hidden, heads), linear(channels, hidden)
+        self.o_norm = RMSNorm(self.width, config.rms_norm_eps)
+
+    def forward(self, rows: Tensor, context: Context) -> Any:
+        # Imported late, as it is slow. Both functions use fla-core's kernels on a GPU if that is installed.
+        from transformers.models.kimi_linear import modeling_kimi_linear as kimi
+
+        cache, by_head = context.cache, (*rows.shape[:2], -1, self.width)
+        if context.is_token is not None:  # zeros leave an empty state empty
+            rows = rows * context.is_token[:, -rows.shape[1] :, None]
+        has_state = cache is not None and cache.has_previous_state(self.layer)
+        is_step = has_state and rows.shape[1] == 1
+        decay = (self.f_b_proj(self.f_a_proj(rows)).float() + self.dt_bias).view(by_head)
+        mixed, state = (kimi.recurrent_kimi_delta_attention if is_step else kimi.chunk_kimi_delta_attention)(
+            *(part.reshape(by_head) for part in self._convolved(rows, cache)),
+            g=-self.A_log.float().exp() * softplus(decay),
+            beta=self.b_proj(rows).sigmoid(),
+            initial_state=cache.layers[self.layer].recurrent_states[0] if has_state else None,
+            output_final_state=cache is not None,
+            use_qk_l2norm_in_kernel=True,
+        )
+        if cache is not None:
+            cache.update_recurrent_state(state.float(), self.layer)
+        gate = self.g_b_proj(self.g_a_proj(rows)).view(by_head)
+        return self.o_proj((self.o_norm(mixed) * gate.sigmoid()).flatten(2))
+
+    def _convolved(self, rows: Tensor, cache: Any) -> tuple[Tensor, ...]:
+        """Queries, keys and values, each [B, S, N x D]."""
+        inputs = torch.cat([self.q_proj(rows), self.k_proj(rows), self.v_proj(rows)], dim=-1).mT
+        if cache is not None:  # it puts the earlier inputs in front
+            inputs = cache.update_conv_state(inputs, self.layer, conv_kernel_size=self.taps)
+        weight = torch.cat([self.q_conv1d.weight, self.k_conv1d.weight, self.v_conv1d.weight])
+        outputs = conv1d(pad(inputs, (self.taps - 1, 0)), weight, groups=len(weight))
+        return silu(outputs[..., -rows.shape[1] :]).mT.chunk(3, dim=-1)
+
+
+def _by_head(rows: Tensor, width: int) -> Tensor:
+    """[B, S, N x D] -> [B, N, S, D]."""
+    return rows.view(*rows.shape[:2], -1, width).transpose(1, 2)
+
+
+def _rotate(heads: Tensor, positions: Tensor, base: float) -> Tensor:
+    """Channel i turns with channel i + D/2. The angles need float64, which not every device has."""
+    width = heads.shape[-1]
+    frequencies = base ** (-torch.arange(0, width, 2, dtype=torch.float64, device="cpu") / width)
+    angles = positions.cpu()[:, None, :, None] * frequencies
+    cos, sin = (part.float().to(heads.device) for part in (angles.cos(), angles.sin()))
+    first, second = heads.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, is_token: Tensor | None) -> Tensor:
+    """[B, N, S or K, D] -> [B, S, N x D]."""
+    new, total = q.shape[2], k.shape[2]
+    visible = None
+    if is_token is not None or 1 < new < total:
+        keys = torch.arange(total, device=q.device)
+        queries = keys[total - new :, None]
+        visible = keys <= queries
+        if is_token is not None:  # padding sees itself, since a softmax over nothing is not a number
+            visible = visible & is_token[:, None, None] | (keys == queries)
+    mixed = scaled_dot_product_attention(q, k, v, visible, is_causal=visible is None and new > 1)
+    return mixed.transpose(1, 2).flatten(2)

@@ -1,0 +1,36 @@
+"""The configuration of a model that attnres-train exported. Its keys are those of config.json."""
+
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+# transformers takes this key for the name of the weights' file. As no file has such a name, classes that know
+# nothing of the depth weights stop and print the text, where they would otherwise load the rest and run.
+GUARD = "transformers_weights"
+
+
+class AttnResConfig(PreTrainedConfig):  # type: ignore[misc]
+    model_type = "attnres"
+
+    @classmethod
+    def get_config_dict(cls, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        settings, rest = super().get_config_dict(*args, **kwargs)
+        # A folder that vLLM can read calls itself kimi_linear.
+        return settings | {"model_type": cls.model_type}, rest
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__("guard" if name == GUARD else name, value)
+
+    def to_dict(self) -> dict[str, Any]:
+        """A folder that is saved again stays guarded."""
+        return {GUARD if name == "guard" else name: value for name, value in super().to_dict().items()}
+
+    def attention_kind(self, layer: int) -> str:
+        if self.layer_types[layer] == "linear_attention":
+            return "kda"
+        return "gqa" if layer + 1 in getattr(self, "gqa_config", {}).get("layers", ()) else "mla"
+
+    def sublayers_per_block(self) -> int | None:
+        """None for plain residuals."""
+        layers = getattr(self, "attn_res_block_size", None)
+        return 2 * layers if layers else getattr(self, "attn_res_block_sublayers", None)

@@ -1,0 +1,191 @@
+"""A decoder with Attention Residuals (Kimi Team, arXiv 2603.15031) or plain ones, as attnres-train trains it.
+
+Modules have the names of Kimi Linear's tensors. Shapes: B sequences, S new positions, H hidden.
+"""
+
+from dataclasses import fields
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import rms_norm, silu
+from transformers import DynamicCache, GenerationMixin, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from .attention_attnres import GQA, KDA, MLA, Context, RMSNorm, linear
+from .configuration_attnres import AttnResConfig
+
+# Releases of transformers differ in what they call it.
+_CACHE = "cache" if "cache" in {field.name for field in fields(CausalLMOutputWithPast)} else "past_key_values"
+
+
+class MLP(nn.Module):
+    def __init__(self, hidden: int, width: int) -> None:
+        super().__init__()
+        self.gate_proj, self.up_proj = linear(hidden, width), linear(hidden, width)
+        self.down_proj = linear(width, hidden)
+
+    def forward(self, rows: Tensor) -> Any:
+        return self.down_proj(silu(self.gate_proj(rows)) * self.up_proj(rows))
+
+
+class Expert(nn.Module):
+    def __init__(self, hidden: int, width: int) -> None:
+        super().__init__()
+        self.w1, self.w3, self.w2 = linear(hidden, width), linear(hidden, width), linear(width, hidden)
+
+    def forward(self, rows: Tensor) -> Any:
+        return self.w2(silu(self.w1(rows)) * self.w3(rows))
+
+
+class Router(nn.Module):
+    e_score_correction_bias: Tensor
+
+    def __init__(self, config: AttnResConfig) -> None:
+        super().__init__()
+        self.top_k, self.scale = config.num_experts_per_token, config.routed_scaling_factor
+        self.weight = nn.Parameter(torch.zeros(config.num_experts, config.hidden_size))
+        self.register_buffer("e_score_correction_bias", torch.zeros(config.num_experts, dtype=torch.float32))
+
+    def forward(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's experts and their weights. The bias steers the choice alone."""
+        scores = (rows.float() @ self.weight.float().T).sigmoid()
+        choices = (scores + self.e_score_correction_bias).topk(self.top_k, dim=-1).indices
+        chosen = scores.gather(-1, choices)
+        return choices, chosen / (chosen.sum(-1, keepdim=True) + 1e-20) * self.scale
+
+
+class MoE(nn.Module):
+    def __init__(self, config: AttnResConfig) -> None:
+        super().__init__()
+        hidden, width = config.hidden_size, config.moe_intermediate_size
+        self.gate = Router(config)
+        self.experts = nn.ModuleList(Expert(hidden, width) for _ in range(config.num_experts))
+        self.shared_experts = MLP(hidden, config.num_shared_experts * width) if config.num_shared_experts else None
+
+    def forward(self, rows: Tensor) -> Tensor:
+        tokens = rows.flatten(0, 1)
+        choices, weights = self.gate(tokens)
+        total: Tensor = self.shared_experts(tokens).float() if self.shared_experts else torch.zeros_like(tokens).float()
+        for expert in choices.unique().tolist():
+            token, slot = torch.where(choices == expert)
+            total.index_add_(0, token, self.experts[expert](tokens[token]) * weights[token, slot, None])
+        return total.to(rows.dtype).view_as(rows)
+
+
+def read(sources: list[Tensor], query: nn.Linear, key_norm: RMSNorm) -> Tensor:
+    """The softmax mix of the sources, each [B, S, H]."""
+    values = torch.stack([source.to(query.weight.device) for source in sources]).float()
+    folded = query.weight[0].float() * key_norm.weight.float()
+    weights = (rms_norm(values, folded.shape, eps=key_norm.eps) @ folded).softmax(0)
+    return (weights.unsqueeze(-1) * values).sum(0).to(sources[0].dtype)
+
+
+class AttnResLayer(nn.Module):
+    def __init__(self, config: AttnResConfig, layer: int) -> None:
+        super().__init__()
+        hidden, eps = config.hidden_size, config.rms_norm_eps
+        self.layer, self.block_size = layer, config.sublayers_per_block()
+        self.self_attn = {"gqa": GQA, "mla": MLA, "kda": KDA}[config.attention_kind(layer)](config, layer)
+        self.is_dense = layer < config.first_k_dense_replace
+        if self.is_dense:
+            self.mlp = MLP(hidden, config.intermediate_size)
+        else:
+            self.block_sparse_moe = MoE(config)
+        self.input_layernorm, self.post_attention_layernorm = RMSNorm(hidden, eps), RMSNorm(hidden, eps)
+        if self.block_size:
+            self.self_attention_res_proj, self.self_attention_res_norm = linear(hidden, 1), RMSNorm(hidden, eps)
+            self.mlp_res_proj, self.mlp_res_norm = linear(hidden, 1), RMSNorm(hidden, eps)
+
+    def forward(self, sources: list[Tensor], context: Context) -> list[Tensor]:
+        """The sources are the embedding and each block's sum so far. Plain residuals have one: the stream."""
+        rows = (
+            read(sources, self.self_attention_res_proj, self.self_attention_res_norm) if self.block_size else sources[0]
+        )
+        sources = self._write(sources, self.self_attn(self.input_layernorm(rows), context), 2 * self.layer)
+        rows = read(sources, self.mlp_res_proj, self.mlp_res_norm) if self.block_size else sources[0]
+        mlp = self.mlp if self.is_dense else self.block_sparse_moe
+        return self._write(sources, mlp(self.post_attention_layernorm(rows)), 2 * self.layer + 1)
+
+    def _write(self, sources: list[Tensor], output: Tensor, sublayer: int) -> list[Tensor]:
+        if self.block_size and sublayer % self.block_size == 0:
+            return [*sources, output]
+        return [*sources[:-1], sources[-1] + output]
+
+
+class AttnResDecoder(nn.Module):
+    def __init__(self, config: AttnResConfig) -> None:
+        super().__init__()
+        hidden, eps = config.hidden_size, config.rms_norm_eps
+        self.embed_tokens = nn.Embedding(config.vocab_size, hidden)
+        self.layers = nn.ModuleList(AttnResLayer(config, layer) for layer in range(config.num_hidden_layers))
+        self.norm, self.attends = RMSNorm(hidden, eps), bool(config.sublayers_per_block())
+        if self.attends:
+            self.output_attn_res_proj, self.output_attn_res_norm = linear(hidden, 1), RMSNorm(hidden, eps)
+
+    def forward(self, embedded: Tensor, context: Context) -> Any:
+        sources = [embedded]
+        for layer in self.layers:
+            sources = layer(sources, context)
+        rows = read(sources, self.output_attn_res_proj, self.output_attn_res_norm) if self.attends else sources[0]
+        return self.norm(rows)
+
+
+class AttnResForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
+    config_class = AttnResConfig
+    base_model_prefix = "model"
+    _supports_sdpa = True
+    _is_stateful = True  # KDA's state cannot be cut back, as assisted generation would need
+    _no_split_modules: ClassVar = ["AttnResLayer"]
+    _tied_weights_keys: ClassVar = {"lm_head.weight": "model.embed_tokens.weight"}
+    _keep_in_fp32_modules_strict: ClassVar = ["e_score_correction_bias", "A_log", "dt_bias"]
+
+    def __init__(self, config: AttnResConfig) -> None:
+        super().__init__(config)
+        self.model, self.lm_head = AttnResDecoder(config), linear(config.hidden_size, config.vocab_size)
+        self.post_init()
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
+        """Refuses a folder that lacks tensors or has too many, where transformers would only warn."""
+        model, found = super().from_pretrained(*args, output_loading_info=True, **kwargs)
+        for kind in ("missing", "unexpected"):
+            if names := found[f"{kind}_keys"]:
+                raise ValueError(f"The weights do not fit config.json: {min(names)} is {kind}. Export the model again.")
+        return (model, found) if output_loading_info else model
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Any = None,
+        past_key_values: Any = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int = 0,
+        **kwargs: Any,
+    ) -> Any:
+        """Padding may come before or after a sequence's tokens, but not between them."""
+        if attention_mask is not None and getattr(attention_mask, "ndim", None) != 2:
+            raise ValueError("attention_mask must be [sequences, positions]. Static caches are not supported.")
+        if kwargs.get("output_attentions") or kwargs.get("output_hidden_states"):
+            raise ValueError("This model returns neither attentions nor hidden states. Use a forward hook.")
+        embedded = self.model.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        cache = past_key_values if cache is None else cache
+        if cache is None and (self.config.use_cache and not self.training if use_cache is None else use_cache):
+            cache = DynamicCache(config=self.config)
+        if position_ids is None:
+            position_ids = torch.arange(embedded.shape[1]).unsqueeze(0) + self._cached_positions(cache)
+        is_token = None if attention_mask is None or attention_mask.all() else attention_mask.bool()
+
+        logits = self.lm_head(self.model(embedded, Context(position_ids, is_token, cache))[:, -logits_to_keep:])
+        loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
+        return CausalLMOutputWithPast(loss=loss, logits=logits, **{_CACHE: cache})
+
+    def _cached_positions(self, cache: Any) -> int:
+        kinds = self.config.layer_types  # only softmax attention counts positions, and only it needs them
+        if cache is None or "full_attention" not in kinds:
+            return 0
+        return int(cache.get_seq_length(kinds.index("full_attention")))
