@@ -47,8 +47,14 @@ def check_resumable(manifest: Manifest, config: Config, data: list[dict[str, Any
 
 def check_can_start_from(manifest: Manifest, config: Config) -> None:
     """Longer contexts go with a larger rotary base."""
-    free = (*_TRAINING_KEYS, "model.rope_base", "model.init_std")
+    free = [*_TRAINING_KEYS, "model.rope_base", "model.init_std"]
+    if gains_attnres(manifest, config):
+        free += [key for key in changed_keys(manifest, config) if key.startswith("residual.")]
     _require_same_model(manifest, config, f"checkpoint.init_from={config.checkpoint.init_from}", free)
+
+
+def gains_attnres(manifest: Manifest, config: Config) -> bool:
+    return manifest.config["residual"]["name"] == "prenorm" and config.residual.name in ("block", "full")
 
 
 def _require_same_model(manifest: Manifest, config: Config, checkpoint: str, free: Collection[str]) -> None:

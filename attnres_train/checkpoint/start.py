@@ -1,15 +1,23 @@
-"""Gives an engine its first state: from the run's own checkpoint, from another run's weights, or from the seed."""
+"""Gives an engine its first state: from the run's own checkpoint, from another model's weights, or from the seed."""
 
 import logging
 from pathlib import Path
 
-from attnres_parallel.errors import InputError
-from attnres_train.checkpoint.folder import Checkpoints, load, newest_first
-from attnres_train.checkpoint.resume import changed_keys, check_can_start_from, check_resumable
-from attnres_train.checkpoint.storage import MANIFEST, DamagedCheckpointError
+import torch
+
+from attnres_parallel.errors import InputError, require
+from attnres_parallel.sharding import Shard
+from attnres_train.checkpoint.folder import Checkpoints, load
+from attnres_train.checkpoint.resume import changed_keys, check_can_start_from, check_resumable, gains_attnres
+from attnres_train.checkpoint.storage import DamagedCheckpointError, Manifest
+from attnres_train.checkpoint.trained import find_checkpoint
 from attnres_train.data.corpus import Corpus
 from attnres_train.engine import Engine
+from attnres_train.huggingface.importer import ModelFolder
+from attnres_train.huggingface.settings import CONFIG
 from attnres_train.progress import Progress
+from attnres_train.residual.scheme import scheme_for
+from attnres_train.residual.schemes.prenorm import PreNorm
 
 log = logging.getLogger(__name__)
 
@@ -40,20 +48,69 @@ def resume_or_start(engine: Engine, corpus: Corpus) -> Progress:
 
 def _take_weights(engine: Engine, corpus: Corpus, origin: Path) -> None:
     """The optimizer's state, the step and the data start afresh."""
+    control = engine.groups.control
+    with control.together():
+        found = (find_checkpoint(origin), (origin / CONFIG).is_file()) if control.rank == 0 else (None, False)
+    checkpoint, is_model_folder = control.from_rank(0, found)
+    if checkpoint:
+        _take_checkpoint(engine, corpus, checkpoint)
+    else:
+        require(
+            is_model_folder,
+            f"checkpoint.init_from={origin} is neither a checkpoint, nor a run with one, nor a Hugging Face folder "
+            f"with a {CONFIG}. Correct the path.",
+        )
+        _take_model_folder(engine, origin)
+    engine.optimizer.publish()
+
+
+def _take_checkpoint(engine: Engine, corpus: Corpus, path: Path) -> None:
     config, control = engine.config, engine.groups.control
-    candidates = (
-        [origin] if (origin / MANIFEST).exists() else newest_first(origin / "checkpoints") or newest_first(origin)
-    )
-    path = control.from_rank(0, next(iter(candidates), None))
-    if path is None:
-        raise InputError(f"checkpoint.init_from={origin} is neither a checkpoint nor a run with one. Correct the path.")
-    shards = [shard for shard in engine.shards(with_copies=True) if shard.name.startswith(("weight/", "buffer/"))]
     try:
+        with control.together():
+            shards = _shards_to_fill(engine, gains_attnres(Manifest.read(path), config))
         manifest = load(path, shards, lambda manifest: check_can_start_from(manifest, config), control)
     except DamagedCheckpointError as error:
-        raise InputError(f"checkpoint.init_from={origin}: {error}. Name an earlier checkpoint.") from None
-    engine.optimizer.publish()
+        raise InputError(
+            f"checkpoint.init_from={config.checkpoint.init_from}: {error}. Name an earlier checkpoint."
+        ) from None
     log.info(f"  with the weights of {path}")
     for source in corpus.sources:
         if seen := manifest.progress.data.drawn.get(source.key):
             log.warning(f"  {source.entry} starts anew, though that run has trained on {seen:,} of its samples")
+
+
+def _take_model_folder(engine: Engine, path: Path) -> None:
+    config = engine.config
+    with engine.groups.control.together():
+        folder = ModelFolder(path, config)
+        described = folder.description
+        folder.fill(_shards_to_fill(engine, not described.block_size and config.residual.name != "prenorm"))
+    log.info(f"  with the weights of {path}")
+    if described.rope_base not in (None, config.model.rope_base):
+        log.warning(f"  model.rope_base={config.model.rope_base}, though that model had {described.rope_base}")
+
+
+def _shards_to_fill(engine: Engine, adds_attnres: bool) -> list[Shard]:
+    """If a PreNorm model goes on with AttnRes, the new weights get their first values here, and are left out."""
+    config = engine.config
+    shards = [shard for shard in engine.shards(with_copies=True) if shard.name.startswith(("weight/", "buffer/"))]
+    if not adds_attnres:
+        return shards
+    require(
+        not config.residual.window,
+        f"residual.window={config.residual.window} hides outputs that the PreNorm model of checkpoint.init_from="
+        f"{config.checkpoint.init_from} relies on. Set residual.window=null.",
+    )
+    log.info("  from PreNorm, with depth weights that weigh all sources alike")
+    scheme, plain = scheme_for(config.residual, config.model), PreNorm(config.residual, config.model)
+    new = {
+        f"weight/{config.model.read_name(read)}.{name}": weight
+        for read in range(config.model.sublayers + 1)
+        for name, weight in scheme.weights(read).items()
+        if name not in plain.weights(read)
+    }
+    for shard in shards:
+        if shard.name in new:  # they are constants, and so need no noise
+            shard.values.copy_(new[shard.name].draw(torch.zeros(shard.full_shape))[shard.box])
+    return [shard for shard in shards if shard.name not in new]

@@ -56,7 +56,8 @@ def _write_weights(trained: Trained, tensors: Sequence[Entry], dtype: torch.dtyp
 
     dtypes = {entry.name: torch.float32 if entry.needs_float32 else dtype for entry in tensors}
     sizes = {entry.name: math.prod(entry.shape) * dtypes[entry.name].itemsize for entry in tensors}
-    shards, places = _pack(tensors, sizes), {}
+    shards = _pack(tensors, sizes)
+    places: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         _write_shard(trained, chunks, shard, dtypes, folder / file)
@@ -92,7 +93,7 @@ def _write_shard(
         tensors[entry.name] = values = values.to(dtypes[entry.name])
         require(
             is_finite(values),
-            f"{' or '.join(entry.parts)} in {trained.path} is not finite in {values.dtype}. Name an earlier checkpoint.",
+            f"{' or '.join(entry.parts)} in {trained.path} is not finite. Name an earlier checkpoint.",
         )
         notes |= checksum_note(entry.name, values)
     write_tensors(path, tensors, notes)

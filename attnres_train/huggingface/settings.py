@@ -1,9 +1,12 @@
 """Our configuration as a folder's config.json."""
 
+import json
+import shlex
 from typing import Any
 
 from attnres_parallel.errors import require
 from attnres_train.config.schema import Config
+from attnres_train.config.typed import as_plain, flatten
 from attnres_train.model.config import ModelConfig
 from attnres_train.residual.config import ResidualConfig
 
@@ -29,24 +32,26 @@ def block_size(residual: ResidualConfig) -> int | None:
     return {"block": residual.block_size, "full": 1}.get(residual.name)
 
 
-def foreign_options(residual: ResidualConfig) -> str:
-    """What keeps the scheme out of a folder, as a user would type it. Empty if nothing does."""
-    if residual.name == "prenorm":
-        return ""
-    if not block_size(residual):
-        return f"residual={residual.name}"
-    chosen = {key: getattr(residual, key) for key in _PLAIN_READ}
-    return " ".join(
-        f"residual.{key}={str(value).lower()}" for key, value in chosen.items() if value != _PLAIN_READ[key]
-    )
+def unusual_options(residual: ResidualConfig) -> dict[str, Any]:
+    """The options of AttnRes that differ from a folder's, each with the folder's value."""
+    return {f"residual.{key}": value for key, value in _PLAIN_READ.items() if getattr(residual, key) != value}
 
 
 def require_exportable(config: Config, origin: object) -> None:
-    options = foreign_options(config.residual)
-    require(
-        not options,
-        f"{origin} was trained with {options}, which cannot be exported. Only residual=prenorm, block and full "
-        "can, without the ablations' options. `attnres eval` reads the checkpoint as it is.",
+    residual, chosen = config.residual, flatten(as_plain(config))
+    if residual.name != "prenorm":
+        keys = unusual_options(residual) if block_size(residual) else ["residual.name"]
+        require(
+            not keys,
+            f"{origin} was trained with {as_overrides({key: chosen[key] for key in keys})}, which cannot be exported: "
+            "only prenorm, block and full can, without the ablations' options. `attnres eval` reads it as it is.",
+        )
+
+
+def as_overrides(values: dict[str, Any]) -> str:
+    """Ready for a shell."""
+    return shlex.join(
+        f"{key}={json.dumps(value, separators=(',', ':'))}".replace('"', "") for key, value in values.items()
     )
 
 

@@ -16,7 +16,7 @@ def tokenizer_files(tokenizer: Tokenizer, model_vocab_size: int) -> dict[str, An
     else:
         # The post-processor adds such tokens as a document's start, which training never saw.
         definition = json.loads(backend.to_str()) | {"post_processor": None}
-        eod_token, ids = backend.id_to_token(eod), set(backend.get_vocab().values())
+        eod_token, ids = str(backend.id_to_token(eod)), set(backend.get_vocab().values())
     # transformers makes the end of a document special. Where `prepare` knew no special token, text must not match it.
     knows_specials = backend is not None and any(token["special"] for token in definition["added_tokens"])
     generation: dict[str, Any] = {"bos_token_id": eod, "eos_token_id": eod, "pad_token_id": eod}

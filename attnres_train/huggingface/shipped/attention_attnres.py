@@ -1,5 +1,6 @@
 """GQA, MLA and KDA. Shapes: B sequences, S new positions, K positions with the cached ones, N heads, D head width."""
 
+import inspect
 from typing import Any, NamedTuple
 
 import torch
@@ -94,16 +95,12 @@ class KDA(nn.Module):
         self.o_norm = RMSNorm(self.width, config.rms_norm_eps)
 
     def forward(self, rows: Tensor, context: Context) -> Any:
-        # Imported late, as it is slow. Both functions use fla-core's kernels on a GPU if that is installed.
-        from transformers.models.kimi_linear import modeling_kimi_linear as kimi
-
         cache, by_head = context.cache, (*rows.shape[:2], -1, self.width)
         if context.is_token is not None:  # zeros leave an empty state empty
             rows = rows * context.is_token[:, -rows.shape[1] :, None]
         has_state = cache is not None and cache.has_previous_state(self.layer)
-        is_step = has_state and rows.shape[1] == 1
         decay = (self.f_b_proj(self.f_a_proj(rows)).float() + self.dt_bias).view(by_head)
-        mixed, state = (kimi.recurrent_kimi_delta_attention if is_step else kimi.chunk_kimi_delta_attention)(
+        mixed, state = _delta_rule(has_state and rows.shape[1] == 1, rows.is_cuda)(
             *(part.reshape(by_head) for part in self._convolved(rows, cache)),
             g=-self.A_log.float().exp() * softplus(decay),
             beta=self.b_proj(rows).sigmoid(),
@@ -124,6 +121,14 @@ class KDA(nn.Module):
         weight = torch.cat([self.q_conv1d.weight, self.k_conv1d.weight, self.v_conv1d.weight])
         outputs = conv1d(pad(inputs, (self.taps - 1, 0)), weight, groups=len(weight))
         return silu(outputs[..., -rows.shape[1] :]).mT.chunk(3, dim=-1)
+
+
+def _delta_rule(is_one_step: bool, on_gpu: bool) -> Any:
+    """That of transformers, which hands over to fla-core if that is installed: in some releases even on a CPU."""
+    from transformers.models.kimi_linear import modeling_kimi_linear as kimi  # slow, and only KDA needs it
+
+    function = kimi.recurrent_kimi_delta_attention if is_one_step else kimi.chunk_kimi_delta_attention
+    return function if on_gpu else inspect.unwrap(function)
 
 
 def _by_head(rows: Tensor, width: int) -> Tensor:

@@ -174,7 +174,7 @@ class AttnResForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc
             raise ValueError("This model returns neither attentions nor hidden states. Use a forward hook.")
         embedded = self.model.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         cache = past_key_values if cache is None else cache
-        if cache is None and (self.config.use_cache and not self.training if use_cache is None else use_cache):
+        if cache is None and (not self.training if use_cache is None else use_cache):
             cache = DynamicCache(config=self.config)
         if position_ids is None:
             position_ids = torch.arange(embedded.shape[1]).unsqueeze(0) + self._cached_positions(cache)
