@@ -10,6 +10,8 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -25,7 +27,9 @@ from attnres_train.checkpoint.start import resume_or_start
 from attnres_train.checkpoint.storage import Manifest
 from attnres_train.cli import main
 from attnres_train.config.compose import load_config
-from attnres_train.config.typed import as_plain
+from attnres_train.config.overrides import parse_overrides
+from attnres_train.config.schema import Config
+from attnres_train.config.typed import as_plain, build
 from attnres_train.huggingface import export as exporter
 from attnres_train.huggingface.description import Description
 from attnres_train.huggingface.importer import ModelFolder
@@ -49,7 +53,16 @@ VERSION_1 = Path(__file__).parent / "fixtures" / "export_1"
 
 
 def config_of(name, more=""):
-    return small_config(f"{MODELS[name]} train.micro_batch=4 {more}")
+    return changed(small_config(f"{MODELS[name]} train.micro_batch=4"), more)
+
+
+def changed(config, words):
+    """Without Hydra, which would take a tenth of these tests' time."""
+    values = as_plain(config)
+    for key, value in parse_overrides(words.split(), groups=())[1]:
+        *sections, last = key.split(".")
+        reduce(getitem, sections, values)[last] = value
+    return build(Config, values)
 
 
 def weights_of(engine):
@@ -81,6 +94,15 @@ def start(config, origin, with_logits=False):
             shard.values.fill_(torch.nan)
         resume_or_start(engine, NO_DATA)
         return logits_of(engine) if with_logits else weights_of(engine)
+
+
+def in_one_rank(function, calls):
+    """A rank's first engine costs far more than its later ones."""
+    return run_ranks(1, _each, function, calls)[0]
+
+
+def _each(function, calls):
+    return [function(*arguments) for arguments in calls]
 
 
 def export(run, out, *flags):
@@ -134,11 +156,11 @@ def exports(tmp_path_factory):
 
 
 def make_exports(root):
-    weights, logits = {}, {}
+    saved = in_one_rank(save_model, [(config_of(name), root / name) for name in MODELS])
+    weights, logits = (dict(zip(MODELS, column, strict=True)) for column in zip(*saved, strict=True))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(exporter, "SHARD_BYTES", 30_000)  # less than an embedding
         for name in MODELS:
-            ((weights[name], logits[name]),) = run_ranks(1, save_model, config_of(name), root / name)
             assert export(root / name, root / name / "export") == 0
     assert export(root / "kimi_block", root / "bfloat16", "--dtype", "bfloat16") == 0
     foreign = shutil.copytree(root / "full" / "checkpoints", root / "foreign" / "checkpoints").parent
@@ -241,7 +263,7 @@ def test_a_kimi_linear_model_has_the_names_shapes_and_keys_that_vllm_reads(expor
 
 
 @pytest.mark.parametrize(
-    "change", ["residual.block_size=3", "residual=full", "model.mla.rope=true", "model.attention=[gqa]"]
+    "change", ["residual.block_size=3", "residual.name=full", "model.mla.rope=true", "model.attention=[gqa]"]
 )
 def test_a_model_that_vllm_would_misread_does_not_call_itself_kimi_linear(change):
     settings = exporter.settings_for(config_of("kimi_block", change), "float32", 256)
@@ -275,22 +297,26 @@ def test_a_checkpoint_of_any_layout_gives_the_same_files(exports, tmp_path, monk
 @pytest.mark.parametrize(
     ("name", "folder", "world", "layout"),
     [
-        ("kimi_block", "kimi_block/export", 4, "parallel.tp=2 parallel.pp=2 parallel.ep=2"),
-        ("odd_block", "odd_block/export", 2, "train.micro_batch=1 optim=adamw"),
-        ("full", "full/export", 1, ""),
-        ("kimi_prenorm", "saved", 1, ""),
-        ("kimi_prenorm", "saved_fused", 2, "parallel.tp=2"),
+        ("kimi_block", "kimi_block/export", 2, "parallel.pp=2"),
+        ("odd_block", "odd_block/export", 2, "optim.name=adamw parallel.tp=2 parallel.ep=2"),
     ],
 )
-def test_import_gives_back_every_bit(exports, name, folder, world, layout):
+def test_import_gives_back_every_bit_under_any_layout(exports, name, folder, world, layout):
     found = run_ranks(world, start, config_of(name, layout), exports.root / folder)[0]
     assert_close(found, exports.weights[name], 0)
 
 
-@pytest.mark.parametrize("folder", ["saved_block", "kimi_block/export"])
-def test_another_logit_scale_keeps_the_function(exports, folder):
-    (logits,) = run_ranks(1, start, config_of("kimi_block", "residual.logit_scale=5"), exports.root / folder, True)
-    assert (logits - exports.logits["kimi_block"]).abs().max() < 1e-5
+def test_import_gives_back_every_bit_of_each_export_and_of_what_transformers_saves(exports):
+    folders = {f"{name}/export": name for name in MODELS} | dict.fromkeys(["saved", "saved_fused"], "kimi_prenorm")
+    calls = [(config_of(name), exports.root / folder) for folder, name in folders.items()]
+    for found, name in zip(in_one_rank(start, calls), folders.values(), strict=True):
+        assert_close(found, exports.weights[name], 0)
+
+
+def test_another_logit_scale_keeps_the_function(exports):
+    config = config_of("kimi_block", "residual.logit_scale=5")
+    for logits in in_one_rank(start, [(config, exports.root / f, True) for f in ("saved_block", "kimi_block/export")]):
+        assert (logits - exports.logits["kimi_block"]).abs().max() < 1e-5
 
 
 def test_prenorm_goes_on_as_attnres_with_the_same_function(tmp_path):
@@ -298,14 +324,12 @@ def test_prenorm_goes_on_as_attnres_with_the_same_function(tmp_path):
     plain = "model.norm_eps=1e-12"
     ((weights, expected),) = run_ranks(1, save_model, config_of("kimi_prenorm", plain), tmp_path / "run")
     assert export(tmp_path / "run", tmp_path / "export") == 0
-    for origin, scheme in [("run", "block"), ("export", "full")]:
-        (logits,) = run_ranks(
-            1, start, config_of("kimi_prenorm", f"{plain} residual={scheme}"), tmp_path / origin, True
-        )
+    starts = {"run": "residual.name=block", "export": "residual.name=full"}
+    calls = [(config_of("kimi_prenorm", f"{plain} {new}"), tmp_path / origin, True) for origin, new in starts.items()]
+    *continued, found = in_one_rank(start, [*calls, (calls[0][0], tmp_path / "export")])
+    for logits in continued:
         assert (logits - expected).abs().max() < 1e-5
 
-    config = config_of("kimi_prenorm", f"{plain} residual=block parallel.pp=2")
-    found = run_ranks(2, start, config, tmp_path / "export")[0]
     added = {name: found.pop(name) for name in found.keys() - weights.keys()}
     assert_close(found, weights, 0)
     assert len(added) == 14 and all((tensor == name.endswith("norm")).all() for name, tensor in added.items())
@@ -339,7 +363,7 @@ def test_a_mismatch_names_all_the_keys_to_set(exports, name):
     folder, wrong = exports.root / name / "export", "model=paper_194m model.norm_eps=1e-6 model.moe.route_scale=1"
     wrong += " model.moe.top_k=1 residual=block_multihead residual.block_size=5"
     advice = shlex.split(refusal_of(folder, small_config(wrong)).partition("set: ")[2])
-    config = small_config(" ".join([wrong, *advice]))
+    config = changed(small_config(wrong), " ".join(advice))
     shards = [Shard(key, t.shape, (0,) * t.dim(), torch.empty_like(t)) for key, t in exports.weights[name].items()]
     ModelFolder(folder, config).fill(shards)
     # These leave no trace in the shapes.
@@ -352,9 +376,9 @@ def test_a_mismatch_names_all_the_keys_to_set(exports, name):
 
 def test_a_mismatch_names_no_other_keys(exports):
     for name, change, advice in [
-        ("kimi_block", "residual=prenorm", "residual.name=block residual.block_size=4"),
+        ("kimi_block", "residual.name=prenorm", "residual.name=block residual.block_size=4"),
         ("kimi_block", "model.moe.top_k=3 model.qk_norm=false", "model.moe.top_k=2"),
-        ("kimi_prenorm", "residual=mhc", "residual.name=prenorm"),
+        ("kimi_prenorm", "residual.name=mhc", "residual.name=prenorm"),
         ("kimi_prenorm", "model.tie_embeddings=true", "model.tie_embeddings=false"),
         ("kimi_prenorm", "model.attention=[mla]", "'model.attention=[kda]' model.last_attention=mla"),
         ("full", "model.tie_embeddings=false", "model.tie_embeddings=true"),

@@ -102,7 +102,7 @@ def _shards_to_fill(engine: Engine, adds_attnres: bool) -> list[Shard]:
         f"residual.window={config.residual.window} hides outputs that the PreNorm model of checkpoint.init_from="
         f"{config.checkpoint.init_from} relies on. Set residual.window=null.",
     )
-    log.info("  from PreNorm, with depth weights that weigh all sources alike")
+    log.info("  from PreNorm, with the same function, except that model.norm_eps counts N x N times at N sources")
     scheme, plain = scheme_for(config.residual, config.model), PreNorm(config.residual, config.model)
     new = {
         f"weight/{config.model.read_name(read)}.{name}": weight
