@@ -1,11 +1,106 @@
 """Measure a trained model: its loss on prepared data, or benchmarks."""
 
+from __future__ import annotations
+
 import argparse
+import json
+import sys
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from attnres_parallel.errors import InputError, require
+from attnres_train.commands.model_flags import BATCH, add_model_arguments, count, reserved_stdout
+
+if TYPE_CHECKING:
+    from attnres_train.checkpoint.trained import Trained
+    from attnres_train.config.schema import Config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run.dir, whose newest checkpoint is used, or a checkpoint")
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument(
+        "--data", nargs="+", action="extend", metavar="PREFIX", help="prepared data (default: the run's held-out data)"
+    )
+    what.add_argument(
+        "--tasks",
+        nargs="+",
+        action="extend",
+        metavar="TASK",
+        help="benchmarks instead: lm-evaluation-harness's names, its YAML files, or `paper`",
+    )
+    parser.add_argument("--limit", type=count, metavar="N", help="samples of each source, or examples of each task")
+    parser.add_argument(
+        "--seq-len", type=count, metavar="N", help="the context for --data and --tasks (default: train.seq_len)"
+    )
+    parser.add_argument("--allow-code", action="store_true", help="let tasks execute code that the model writes")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    add_model_arguments(parser, batch_default=f"train.micro_batch, or {BATCH} for --tasks")
+    parser.epilog = "Examples: attnres eval runs/first; attnres eval runs/first --tasks hellaswag gsm8k"
 
 
 def run(args: argparse.Namespace) -> None:
-    raise NotImplementedError
+    require(
+        args.data or args.tasks or not args.seq_len,
+        f"--seq-len {args.seq_len} needs --data or --tasks: the held-out samples have the run's train.seq_len.",
+    )
+    require(
+        not args.tasks or find_spec("lm_eval"),
+        "--tasks needs lm-evaluation-harness. Install the eval extra: pip install '.[eval]' in a checkout.",
+    )
+    with reserved_stdout() as write:
+        from attnres_train.checkpoint.trained import Trained
+
+        trained = Trained.at(args.run)
+
+        from attnres_train.inference.launch import for_this_machine
+
+        config = for_this_machine(trained.config, args.device, args.dtype)
+        results, table = (_benchmarks if args.tasks else _loss)(args, trained, config)
+        if results:  # on rank 0
+            origin = {"checkpoint": str(trained.path), "step": trained.manifest.progress.step}
+            heading = f"{trained.path}, after step {origin['step']}"
+            write(f"{json.dumps(origin | results, default=str)}\n" if args.json else f"{heading}\n{table}\n")
+
+
+def _loss(args: argparse.Namespace, trained: Trained, config: Config) -> tuple[dict[str, Any], str]:
+    from attnres_train.evaluation.loss import format_losses, measure_loss
+    from attnres_train.evaluation.sources import held_out, whole_files
+    from attnres_train.inference.launch import join_ranks
+    from attnres_train.inference.model import Model
+
+    if args.data:
+        selections = whole_files(trained, args.data, args.seq_len or config.train.seq_len, args.limit)
+    else:
+        selections = held_out(trained, args.limit)
+    byte_lengths = None
+    try:
+        byte_lengths = trained.tokenizer(args.tokenizer).byte_lengths()
+    except InputError as error:
+        if args.tokenizer is not None:
+            raise
+        print(f"No bits per byte, which need the tokenizer: {error}", file=sys.stderr)
+    with join_ranks(config, args.tp) as groups:
+        model = Model.load(trained, config, groups)
+        results = measure_loss(model, selections, args.batch or config.train.micro_batch, byte_lengths)
+    return results, format_losses(results) if results else ""
+
+
+def _benchmarks(args: argparse.Namespace, trained: Trained, config: Config) -> tuple[dict[str, Any], str]:
+    from lm_eval.utils import make_table
+
+    from attnres_train.evaluation.harness import run_tasks
+    from attnres_train.evaluation.tasks import Tasks
+    from attnres_train.inference.generation import Generator
+    from attnres_train.inference.launch import join_ranks
+    from attnres_train.inference.model import Model
+
+    tokenizer, length = trained.tokenizer(args.tokenizer), args.seq_len or config.train.seq_len
+    with join_ranks(config, args.tp) as groups:
+        with groups.control.together():
+            tasks = Tasks(args.tasks, args.allow_code) if groups.rank == 0 else None
+        generator = Generator(Model.load(trained, config, groups), tokenizer, args.chunk)
+        report = run_tasks(generator, tasks, args.batch or BATCH, length, args.limit)
+    if not report:
+        return {}, ""
+    kept = {key: report[key] for key in ("results", "n-shot", "n-samples", "versions", "lm_eval_version")}
+    return {"seq_len": length} | kept, make_table(report).rstrip()

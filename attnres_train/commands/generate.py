@@ -1,11 +1,123 @@
 """Continue prompts with a trained model."""
 
+from __future__ import annotations
+
 import argparse
+import json
+import math
+import sys
+from collections.abc import Callable, Sequence
+from os.path import expanduser
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from attnres_parallel.errors import InputError, require
+from attnres_train.commands.model_flags import BATCH, add_model_arguments, count, reserved_stdout
+
+if TYPE_CHECKING:
+    from attnres_train.inference.generation import Generator, Request
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run.dir, whose newest checkpoint is used, or a checkpoint")
+    parser.add_argument(
+        "--prompt",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="one streams its continuation as text; several give JSON lines",
+    )
+    parser.add_argument("--prompt-file", metavar="FILE", help='JSON lines with a "prompt" each; gives JSON lines')
+    parser.add_argument(
+        "--max-tokens", type=count, default=256, metavar="N", help="for each prompt (default: %(default)s)"
+    )
+    parser.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy (default: 1)")
+    parser.add_argument("--top-k", type=count, metavar="K", help="sample among the K likeliest tokens")
+    parser.add_argument(
+        "--top-p", type=float, default=1.0, metavar="P", help="sample among the fewest tokens that add up to P"
+    )
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="for sampling (default: 0)")
+    add_model_arguments(parser, batch_default=str(BATCH))
+    parser.epilog = "Example: attnres generate runs/first --prompt 'def ' --max-tokens 100 --temperature 0"
 
 
 def run(args: argparse.Namespace) -> None:
-    raise NotImplementedError
+    require(0 <= args.temperature < math.inf, f"--temperature {args.temperature} must be 0 or a positive number.")
+    require(0 < args.top_p <= 1, f"--top-p {args.top_p} must be above 0, and at most 1.")
+    require(
+        bool(args.prompt) != (args.prompt_file is not None),
+        "Give either --prompt TEXT or --prompt-file FILE. An empty TEXT begins a new document.",
+    )
+    prompts = [_as_text(prompt, "--prompt") for prompt in args.prompt] or _read_prompts(args.prompt_file)
+
+    with reserved_stdout() as write:
+        from attnres_train.checkpoint.trained import Trained
+
+        trained = Trained.at(args.run)
+        tokenizer = trained.tokenizer(args.tokenizer)
+
+        from attnres_train.inference.generation import Generator, Request
+        from attnres_train.inference.launch import for_this_machine, join_ranks
+        from attnres_train.inference.model import Model
+        from attnres_train.inference.sampling import Sampling
+
+        sampling = Sampling(args.temperature, args.top_k, args.top_p, args.seed)
+        requests = [Request(tokenizer.ids_of(text), args.max_tokens, i, sampling) for i, text in enumerate(prompts)]
+        config = for_this_machine(trained.config, args.device, args.dtype)
+        with join_ranks(config, args.tp) as groups:
+            generator = Generator(Model.load(trained, config, groups), tokenizer, args.chunk)
+            if len(args.prompt) == 1:
+                _stream(generator, requests, write)
+            else:
+                _write_lines(generator, requests, prompts, args.batch or BATCH, write)
+
+
+def _stream(generator: Generator, requests: list[Request], write: Callable[[str], None]) -> None:
+    groups, shown = generator.model.groups, 0
+    for (continuation,) in generator.stream(requests):
+        with groups.control.together():  # the reader may have gone
+            if groups.rank == 0:
+                write(continuation.text[shown:])
+        shown = len(continuation.text)
+    if groups.rank == 0 and sys.stderr.isatty():
+        print(file=sys.stderr)  # for the shell's prompt
+
+
+def _write_lines(
+    generator: Generator, requests: list[Request], prompts: Sequence[str], batch: int, write: Callable[[str], None]
+) -> None:
+    from attnres_train.inference.launch import batched, copies, share
+
+    groups = generator.model.groups
+    for round_ in batched(requests, batch * copies(groups)):
+        batches = share(groups, batched(round_, batch), generator.complete)
+        with groups.control.together():
+            for request, done in zip(round_, (done for own in batches for done in own), strict=False):
+                line = {"prompt": prompts[request.number], "continuation": done.text}
+                write(json.dumps(line | {"tokens": len(done.ids), "ending": done.ending}) + "\n")
+
+
+def _read_prompts(name: str) -> list[str]:
+    try:
+        lines = Path(expanduser(name)).read_bytes().splitlines()
+    except OSError as error:
+        raise InputError(f"Cannot read --prompt-file {name}: {error.strerror}.") from None
+    prompts = []
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            try:
+                prompt = json.loads(line)["prompt"]
+            except (ValueError, KeyError, TypeError):
+                prompt = None
+            place = f"Line {number} of --prompt-file {name}"
+            require(isinstance(prompt, str), f'{place} must be JSON like {{"prompt": "Once upon"}}.')
+            prompts.append(_as_text(prompt, place))
+    require(prompts, f'--prompt-file {name} is empty. Give it lines like {{"prompt": "Once upon"}}.')
+    return prompts
+
+
+def _as_text(prompt: str, place: str) -> str:
+    try:
+        prompt.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{place} is not valid Unicode at character {error.start + 1}. Give it as UTF-8.") from None
+    return prompt

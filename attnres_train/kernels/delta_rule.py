@@ -24,14 +24,16 @@ class DeltaRule(NamedTuple):
     name: str
     convolve: Callable[[Tensor, Tensor, Documents | None], Tensor]
     scan: Callable[..., Tensor]
+    resume: Callable[..., tuple[Tensor, Tensor]]
+    step: Callable[..., tuple[Tensor, Tensor]]
 
 
 def choose_delta_rule(device: torch.device, dtype: torch.dtype) -> DeltaRule:
     # fla-core multiplies float32 as TF32, and `train.dtype=float32` promises float32 everywhere.
     if device.type != "cuda" or dtype == torch.float32:
-        return DeltaRule("torch", convolve, scan)
+        return DeltaRule("torch", convolve, scan, resume, step)
     require(find_spec("fla"), "model.attention has kda, which needs fla-core on a GPU. Install it.")
-    return DeltaRule("fla-core", _fla_convolve, _fla_scan)
+    return DeltaRule("fla-core", _fla_convolve, _fla_scan, _fla_resume, _fla_step)
 
 
 def convolve(rows: Tensor, weight: Tensor, documents: Documents | None) -> Tensor:
@@ -45,30 +47,46 @@ def convolve(rows: Tensor, weight: Tensor, documents: Documents | None) -> Tenso
     return silu(total)
 
 
-def scan(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    decay: Tensor,
-    beta: Tensor,
-    log_rate: Tensor,
-    bias: Tensor,
-    documents: Documents | None,
-) -> Tensor:
-    """q, k, v and decay are [B, S, N, D], beta is [B, S, N], log_rate [N] and bias [N x D]."""
-    (sequences, positions, heads, width), dtype = q.shape, q.dtype
-    wide = torch.promote_types(dtype, torch.float32)
-    g = -log_rate.exp().unsqueeze(-1) * softplus(decay.to(wide) + bias.view(heads, width))
-    numbers = documents.numbers if documents else torch.zeros(sequences, positions, device=q.device)
-    inputs = [_unit(q.to(wide)) * width**-0.5, _unit(k.to(wide)), v.to(wide), g, beta.to(wide).unsqueeze(-1)]
-    chunks = zip(*(part.transpose(1, 2).split(CHUNK, dim=2) for part in inputs), strict=True)
+def scan(*arguments: Any) -> Tensor:
+    """From an empty state. Takes the inputs of `resume`, and then the documents or None."""
+    *inputs, documents = arguments
+    sequences, _, heads, width = inputs[0].shape
+    return resume(inputs[0].new_zeros(sequences, heads, width, width), *inputs, documents=documents)[0]
 
-    state, outputs, previous = g.new_zeros(sequences, heads, width, width), [], numbers[:, :1]
+
+def resume(state: Tensor, *inputs: Tensor, documents: Documents | None = None) -> tuple[Tensor, Tensor]:
+    """The outputs, and the state [B, N, D, D] after them.
+
+    The inputs are q, k, v and decay [B, S, N, D], beta [B, S, N], log_rate [N] and bias [N x D].
+    """
+    q = inputs[0]
+    numbers = documents.numbers if documents else torch.zeros(q.shape[:2], device=q.device)
+    prepared = _prepare(*inputs)
+    chunks = zip(*(part.split(CHUNK, dim=2) for part in prepared), strict=True)
+
+    state, outputs, previous = state.to(prepared[0].dtype), [], numbers[:, :1]
     for chunk, chunk_numbers in zip(chunks, numbers.split(CHUNK, dim=1), strict=True):
         output, state = _chunk(state, *chunk, numbers=chunk_numbers, previous=previous)
         outputs.append(output)
         previous = chunk_numbers[:, -1:]
-    return torch.cat(outputs, dim=2).transpose(1, 2).to(dtype)
+    return torch.cat(outputs, dim=2).transpose(1, 2).to(q.dtype), state
+
+
+def step(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """`resume` for one position."""
+    q, k, v, g, beta = _prepare(*inputs)
+    state = state * g.exp().mT
+    state = state.addcmul(k.mT, beta * (v - k @ state))
+    return (q @ state).transpose(1, 2).to(inputs[0].dtype), state
+
+
+def _prepare(*inputs: Tensor) -> list[Tensor]:
+    """The recurrence's q, k, v, g and beta, as [B, N, S, D] and in float32 at least."""
+    q, k, v, decay, beta, log_rate, bias = inputs
+    wide, (heads, width) = torch.promote_types(q.dtype, torch.float32), q.shape[2:]
+    g = -log_rate.exp().unsqueeze(-1) * softplus(decay.to(wide) + bias.view(heads, width))
+    parts = [_unit(q.to(wide)) * width**-0.5, _unit(k.to(wide)), v.to(wide), g, beta.to(wide).unsqueeze(-1)]
+    return [part.transpose(1, 2) for part in parts]
 
 
 def _chunk(state: Tensor, *inputs: Tensor, numbers: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
@@ -105,9 +123,30 @@ def _fla_scan(*arguments: Any) -> Tensor:
 
     *inputs, log_rate, bias, documents = arguments
     packed, bounds = _for_fla(inputs, documents)
-    options = {"use_qk_l2norm_in_kernel": True, "use_gate_in_kernel": True, "A_log": log_rate, "dt_bias": bias}
-    output: Tensor = chunk_kda(*packed, **options, **bounds)[0]
+    output: Tensor = chunk_kda(*packed, **_fla_options(log_rate, bias), **bounds)[0]
     return output.view(inputs[0].shape)
+
+
+def _fla_resume(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    from fla.ops.kda import chunk_kda
+
+    return _fla_with_state(chunk_kda, state, *inputs)
+
+
+def _fla_step(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    from fla.ops.kda import fused_recurrent_kda
+
+    return _fla_with_state(fused_recurrent_kda, state, *inputs)
+
+
+def _fla_with_state(kernel: Any, state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    *by_position, log_rate, bias = (tensor.contiguous() for tensor in inputs)
+    output, state = kernel(*by_position, **_fla_options(log_rate, bias), initial_state=state, output_final_state=True)
+    return output, state
+
+
+def _fla_options(log_rate: Tensor, bias: Tensor) -> dict[str, Any]:
+    return {"use_qk_l2norm_in_kernel": True, "use_gate_in_kernel": True, "A_log": log_rate, "dt_bias": bias}
 
 
 def _for_fla(tensors: list[Tensor], documents: Documents | None) -> tuple[list[Tensor], dict[str, Tensor]]:

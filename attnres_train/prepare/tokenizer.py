@@ -1,6 +1,7 @@
 """The two tokenizers: UTF-8 bytes, and Hugging Face's."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 # For a tokenizer whose settings name no end-of-sequence token: the first of these that it has.
 _USUAL_EOD_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
 
 class TokenBatch(NamedTuple):
@@ -49,6 +51,29 @@ class Tokenizer:
             lengths = np.array([len(encoding) for encoding in encodings], np.int32)
         ids = np.insert(ids, np.cumsum(lengths), self.eod_id)
         return TokenBatch(ids, lengths + 1, text_bytes=sum(map(len, documents)))
+
+    def ids_of(self, text: str) -> list[int]:
+        """As in a prepared document, but left open."""
+        return [int(token) for token in self.encode([text.encode()]).ids[:-1].tolist()]
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        """Bytes that make no character become U+FFFD."""
+        if self.backend is None:
+            return bytes(token for token in ids if token != self.eod_id).decode(errors="replace")
+        return str(self.backend.decode(list(ids), skip_special_tokens=skip_special_tokens))
+
+    def byte_lengths(self) -> NDArray[np.int64]:
+        """How many bytes of UTF-8 each id stands for in running text. The end of a document stands for none."""
+        lengths = np.ones(self.vocab_size, np.int64)
+        for token, number in self.backend.get_vocab().items() if self.backend else ():
+            alone = self.decode([number])
+            if REPLACEMENT in alone and REPLACEMENT not in token:  # part of a character
+                # SentencePiece names such a byte. Byte-level BPE spells each byte with one letter.
+                lengths[number] = 1 if re.fullmatch(r"<0x[0-9A-F]{2}>", token) else len(token)
+            else:  # a text's first token may lose its space, so the second is measured
+                lengths[number] = len(self.decode([number, number]).encode()) - len(alone.encode())
+        lengths[self.eod_id] = 0
+        return lengths
 
 
 def load_tokenizer(name_or_path: str) -> Tokenizer:

@@ -25,11 +25,11 @@ class GQA(SoftmaxAttention):
         q, k, v = by_head.split(self.local_heads, dim=2)
         return q, k, v
 
-    def position(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    def position(self, q: Tensor, k: Tensor, positions: Tensor | None = None) -> tuple[Tensor, Tensor]:
         if self.config.qk_norm:
             q = rms_norm(q, q.shape[-1:], self.q_norm, self.config.norm_eps)
             k = rms_norm(k, k.shape[-1:], self.k_norm, self.config.norm_eps)
-        return rotate(q, self.config.rope_base), rotate(k, self.config.rope_base)
+        return rotate(q, self.config.rope_base, positions), rotate(k, self.config.rope_base, positions)
 
     def row_scales(self, logit_scales: Tensor) -> dict[str, Tensor]:
         scales = logit_scales.repeat_interleave(self.config.head_dim)

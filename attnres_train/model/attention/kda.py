@@ -43,25 +43,34 @@ class KDA(nn.Module):
         self.out = build.matrices({f"{name}.out": (hidden, channels)}, split_axis=1)
 
     def forward(self, rows: Tensor, sequences: Sequences, notes: Notes) -> Tensor:
-        tensor, context, width = self.groups.tensor, self.groups.context, self.config.head_dim
-        shape = (-1, sequences.batch, self.config.heads // tensor.size(), width)
+        context = self.groups.context
+        inputs, gate_latent = self.project(rows, sequences.batch)
+        if context.size() > 1:
+            inputs = split_heads_join_sequence(inputs, context)
+        mixed = self._mix(*(part.transpose(0, 1) for part in inputs), sequences=sequences).transpose(0, 1)
+        if context.size() > 1:
+            mixed = split_sequence_join_heads(mixed, context)
+        return self.output(mixed, gate_latent)
+
+    def project(self, rows: Tensor, sequences: int) -> tuple[list[Tensor], Tensor]:
+        """Queries, keys, values and raw decays [S, B, N, D] and raw betas [S, B, N, 1]; and the gate's latent."""
+        tensor = self.groups.tensor
+        shape = (-1, sequences, self.config.heads // tensor.size(), self.config.head_dim)
         projected = linear(rows, self.qkv, self.queue, gather_over=tensor).chunk(3, dim=1)
         decay_latent, gate_latent = linear(rows, self.down, self.queue).chunk(2, dim=1)
         decay = linear(decay_latent, self.decay_up, self.queue, gather_over=tensor)
         beta = gather_rows(linear(rows, self.beta, self.queue), tensor).chunk(tensor.size(), dim=1)[tensor.rank()]
-        inputs = [*(part.view(shape) for part in (*projected, decay)), beta.reshape(*shape[:3], 1)]
-        if context.size() > 1:
-            inputs = split_heads_join_sequence(inputs, context)
+        return [*(part.view(shape) for part in (*projected, decay)), beta.reshape(*shape[:3], 1)], gate_latent
 
-        mixed = self._mix(*(part.transpose(0, 1) for part in inputs), sequences=sequences).transpose(0, 1)
-        if context.size() > 1:
-            mixed = split_sequence_join_heads(mixed, context)
-        gate = linear(gate_latent, self.gate_up, self.queue, gather_over=tensor).view(shape)
-        gated = rms_norm(mixed, (width,), self.out_norm, self.config.norm_eps) * gate.sigmoid()
+    def output(self, mixed: Tensor, gate_latent: Tensor) -> Tensor:
+        """[S, B, N, D] -> this rank's rows."""
+        tensor = self.groups.tensor
+        gate = linear(gate_latent, self.gate_up, self.queue, gather_over=tensor).view(mixed.shape)
+        gated = rms_norm(mixed, mixed.shape[-1:], self.out_norm, self.config.norm_eps) * gate.sigmoid()
         return scatter_row_sums(linear(gated.flatten(2).flatten(0, 1), self.out, self.queue), tensor)
 
     def _mix(self, *inputs: Tensor, sequences: Sequences) -> Tensor:
-        """Queries, keys, values and raw decays [B, S, N, D], and raw betas [B, S, N, 1]."""
+        """Takes what `project` gives, as [B, S, N, D]."""
         *qkv, decay, beta = inputs
         q, k, v = (
             self.kernels.convolve(part.flatten(2), self._own(weight), sequences.documents).view(part.shape)

@@ -31,18 +31,26 @@ class MLA(SoftmaxAttention):
         )
 
     def project(self, rows: Tensor, sequences: int) -> tuple[Tensor, Tensor, Tensor]:
-        group, rank, (own, shared) = self.groups.tensor, self.config.mla.kv_rank, self.widths
-        heads = self.config.heads // group.size()
-        q = linear(rows, self.q, self.queue, gather_over=group).view(-1, sequences, heads, own + shared)
-        latent, shared_key = linear(rows, self.down, self.queue).split([rank, shared], dim=1)
-        latent = rms_norm(latent, (rank,), self.latent_norm, _LATENT_EPS)
+        q, latent, shared_key = self.compress(rows, sequences)
+        group, heads, (own, shared) = self.groups.tensor, q.shape[2], self.widths
         k, v = linear(latent, self.up, self.queue, gather_over=group).view(-1, sequences, 2, heads, own).unbind(2)
         # The gather's backward pass sums the shared key's gradient over all ranks' heads.
         shared_key = gather_rows(shared_key, group).reshape(-1, sequences, 1, shared)
         return q, torch.cat([k, shared_key.expand(-1, -1, heads, -1)], dim=-1), v
 
-    def position(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        return (self._rotate_shared(q), self._rotate_shared(k)) if self.config.mla.rope else (q, k)
+    def compress(self, rows: Tensor, sequences: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The queries [S, B, N, D], and the latent and the shared key of this rank's rows."""
+        group, rank, (own, shared) = self.groups.tensor, self.config.mla.kv_rank, self.widths
+        heads = self.config.heads // group.size()
+        q = linear(rows, self.q, self.queue, gather_over=group).view(-1, sequences, heads, own + shared)
+        latent, shared_key = linear(rows, self.down, self.queue).split([rank, shared], dim=1)
+        return q, rms_norm(latent, (rank,), self.latent_norm, _LATENT_EPS), shared_key
+
+    def position(self, q: Tensor, k: Tensor, positions: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Only the last channels change, so `k` may as well be a latent followed by the shared key."""
+        if not self.config.mla.rope:
+            return q, k
+        return self._rotate_shared(q, positions), self._rotate_shared(k, positions)
 
     def row_scales(self, logit_scales: Tensor) -> dict[str, Tensor]:
         """As in Kimi K2: the shared key stays, so the query part that meets it takes the whole factor."""
@@ -51,6 +59,6 @@ class MLA(SoftmaxAttention):
         q_scales = torch.cat([halves, scales.expand(-1, shared)], dim=1)
         return {f"{self.name}.q": q_scales.flatten(), f"{self.name}.k_up": halves.flatten()}
 
-    def _rotate_shared(self, tensor: Tensor) -> Tensor:
-        own, shared = tensor.split(self.widths, dim=-1)
-        return torch.cat([own, rotate(shared, self.config.rope_base)], dim=-1)
+    def _rotate_shared(self, tensor: Tensor, positions: Tensor | None) -> Tensor:
+        own, shared = tensor.split([tensor.shape[-1] - self.widths[1], self.widths[1]], dim=-1)
+        return torch.cat([own, rotate(shared, self.config.rope_base, positions)], dim=-1)

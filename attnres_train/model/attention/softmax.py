@@ -39,6 +39,10 @@ class SoftmaxAttention(nn.Module, ABC):
         mixed = attend(q, k, v, sequences.documents)
         if context.size() > 1:
             mixed = split_sequence_join_heads(mixed, context)
+        return self.output(mixed)
+
+    def output(self, mixed: Tensor) -> Tensor:
+        """[S, B, N, D] -> this rank's rows."""
         return scatter_row_sums(linear(mixed.flatten(2).flatten(0, 1), self.out, self.queue), self.groups.tensor)
 
     @abstractmethod
@@ -46,8 +50,8 @@ class SoftmaxAttention(nn.Module, ABC):
         """Queries, keys and values, each [S, B, N, D]."""
 
     @abstractmethod
-    def position(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        """The last changes to queries and keys, which by now span whole sequences."""
+    def position(self, q: Tensor, k: Tensor, positions: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The last changes to queries and keys. Without `positions` [S, B], they span whole sequences."""
 
     @abstractmethod
     def row_scales(self, logit_scales: Tensor) -> dict[str, Tensor]:

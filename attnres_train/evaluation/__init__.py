@@ -1,0 +1,1 @@
+"""Measuring a trained model: its loss on prepared data, and benchmarks through lm-evaluation-harness."""

@@ -1,0 +1,132 @@
+"""The model as lm-evaluation-harness sees it. Prompts are cut and stopped as by its Hugging Face back end.
+
+Only rank 0 runs the harness, so data is fetched and generated code is executed once. The others serve its requests.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from lm_eval import simple_evaluate
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from tqdm import tqdm
+
+from attnres_parallel.errors import InputError, RunError, require
+from attnres_train.evaluation.scoring import Question, score
+from attnres_train.evaluation.tasks import Tasks
+from attnres_train.inference.generation import Generator, Request
+from attnres_train.inference.launch import batched, copies, share
+from attnres_train.inference.sampling import Sampling
+
+Work = Callable[[Generator, Sequence[Any]], list[Any]]  # a batch -> its results
+
+_DEFAULT_MAX_TOKENS = 256  # the harness's own
+_HARMLESS_OPTIONS = [("num_beams", 1), ("repetition_penalty", 1)]
+
+
+def run_tasks(generator: Generator, tasks: Tasks | None, batch: int, length: int, limit: int | None) -> dict[str, Any]:
+    """All ranks call this together. Rank 0 alone has the tasks, and gets the harness's results."""
+    control, results, failure = generator.model.groups.control, {}, None
+    if tasks:
+        try:
+            results = simple_evaluate(
+                Adapter(generator, batch, length),
+                tasks=tasks.specs,
+                task_manager=tasks,
+                limit=limit,
+                log_samples=False,
+                confirm_run_unsafe_code=tasks.allows_code,
+            )
+        except (InputError, RunError) as error:
+            failure = error
+        control.from_rank(0, None)
+    else:
+        job: tuple[Work, list[Sequence[Any]]] | None = None
+        while job := control.from_rank(0, job):
+            with suppress(InputError, RunError):  # rank 0 has got the same error, and hands it out below
+                share(generator.model.groups, job[1], partial(job[0], generator))
+    with control.together():
+        if failure:
+            raise failure
+    return results
+
+
+class Adapter(TemplateLM):  # type: ignore[misc]
+    def __init__(self, generator: Generator, batch: int, length: int) -> None:
+        super().__init__()
+        self._generator, self._batch, self._length = generator, batch, length
+
+    @property
+    def eot_token_id(self) -> int:
+        return self._generator.tokenizer.eod_id
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        """Training saw no special tokens but the end of a document."""
+        return self._generator.tokenizer.ids_of(string)
+
+    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        """Each request is (its text, the context's ids, the continuation's ids)."""
+        askers = defaultdict(list)
+        for number, (_text, context, ending) in enumerate(requests):
+            require(
+                len(ending) <= self._length,
+                f"An answer has {len(ending)} tokens, more than the context of {self._length}. Raise --seq-len.",
+            )
+            if ending:
+                askers[tuple([*(context or [self.eot_token_id]), *ending][-self._length - 1 : -1])].append(number)
+        order = sorted(askers, key=len, reverse=True)  # little padding, and a lack of memory shows at once
+        questions = [Question(tokens, [requests[number][2] for number in askers[tokens]]) for tokens in order]
+        numbers = [number for tokens in order for number in askers[tokens]]
+        answers = dict(zip(numbers, self._ask(score, questions, "Scoring"), strict=True))
+        return [answers.get(number, (0.0, True)) for number in range(len(requests))]
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        texts = [self.tok_encode(request.args[0]) for request in requests]
+        windows = [list(get_rolling_token_windows(ids, self.eot_token_id, self._length, 1)) for ids in texts]
+        scores = iter(self._loglikelihood_tokens([(None, *make_disjoint_window(w)) for own in windows for w in own]))
+        return [sum(next(scores)[0] for _ in own) for own in windows]
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        alike, texts = defaultdict(list), {}
+        for number, instance in enumerate(requests):
+            request = self._request(number, instance)
+            alike[request.sampling].append(request)
+        for group in alike.values():
+            group.sort(key=lambda request: (request.max_tokens, len(request.prompt)), reverse=True)
+            for request, done in zip(group, self._ask(Generator.complete, group, "Generating"), strict=True):
+                text = self._generator.tokenizer.decode(done.ids, skip_special_tokens=True)
+                texts[request.number] = postprocess_generated_text(text, list(request.stops), None)
+        return [texts[number] for number in range(len(requests))]
+
+    def _request(self, number: int, instance: Any) -> Request:
+        context, options = instance.args[0], dict(normalize_gen_kwargs(instance.args[1], _DEFAULT_MAX_TOKENS))
+        most, stops, sampling = options.pop("max_gen_toks"), tuple(filter(None, options.pop("until"))), Sampling()
+        temperature, top_k, top_p = (options.pop(key, None) for key in ("temperature", "top_k", "top_p"))
+        if options.pop("do_sample"):
+            temperature = 1.0 if temperature is None else float(temperature)
+            sampling = replace(sampling, temperature=temperature, top_p=top_p or 1.0)
+            sampling = replace(sampling, top_k=top_k if top_k and top_k > 0 else None)
+        unknown = sorted(key for key, value in options.items() if (key, value) not in _HARMLESS_OPTIONS)
+        require(
+            not unknown,
+            f"The task {instance.task_name} sets {', '.join(unknown)} in its generation_kwargs, which this command "
+            "lacks. Remove that, or run the harness on the folder that `attnres export` writes.",
+        )
+        require(
+            0 < most < self._length,
+            f"The task {instance.task_name} generates up to {most} tokens, which leaves its prompts no room in a "
+            f"context of {self._length}. Raise --seq-len.",
+        )
+        return Request(self.tok_encode(context)[most - self._length :], most, number, sampling, stops)
+
+    def _ask(self, work: Work, items: Sequence[Any], doing: str) -> list[Any]:
+        groups, results = self._generator.model.groups, []
+        for batches in tqdm(batched(batched(items, self._batch), copies(groups)), doing, disable=None):
+            groups.control.from_rank(0, (work, batches))
+            results += [result for own in share(groups, batches, partial(work, self._generator)) for result in own]
+        return results

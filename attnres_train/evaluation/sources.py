@@ -1,0 +1,87 @@
+"""Which tokens `attnres eval` scores."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from attnres_parallel.errors import InputError, require
+from attnres_train.checkpoint.trained import Trained
+from attnres_train.data.corpus import Corpus, Samples
+from attnres_train.data.paths import find_prefixes
+from attnres_train.data.token_file import TokenFile
+
+
+@dataclass(frozen=True)
+class Selection:
+    name: str
+    parts: list[Samples]  # as if laid end to end; their samples may differ in length
+    limit: int | None
+    tokens: int  # of the whole source: its weight in the mean, as in training's val_loss
+
+    def __len__(self) -> int:
+        return min(self._samples, self.limit or self._samples)
+
+    def sample(self, number: int) -> tuple[Samples, int]:
+        """They are spread evenly over the source, as training's are."""
+        index = number * self._samples // len(self)
+        for part in self.parts:
+            if index < len(part):
+                return part, index
+            index -= len(part)
+        raise IndexError(number)
+
+    @property
+    def _samples(self) -> int:
+        return sum(map(len, self.parts))
+
+
+def held_out(trained: Trained, limit: int | None) -> list[Selection]:
+    """Without a limit, the very samples that gave the run's val_loss."""
+    config, way_out = trained.config, "name prepared data with --data PREFIX"
+    data = config.data
+    require(data.val_paths or data.val_fraction, f"{trained.path} was trained with nothing held out. Please {way_out}.")
+    if data.val_paths:  # the training data need not be here
+        config = replace(config, data=replace(data, paths=(), weights=None, phases=()))
+    try:
+        corpus = Corpus(config)
+    except InputError as error:
+        raise InputError(
+            f"Cannot open the run's held-out data: {error}\nOr work in the folder that training ran in, or {way_out}."
+        ) from None
+    for now, then in zip(corpus.description(), trained.manifest.data, strict=False):
+        pairs = zip(now["metadata"], then["metadata"], strict=False)
+        require(
+            now["key"] == then["key"] and all(a["checksum"] == b["checksum"] for a, b in pairs if a and b),
+            f"{now['entry']}.bin has changed since {trained.path} was trained on it, so its end may not be held out. "
+            f"Restore it, or {way_out}.",
+        )
+    for entry in data.val_paths:
+        _open(trained, entry)  # for its check of the tokenizer
+    limit = limit or -(-config.eval.batches // len(corpus.validation)) * config.train.global_batch
+    return [Selection(name, [samples], limit, samples.tokens) for name, samples in corpus.validation.items()]
+
+
+def whole_files(trained: Trained, entries: Sequence[str], length: int, limit: int | None) -> list[Selection]:
+    """Every token but each file's first, in windows of `length` and a shorter one at the end."""
+    selections, separate = [], trained.config.data.separate_documents
+    for entry in dict.fromkeys(entries):
+        files, parts = _open(trained, entry), []
+        for file in files:
+            parts.append(Samples([(file, range(file.tokens))], length, separate))
+            if rest := (file.tokens - 1) % length:
+                parts.append(Samples([(file, range(file.tokens - rest - 1, file.tokens))], rest, separate))
+        selections.append(Selection(entry, parts, limit, sum(file.tokens - 1 for file in files)))
+        require(len(selections[-1]), f"--data {entry} has too few tokens to predict one. Prepare more text.")
+    return selections
+
+
+def _open(trained: Trained, entry: str) -> list[TokenFile]:
+    files = [TokenFile(prefix, trained.config.model.vocab_size) for prefix in find_prefixes("--data", entry)]
+    known = next((each for source in trained.manifest.data for each in source["metadata"] if each), None)
+    for file in files:
+        if known and (own := file.metadata):
+            require(
+                (own.vocab_size, own.eod_id) == (known["vocab_size"], known["eod_id"]),
+                f"{file.prefix} was prepared with the tokenizer {own.tokenizer}, but {trained.path} was trained with "
+                f"{known['tokenizer']}. Prepare it again with that --tokenizer.",
+            )
+    return files

@@ -1,0 +1,62 @@
+"""The training modules as one stage, with memory for their weights and nothing else. Shapes: T tokens, H hidden."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from attnres_parallel.collectives import gather_rows
+from attnres_parallel.groups import Groups
+from attnres_parallel.linear import WeightGradientQueue
+from attnres_parallel.sharding import ParameterStore, Shard
+from attnres_train.checkpoint.folder import load
+from attnres_train.checkpoint.storage import DamagedCheckpointError
+from attnres_train.checkpoint.trained import Trained
+from attnres_train.config.schema import Config
+from attnres_parallel.errors import InputError
+from attnres_train.model.builder import Builder
+from attnres_train.model.router import Router
+from attnres_train.model.stage import DecoderStage
+
+NOT_FINITE = "The model's logits are not finite: its training has diverged. Name an earlier checkpoint."
+
+
+class Model:
+    """Its weights are undefined until something fills its `shards`."""
+
+    def __init__(self, config: Config, groups: Groups) -> None:
+        self.config, self.groups = config, groups
+        self.dtype: torch.dtype = getattr(torch, config.train.dtype_on(groups.device.type))
+        self.store = ParameterStore(groups, self.dtype)
+        build = Builder(config.model, "none", self.store, WeightGradientQueue(), stage=0)
+        self.stage = DecoderStage(config.residual, range(config.model.sublayers), True, build)
+        self.store.check_complete(self.stage)
+        for parameter in self.stage.requires_grad_(False).parameters():
+            parameter.data = parameter.new_empty(parameter.shape)
+
+    @classmethod
+    def load(cls, trained: Trained, config: Config, groups: Groups) -> "Model":
+        """All ranks call this together."""
+        model = cls(config, groups)
+        try:
+            load(trained.path, model.shards(), lambda manifest: None, groups.control)
+        except DamagedCheckpointError as error:
+            raise InputError(f"{error}. Restore it from a copy, or name an earlier checkpoint.") from None
+        return model
+
+    def shards(self) -> list[Shard]:
+        """Views of all that this rank computes with, under a checkpoint's names."""
+        shards, store = [], self.store
+        for declared in store.declared:
+            shapes = [store.local_shape(part) for part in declared.parts]
+            pieces = declared.parameter.detach().view(-1).split([math.prod(shape) for shape in shapes])
+            for part, shape, piece in zip(declared.parts, shapes, pieces, strict=True):
+                shards.append(Shard(f"weight/{part.name}", part.shape, store.local_start(part), piece.view(shape)))
+        routers = [module for module in self.stage.modules() if isinstance(module, Router)]
+        return shards + [Shard(f"buffer/{each.name}_bias", tuple(each.bias.shape), (0,), each.bias) for each in routers]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[T, H], the same on all tensor-parallel ranks -> [T, the padded vocabulary] in float32."""
+        assert self.stage.head
+        own, group = hidden @ self.stage.head.weight.T, self.groups.tensor
+        return gather_rows(own, group).unflatten(0, (group.size(), -1)).transpose(0, 1).flatten(1).float()
