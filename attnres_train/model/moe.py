@@ -32,11 +32,11 @@ class MoE(nn.Module):
 
     def forward(self, rows: Tensor, sequences: Sequences, notes: Notes) -> Tensor:
         routing = notes.routings[self.router] = self.router(rows, sequences.batch)
-        experts = recomputed(self._local_experts, self.recompute)
+        experts = recomputed(self.local_experts, self.recompute)
         routed = dispatch(rows, routing.choices, routing.weights, routing.counts, experts, self.group)
         return routed + self.shared(rows, sequences, notes) if self.shared else routed
 
-    def _local_experts(self, rows: Tensor, weights: Tensor, by_expert: Sorting, ends: Tensor) -> Tensor:
+    def local_experts(self, rows: Tensor, weights: Tensor, by_expert: Sorting, ends: Tensor) -> Tensor:
         gate_up = grouped_linear(by_expert.spread(rows), self.gate_up, ends, self.queue)
         # Weighing here, at the narrow point, spares saving each expert's wide output for the backward pass.
         weighed = _weighed_swiglu(gate_up, by_expert.sort(weights))

@@ -37,6 +37,11 @@ class Router(nn.Module):
         imbalance = (favoured * shares).sum() * (experts / (top_k * length**2))
         return Routing(choices, weights.to(rows.dtype), counts, imbalance)
 
+    def choose(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The choices and their weights alone, for inference."""
+        choices, weights = _pick(self.scores(rows), self.bias, self.config.top_k, self.config.route_scale)
+        return choices, weights.to(rows.dtype)
+
     def scores(self, rows: Tensor) -> Tensor:
         logits: Tensor = _WideProduct.apply(rows, self.weight)
         return logits.sigmoid()
@@ -52,12 +57,17 @@ def _choose(scores: Tensor, bias: Tensor, top_k: int, scale: float) -> tuple[Ten
 
     Then for the balance loss, each [B, E]: the counts without the bias, and the sums of the normalised scores.
     """
-    # The bias steers the choice, but never weighs an expert's output.
-    choices = (scores.detach() + bias).topk(top_k, dim=-1, sorted=False).indices
-    weights = _normalised(scores.gather(-1, choices)) * scale
+    choices, weights = _pick(scores, bias, top_k, scale)
     favourites = scores.detach().topk(top_k, dim=-1, sorted=False).indices
     counts, favoured = _count(choices, len(bias)).sum(0), _count(favourites, len(bias))
     return choices.flatten(0, 1), weights.flatten(0, 1), counts, favoured, _normalised(scores).sum(0)
+
+
+@fusable()
+def _pick(scores: Tensor, bias: Tensor, top_k: int, scale: float) -> tuple[Tensor, Tensor]:
+    # The bias steers the choice, but never weighs an expert's output.
+    choices = (scores.detach() + bias).topk(top_k, dim=-1, sorted=False).indices
+    return choices, _normalised(scores.gather(-1, choices)) * scale
 
 
 def _count(choices: Tensor, experts: int) -> Tensor:
