@@ -24,7 +24,11 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # The checks that are shared with training name its keys.
-_FLAG_FOR_KEY = {"run.device=": "--device ", "train.dtype=": "--dtype ", "set the slower train.compile=false": "use --device cpu"}
+_FLAG_FOR_KEY = {
+    "run.device=": "--device ",
+    "train.dtype=": "--dtype ",
+    "set the slower train.compile=false": "use --device cpu",
+}
 
 
 def layout_for(model: ModelConfig, world: int, tp: int | None) -> Layout:

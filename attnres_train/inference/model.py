@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attnres_parallel.collectives import gather_rows
+from attnres_parallel.errors import InputError
 from attnres_parallel.groups import Groups
 from attnres_parallel.linear import WeightGradientQueue
 from attnres_parallel.sharding import ParameterStore, Shard
@@ -13,7 +14,6 @@ from attnres_train.checkpoint.folder import load
 from attnres_train.checkpoint.storage import DamagedCheckpointError
 from attnres_train.checkpoint.trained import Trained
 from attnres_train.config.schema import Config
-from attnres_parallel.errors import InputError
 from attnres_train.model.builder import Builder
 from attnres_train.model.router import Router
 from attnres_train.model.stage import DecoderStage
