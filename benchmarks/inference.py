@@ -26,7 +26,7 @@ from attnres_train.residual.scheme import scheme_for
 from benchmarks.record import write_record
 
 TARGET = 0.02
-SECONDS = 8 * 60  # no case starts later
+SECONDS = 450  # no case starts later
 WORKING_MEMORY = 16 * 2**30
 CHUNK = 16384
 # The phase, the sequences, and the tokens in each prompt.

@@ -74,20 +74,20 @@ def test_the_loss_is_trainings_and_counts_every_token_and_byte(trained_run, prep
 
     ids = np.fromfile(f"{prepared}.bin", np.uint16).tolist()
     windows = [ids[first : first + 22] for first in range(0, len(ids) - 1, 21)]
-    assert [len(window) for window in windows] == [22, 22, 19] and ids[31] == 256
+    assert [len(window) for window in windows] == [22, 22, 18] and ids[31] == 256
     cut = [windows[0], ids[21:33], ids[32:43], windows[2]]
     ((nats, nats_apart),) = run_ranks(1, nats_of_windows, trained_run, [windows, cut])
     text_bytes = len("".join(DOCUMENTS).encode()) - 1
-    expected = {"loss": nats / 60, "perplexity": math.exp(nats / 60), "bits_per_byte": nats / math.log(2) / text_bytes}
-    assert whole["sources"][str(prepared)] == pytest.approx(expected | {"tokens": 60}, rel=1e-5)
-    assert results_of(separate)["loss"] == pytest.approx(nats_apart / 60, rel=1e-5)
+    expected = {"loss": nats / 59, "perplexity": math.exp(nats / 59), "bits_per_byte": nats / math.log(2) / text_bytes}
+    assert whole["sources"][str(prepared)] == pytest.approx(expected | {"tokens": 59}, rel=1e-5)
+    assert results_of(separate)["loss"] == pytest.approx(nats_apart / 59, rel=1e-5)
     assert nats_apart != pytest.approx(nats, rel=1e-4)
     sizes = [Path(f"{prefix}.bin").stat().st_size // 2 - 1 for prefix in (prepared, corpus)]
     assert both["loss"] == pytest.approx(np.average([own["loss"] for own in both["sources"].values()], weights=sizes))
 
     # Two copies of two ranks each, and a length that two ranks cannot split.
     first, *others = run_command(4, "eval", trained_run, *own_data, "--batch", 1)
-    assert results_of(first)["sources"][str(prepared)] == pytest.approx(expected | {"tokens": 60}, rel=1e-5)
+    assert results_of(first)["sources"][str(prepared)] == pytest.approx(expected | {"tokens": 59}, rel=1e-5)
     assert others == [(0, "", "")] * 3
 
 

@@ -60,19 +60,18 @@ def worst_error(model, expected, chunk):
 
 
 def errors_of(cases, groups):
-    """By overrides and chunk."""
-    errors, alone = {}, make_groups(small_config().layout(1), groups.device)
-    for overrides, chunks in cases.items():
-        config = small_config(overrides)
+    """By configuration and chunk."""
+    errors, alone = {}, make_groups(next(iter(cases)).layout(1), groups.device)
+    for config, chunks in cases.items():
         weights, expected = training_logits(config, alone)
         model = model_with(weights, config, groups)
-        errors |= {(overrides, chunk): worst_error(model, expected, chunk) for chunk in chunks}
+        errors |= {(config.model, config.residual, chunk): worst_error(model, expected, chunk) for chunk in chunks}
     return errors
 
 
 def errors_with_growing_caches(cases):
     decoder_module.SLOTS_AT_A_TIME, cached_attention._MASKED_QUERIES = 5, 4  # so that these few tokens cross them
-    with join_ranks(small_config(), None) as groups:
+    with join_ranks(next(iter(cases)), None) as groups:
         return errors_of(cases, groups)
 
 
@@ -86,6 +85,7 @@ def test_chunks_and_cached_steps_give_the_training_logits():
         f"{HYBRID} model.mla.rope=true model.kda.conv_size=1 model.tie_embeddings=true residual=full": [21],
         "model.layers=1 model.moe.experts=0 model.qk_norm=false model.kv_heads=1 residual=prenorm": [1],
     }
+    cases = {small_config(overrides): chunks for overrides, chunks in cases.items()}
     assert_all_within(run_ranks(1, errors_with_growing_caches, cases), 1e-5)
 
 
@@ -117,7 +117,10 @@ class Graph(TorchDispatchMode):
         assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags), operation
         assert operation is not torch.ops.aten.lift_fresh.default or not args[0].ndim, "a tensor comes from the host"
         result = operation(*args, **kwargs or {})
-        self.calls.append((operation, args, kwargs or {}, result))
+        # gloo ends a collective with a copy out of its own buffer, which it makes again in a replay.
+        is_gloos = operation._opname in ("split", "copy_") and self.calls and self.calls[-1][0].namespace == "c10d"
+        if not is_gloos:
+            self.calls.append((operation, args, kwargs or {}, result))
         return result
 
     def replay(self):
@@ -156,7 +159,7 @@ class RecordedReplay:
 
 def replayed_errors(cases):
     decoder_module.Replay = RecordedReplay
-    with join_ranks(small_config(), None) as groups:
+    with join_ranks(next(iter(cases)), None) as groups:
         errors = errors_of(cases, groups)
     assert RecordedReplay.replays == len(errors) * (STEPS - 2)
     return errors
@@ -164,8 +167,10 @@ def replayed_errors(cases):
 
 @pytest.mark.parametrize("world", [1, 2])
 def test_a_step_never_waits_for_the_device_and_can_be_replayed(world):
-    schemes = [f"model.layers=2 model.moe.experts=0 {scheme}" for scheme in OTHER_SCHEMES if world == 1]
-    cases = {f"{HYBRID} model.mla.rope=true": [21]} | {scheme: [30] for scheme in schemes}
+    """With one rank, under every residual scheme."""
+    cases = {small_config(f"{HYBRID} model.mla.rope=true"): [21]}
+    for config in map(small_config, OTHER_SCHEMES if world == 1 else []):
+        cases[replace(config, model=replace(config.model, layers=2))] = [30]
     assert_all_within(run_ranks(world, replayed_errors, cases), 1e-5)
 
 
@@ -186,11 +191,10 @@ def peak_block_bytes(model, tokens, chunk):
     return peak
 
 
-def on_four_ranks():
-    overrides, memory = f"{HYBRID} model.kv_heads=4 residual.block_size=2", {}
-    config = small_config(overrides)
+def on_four_ranks(config):
+    memory = {}
     with join_ranks(config, None) as groups:
-        errors = errors_of({overrides: [33]}, groups)
+        errors = errors_of({config: [33]}, groups)
         for tp in (1, 2, 4):
             model = Model(config, groups if tp == 4 else make_groups(layout_for(config.model, 4, tp), groups.device))
             for shard in model.shards():
@@ -204,7 +208,8 @@ def on_four_ranks():
 def test_sharded_prefill_gives_the_training_logits_and_divides_the_block_memory():
     """Neither a chunk's 33 rows nor a step's 3 divide by the ranks, and in a step the last has only padding."""
     token = 4 * 32 * 4  # the embedding and three blocks, in float32
-    for errors, memory, shapes in run_ranks(4, on_four_ranks):
+    config = small_config(f"{HYBRID} model.kv_heads=4 residual.block_size=2")
+    for errors, memory, shapes in run_ranks(4, on_four_ranks, config):
         assert_all_within([errors], 1e-5)
         assert memory == {tp: [tokens * token // tp for tokens in (8, 32, 8)] for tp in (1, 2, 4)}
         # A rank has one head of width 10 and two experts. MLA keeps a latent of 12 and a shared key of 6.

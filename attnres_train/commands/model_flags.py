@@ -43,7 +43,7 @@ def reserved_stdout() -> Iterator[Callable[[str], None]]:
     """Gives the only way to write to stdout. What libraries print meanwhile, NCCL and gloo too, goes to stderr."""
     with ExitStack() as stack:
         out = sys.stdout
-        if out is sys.__stdout__:
+        if id(out) == id(sys.__stdout__):  # or the caller has redirected it within Python
             out.flush()
             out = os.fdopen(os.dup(1), "w", encoding=out.encoding, errors=out.errors)
             stack.callback(_restore, out)

@@ -14,7 +14,7 @@ from lm_eval import simple_evaluate
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
-from tqdm import tqdm
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 from attnres_parallel.errors import InputError, RunError, require
 from attnres_train.evaluation.scoring import Question, score

@@ -44,7 +44,8 @@ class Tasks(TaskManager):  # type: ignore[misc]
                 "Check the task's file, and that its data set can be downloaded or is in Hugging Face's cache."
             ) from None
         for name, task in loaded["tasks"].items():  # one that is a Python class says so only now
-            require(self.allows_code or not task.UNSAFE_CODE, f"The task {name} executes code. Give --allow-code.")
+            is_safe = not getattr(task, "UNSAFE_CODE", False)
+            require(self.allows_code or is_safe, f"The task {name} executes code. Give --allow-code.")
         return loaded
 
     def _executing_code(self, item: str | dict[str, Any]) -> Iterator[str]:
@@ -61,7 +62,7 @@ class Tasks(TaskManager):  # type: ignore[misc]
             members = config.get("task", sorted(entry.tags)) if entry.kind.name in ("GROUP", "TAG") else []
             name = item
         else:
-            config, name = item, item.get("group") or item.get("task")
+            config, name = item, str(item.get("group") or item.get("task"))
             members = item["task"] if isinstance(item.get("task"), list) else []
             if not members and name in self.task_index and "dataset_path" not in item:
                 members = [name]  # one of the harness's, with other settings

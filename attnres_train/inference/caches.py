@@ -94,9 +94,9 @@ class MLACache(_SlotCache):
         """One query [B, N, D] goes into the latent's space instead, and its result comes back out."""
         own, shared = q.split(self.module.widths, dim=-1)
         k_up, v_up = self.module.up.view(2, q.shape[1], -1, self.rank)  # each [N, D, R]
-        absorbed = torch.cat([(own.transpose(0, 1) @ k_up).transpose(0, 1), shared], dim=-1)
+        absorbed = torch.cat([torch.bmm(own.transpose(0, 1), k_up).transpose(0, 1), shared], dim=-1)
         latent = attend_step(absorbed, self.slots, self.slots[..., : self.rank], positions, q.shape[-1] ** -0.5)
-        return (latent.transpose(0, 1) @ v_up.mT).transpose(0, 1).unsqueeze(0)
+        return torch.bmm(latent.transpose(0, 1), v_up.mT).transpose(0, 1).unsqueeze(0)
 
 
 class KDACache(Cache):

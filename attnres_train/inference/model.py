@@ -59,4 +59,4 @@ class Model:
         """[T, H], the same on all tensor-parallel ranks -> [T, the padded vocabulary] in float32."""
         assert self.stage.head
         own, group = hidden @ self.stage.head.weight.T, self.groups.tensor
-        return gather_rows(own, group).unflatten(0, (group.size(), -1)).transpose(0, 1).flatten(1).float()
+        return gather_rows(own, group).view(group.size(), *own.shape).transpose(0, 1).flatten(1).float()

@@ -20,7 +20,7 @@ class Span(NamedTuple):
 
     def fold(self, rows: Tensor) -> Tensor:
         """[T, 1, ...] -> [S, B, ...]."""
-        return rows[: self.positions.numel(), 0].unflatten(0, self.positions.shape)
+        return torch.unflatten(rows[: self.positions.numel(), 0], 0, self.positions.shape)
 
     def unfold(self, tensor: Tensor) -> Tensor:
         """[S, B, ...] -> [T, 1, ...]."""

@@ -76,7 +76,7 @@ def _training_logits(model: Model, tokens: Tensor) -> Tensor:
     state = stage.scheme.start(stage.embedding(tokens))
     for segment in stage.segments:
         state = stage.scheme.advance(state, segment, lambda i, rows: stage.sublayers[str(i)](rows, sequences, Notes()))
-    return model.logits(stage.scheme.finish(state)).unflatten(0, (-1, len(tokens)))
+    return model.logits(stage.scheme.finish(state)).view(*tokens.T.shape, -1)
 
 
 def _check_command(device: torch.device) -> bool:
