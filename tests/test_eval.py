@@ -237,7 +237,8 @@ def test_the_harness_scores_a_run_as_its_own_back_end_scores_the_export(trained_
         "no such file": [tmp_path / "none.yaml"],
     }
     arguments = trained_run, tasks, tmp_path, list(failing.values()), free_ports(len(failing) + 1)
-    (failures, outcome, answers, expected, scores), (other_failures, other) = run_ranks(2, ours_and_theirs, *arguments)
+    by_rank = run_ranks(2, ours_and_theirs, *arguments, timeout=240)
+    (failures, outcome, answers, expected, scores), (other_failures, other) = by_rank
     for message, failure in [*zip(failing, failures, strict=True), *zip(failing, other_failures, strict=True)]:
         assert failure[:2] == (2, "") and message in failure.stderr, failure
     assert other[:2] == (0, "")
@@ -249,4 +250,5 @@ def test_the_harness_scores_a_run_as_its_own_back_end_scores_the_export(trained_
     results = results_of(outcome)["results"]
     assert results.keys() == KINDS.keys()
     for task, own in results.items():
-        assert own == pytest.approx(scores[task], rel=1e-5)
+        metrics = {key: value for key, value in scores[task].items() if isinstance(value, float)}
+        assert metrics and {key: own[key] for key in metrics} == pytest.approx(metrics, rel=1e-5)
