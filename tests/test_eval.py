@@ -199,7 +199,12 @@ def keep_to(folder):
 def ours_and_theirs(run, tasks, folder, failing, ports):
     """On two ranks. Afterwards the first also runs the harness's own back end on the export."""
     keep_to(folder)
+    from lm_eval.tasks._index import TaskIndex
+
     from attnres_train.evaluation.harness import Adapter
+
+    build = TaskIndex.build  # this folder stands in for the harness's own, which is slow to index
+    TaskIndex.build = staticmethod(lambda paths: build([folder / "tasks"] if paths else []))
 
     failures = []
     for port, words in zip(ports, [*failing, None], strict=True):
@@ -214,12 +219,11 @@ def ours_and_theirs(run, tasks, folder, failing, ports):
 
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
-    from lm_eval.tasks import TaskManager
 
     assert outcomes_of([["export", run, "--out", folder / "export", "--dtype", "float32"]])[0].code == 0
     expected = record_answers(HFLM)
     model = HFLM(str(folder / "export"), device="cpu", dtype="float32", max_length=32, trust_remote_code=True)
-    report = simple_evaluate(model, tasks=list(map(str, tasks)), task_manager=TaskManager(include_defaults=False))
+    report = simple_evaluate(model, tasks=list(KINDS))
     return failures, outcome, answers, expected, report["results"]
 
 
@@ -229,10 +233,15 @@ def free_ports(count):
 
 
 def test_the_harness_scores_a_run_as_its_own_back_end_scores_the_export(trained_run, tmp_path):  # noqa: F811
-    tasks = [write_task(tmp_path, kind, kind) for kind in KINDS]
+    (folder := tmp_path / "tasks").mkdir()
+    tasks = [tmp_path / "group.yaml", [write_task(folder, kind, kind) for kind in KINDS][-1]]
+    tasks[0].write_text("group: mine\ntask: [{task: choice}, written]")
+    (tmp_path / "unsafe.yaml").write_text("group: unsafe\ntask: [choice, {group: inner, task: [{task: code}]}]")
+    write_task(folder, "code", "written", unsafe_code=True)
     failing = {
-        "execute code that the model writes": [write_task(tmp_path, "code", "written", unsafe_code=True)],
-        "leaves its prompts no room in a context of 6": [tmp_path / "code.yaml", "--allow-code", "--seq-len", 6],
+        "no sandbox: code.": [tmp_path / "unsafe.yaml"],
+        "Did you mean written?": ["writen"],
+        "leaves its prompts no room in a context of 6": [folder / "code.yaml", "--allow-code", "--seq-len", 6],
         "The harness cannot load": [write_task(tmp_path, "lost", "choice", dataset_kwargs={"data_files": "none"})],
         "no such file": [tmp_path / "none.yaml"],
     }
@@ -248,7 +257,6 @@ def test_the_harness_scores_a_run_as_its_own_back_end_scores_the_export(trained_
     (found, greedy), (wanted, their_greedy) = (zip(*each["loglikelihood"], strict=True) for each in (answers, expected))
     assert found == pytest.approx(wanted, rel=1e-5) and greedy == their_greedy and len(found) == 12
     results = results_of(outcome)["results"]
-    assert results.keys() == KINDS.keys()
-    for task, own in results.items():
+    for task in KINDS:
         metrics = {key: value for key, value in scores[task].items() if isinstance(value, float)}
-        assert metrics and {key: own[key] for key in metrics} == pytest.approx(metrics, rel=1e-5)
+        assert metrics and {key: results[task][key] for key in metrics} == pytest.approx(metrics, rel=1e-5)

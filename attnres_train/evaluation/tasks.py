@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 from lm_eval.tasks import TaskManager
+from lm_eval.tasks._index import Entry, Kind
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from attnres_parallel.errors import InputError, require
@@ -32,6 +33,11 @@ class Tasks(TaskManager):  # type: ignore[misc]
             f"These tasks execute code that the model writes, with your rights and no sandbox: {', '.join(executing)}. "
             "Leave them out, or give --allow-code on a machine that may be harmed.",
         )
+        for path, config in files.items():
+            if name := config.get("group"):  # by its path, the harness would take the list of members for its name
+                require(name not in self.task_index, f"--tasks {path}: the name {name} is taken. Rename the group.")
+                self.task_index[name] = Entry(name, Kind.GROUP, Path(path).resolve(), config)
+                self.specs[self.specs.index(path)] = name
         if allows_code:
             os.environ["HF_ALLOW_CODE_EVAL"] = "1"  # the metric behind HumanEval and MBPP asks once more
 
@@ -59,7 +65,7 @@ class Tasks(TaskManager):  # type: ignore[misc]
             )
             entry = self.task_index[item]
             config = entry.cfg or {}
-            members = config.get("task", sorted(entry.tags)) if entry.kind.name in ("GROUP", "TAG") else []
+            members = config.get("task", sorted(entry.tags)) if entry.kind in (Kind.GROUP, Kind.TAG) else []
             name = item
         else:
             config, name = item, str(item.get("group") or item.get("task"))
