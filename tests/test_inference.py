@@ -13,6 +13,7 @@ from attnres_parallel.groups import make_groups
 from attnres_parallel.pipeline.state import DepthState
 from attnres_train.engine import Engine
 from attnres_train.inference import decoder as decoder_module
+from attnres_train.inference import experts
 from attnres_train.inference.decoder import Decoder
 from attnres_train.inference.launch import join_ranks, layout_for
 from attnres_train.inference.model import Model
@@ -161,6 +162,8 @@ def replayed_errors(cases):
     decoder_module.Replay = RecordedReplay
     with join_ranks(next(iter(cases)), None) as groups:
         errors = errors_of(cases, groups)
+        experts.grouped_product_waits = lambda rows: True  # as on some GPUs
+        errors["every expert"] = max(errors_of(dict([next(iter(cases.items()))]), groups).values())
     assert RecordedReplay.replays == len(errors) * (STEPS - 2)
     return errors
 

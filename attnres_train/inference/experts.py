@@ -5,18 +5,24 @@ from torch import Tensor
 
 from attnres_parallel.collectives import gather_rows, scatter_row_sums
 from attnres_parallel.dispatch import Sorting, dispatch
+from attnres_train.model.mlp import swiglu
 from attnres_train.model.moe import MoE
 from attnres_train.model.sublayer import Notes, Sequences
 
 
 def run_experts(moe: MoE, rows: Tensor, is_step: bool) -> Tensor:
-    if is_step and moe.group.size() > 1:
+    if is_step:
         routed = _with_fixed_shapes(moe, rows)
     else:
         choices, weights = moe.router.choose(rows)
         counts = _count(choices, moe.router.config.experts)
         routed = dispatch(rows, choices, weights, counts, moe.local_experts, moe.group)
     return routed + moe.shared(rows, Sequences(1), Notes()) if moe.shared else routed
+
+
+def grouped_product_waits(rows: Tensor) -> bool:
+    """But for bf16 on Hopper and Blackwell, torch reads the groups' sizes back and loops over them on the host."""
+    return rows.is_cuda and not (rows.dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] in (9, 10))
 
 
 def _with_fixed_shapes(moe: MoE, rows: Tensor) -> Tensor:
@@ -27,10 +33,22 @@ def _with_fixed_shapes(moe: MoE, rows: Tensor) -> Tensor:
     """
     rows, experts = gather_rows(rows, moe.group), len(moe.down)
     choices, weights = moe.router.choose(rows)
-    is_here = choices // experts == moe.group.rank()
-    choices = choices % experts * is_here
-    ends = _count(choices, experts).cumsum(0, dtype=torch.int32)
-    return scatter_row_sums(moe.local_experts(rows, weights * is_here, Sorting.by(choices), ends), moe.group)
+    if moe.group.size() > 1:
+        is_here = choices // experts == moe.group.rank()
+        choices, weights = choices % experts * is_here, weights * is_here
+    if grouped_product_waits(rows):
+        summands = _through_every_expert(moe, rows, choices, weights)
+    else:
+        ends = _count(choices, experts).cumsum(0, dtype=torch.int32)
+        summands = moe.local_experts(rows, weights, Sorting.by(choices), ends)
+    return scatter_row_sums(summands, moe.group)
+
+
+def _through_every_expert(moe: MoE, rows: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+    """It reads the weights of experts that no token chose, but takes two launches instead of two an expert."""
+    by_expert = weights.new_zeros(len(rows), len(moe.down)).scatter_add_(1, choices, weights).T.unsqueeze(2)
+    gate_up = torch.bmm(rows.expand(len(moe.down), -1, -1), moe.gate_up.mT)
+    return torch.bmm(swiglu(gate_up) * by_expert, moe.down.mT).sum(0)
 
 
 def _count(choices: Tensor, experts: int) -> Tensor:

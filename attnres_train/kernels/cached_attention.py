@@ -9,15 +9,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from attnres_train.kernels.attention import attend, repeat_heads
+from attnres_train.kernels.attention import repeat_heads
 
 _MASKED_QUERIES = 512  # at a time on a CPU, whose kernel needs the [S, L] mask in memory
 
 
 def attend_chunk(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Causal. The queries [S, B, N, D] are those of the last positions of the keys [L, B, G, D] and values."""
-    if len(q) == len(k):
-        return attend(q, k, v, None)
     width = v.shape[-1]
     if width < q.shape[-1]:  # the flash kernels want equal widths
         v = pad(v, (0, q.shape[-1] - width))
@@ -48,6 +46,7 @@ def _attend_last(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     mask = causal_lower_right(0, 0)
     mask.seq_len_q, mask.seq_len_kv = len(q), len(k)
     q, k, v = (tensor.permute(1, 2, 0, 3) for tensor in (q, k, v))
+    # Not cuDNN, which builds a plan for every new length.
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
         mixed = scaled_dot_product_attention(q, k, v, mask, enable_gqa=q.shape[1] != k.shape[1])
     return mixed.permute(2, 0, 1, 3)

@@ -30,7 +30,7 @@ STEPS = 6
 
 def check(device: torch.device) -> bool:
     """KDA is in float32 here. Its bf16 kernels take minutes to compile, and belong to the part `kda`."""
-    cases = {"[kda,mla]": "float32", "[gqa,mla]": "bfloat16"}
+    cases = {"[kda,gqa]": "float32", "[mla,gqa]": "bfloat16"}
     return all([*(check_model(device, kinds, dtype) for kinds, dtype in cases.items()), _check_command(device)])
 
 
