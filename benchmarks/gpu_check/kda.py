@@ -5,6 +5,7 @@ import torch
 from attnres_train.kernels import delta_rule
 from attnres_train.model.sublayer import Documents
 from benchmarks.gpu_check.attention import HEADS, TOLERANCE, compare
+from benchmarks.gpu_check.generation import check_model
 
 SCAN_TOLERANCE = 4 * TOLERANCE  # the state is rounded again in every chunk
 
@@ -22,4 +23,4 @@ def check(device: torch.device) -> bool:
         passed &= compare("scan", kernels.scan, delta_rule.scan, inputs, documents, SCAN_TOLERANCE)
         inputs = [q.flatten(2), torch.randn(q[0, 0].numel(), 4, device=device).bfloat16()]
         passed &= compare("convolution", kernels.convolve, delta_rule.convolve, inputs, documents, TOLERANCE)
-    return passed
+    return check_model(device, "[kda,mla]", "bfloat16") and passed
