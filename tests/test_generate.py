@@ -88,6 +88,19 @@ def test_stdout_holds_only_the_continuation(trained_run, tmp_path):  # noqa: F81
     assert [(tmp_path / f"{rank}.log").read_text() for rank in range(2)] == [expected.stdout, ""]
 
 
+def close_the_reader():
+    reader, writer = os.pipe()
+    os.close(reader)
+    os.dup2(writer, 1)
+
+
+def test_a_reader_that_leaves_ends_all_ranks(trained_run, tmp_path):  # noqa: F811
+    words = ["generate", trained_run, "--prompt", PROMPTS[0], "--max-tokens", 3, "--temperature", 0]
+    with started_command(2, words, tmp_path, before=close_the_reader) as processes:
+        assert exit_codes(processes) == [1, 1]
+    assert (tmp_path / "1.log").read_text() == "attnres generate: error: Cannot write to stdout: Broken pipe.\n"
+
+
 def bias_logits(biases):
     logits = Model.logits
     Model.logits = lambda *arguments: logits(*arguments).index_fill(1, torch.tensor(biases[0]), biases[1])

@@ -11,7 +11,7 @@ from os.path import expanduser
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from attnres_parallel.errors import InputError, require
+from attnres_parallel.errors import InputError, RunError, require
 from attnres_train.commands.model_flags import BATCH, add_model_arguments, count, reserved_stdout
 
 if TYPE_CHECKING:
@@ -73,11 +73,17 @@ def run(args: argparse.Namespace) -> None:
 
 def _stream(generator: Generator, requests: list[Request], write: Callable[[str], None]) -> None:
     groups, shown = generator.model.groups, 0
-    for (continuation,) in generator.stream(requests):
-        with groups.control.together():  # the reader may have gone
-            if groups.rank == 0:
-                write(continuation.text[shown:])
-        shown = len(continuation.text)
+    steps = generator.stream(requests) if groups.data_rank == 0 else iter(())
+    with groups.control.together():
+        try:
+            for (continuation,) in steps:
+                if groups.rank == 0:
+                    write(continuation.text[shown:])
+                shown = len(continuation.text)
+        except RunError:
+            for _ in steps if groups.tensor.size() > 1 else ():
+                pass  # the reader has gone, but the other ranks still expect this one in their exchanges
+            raise
     if groups.rank == 0 and sys.stderr.isatty():
         print(file=sys.stderr)  # for the shell's prompt
 

@@ -21,7 +21,7 @@ def run_experts(moe: MoE, rows: Tensor, is_step: bool) -> Tensor:
 
 
 def grouped_product_waits(rows: Tensor) -> bool:
-    """But for bf16 on Hopper and Blackwell, torch reads the groups' sizes back and loops over them on the host."""
+    """On most GPUs, and in float32 on all, torch reads the groups' sizes back and loops over them on the host."""
     return rows.is_cuda and not (rows.dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] in (9, 10))
 
 
