@@ -11,12 +11,12 @@ from attnres_parallel.arena import make_arenas
 from attnres_parallel.gradients import GradientReducer
 from attnres_parallel.groups import Groups, all_reduce
 from attnres_parallel.layout import Layout
-from attnres_parallel.linear import WeightGradientQueue
 from attnres_parallel.pipeline.check import check_programs
 from attnres_parallel.pipeline.executor import Executor, StageFunction
 from attnres_parallel.pipeline.state import DepthState
 from attnres_parallel.pipeline.transport import Transport
 from attnres_parallel.sharding import ParameterStore, Shard
+from attnres_train.backend.choice import make_backend
 from attnres_train.config.schema import Config
 from attnres_train.data.batch import UNSCORED, Batch
 from attnres_train.model.attention.softmax import SoftmaxAttention
@@ -49,14 +49,15 @@ class Engine:
         self.pipeline = Pipeline(config, layout)
         plan, rank = self.pipeline.plan, groups.pipeline.rank()
 
-        store, weight_gradients = ParameterStore(groups, self.dtype), WeightGradientQueue()
+        store, self.backend = ParameterStore(groups, self.dtype), make_backend(config)
         self.stages = nn.ModuleDict()
         for stage in plan.stages_on(rank):
-            build = Builder(config.model, config.train.recompute, store, weight_gradients, stage.index)
+            build = Builder(config.model, config.train.recompute, store, self.backend, stage.index)
             self.stages[str(stage.index)] = DecoderStage(
                 config.residual, stage.sublayers, stage is plan.stages[-1], build
             )
         store.check_complete(self.stages)
+        self.backend.adopt(store)
         self.routers = [module for module in self.stages.modules() if isinstance(module, Router)]
         self._attentions = [module for module in self.stages.modules() if isinstance(module, SoftmaxAttention)]
         self.arenas = make_arenas(store)
@@ -69,7 +70,7 @@ class Engine:
         check_programs(plan, evaluation)
         self._training, self._evaluation = training[rank], evaluation[rank]
         self._transport = Transport(groups, self.pipeline.message_shape, self.dtype)
-        self._executor = Executor(plan, self._transport, weight_gradients)
+        self._executor = Executor(plan, self._transport, self.backend.linear.queue)
         self._tally = self.new_tally()
 
     def initialise(self) -> None:
@@ -82,6 +83,7 @@ class Engine:
         microbatches, clips = self.split(batch), self.config.optim.qk_clip is not None
         tokens, tally = self._scored_tokens(microbatches).clamp(min=1), self.new_tally()
         bytes_before, self._tally = self._transport.bytes_sent, tally
+        self.backend.begin_passes()
         with self.reducer.accumulating(len(microbatches)):
             self._executor.run(self._training, partial(self._run_stage, microbatches, tokens, tally, clips))
 
@@ -100,6 +102,7 @@ class Engine:
                 scales |= attention.row_scales(limit / logits.clamp(min=limit))
             self.optimizer.scale_rows(scales)
         self.optimizer.publish()
+        self.backend.update()
         for router, counts in zip(self.routers, self._tally.counts, strict=True):
             router.rebalance(counts)
 
@@ -112,6 +115,7 @@ class Engine:
 
     @torch.no_grad()
     def run_forward(self, stage_function: StageFunction) -> None:
+        self.backend.begin_passes()
         self._executor.run(self._evaluation, stage_function)
 
     def stage(self, index: int) -> DecoderStage:
@@ -131,11 +135,9 @@ class Engine:
 
     def shards(self, with_copies: bool) -> list[Shard]:
         """Views of all that a checkpoint holds. After writing to them, call `optimizer.publish`."""
-        routers = self.routers if with_copies or self.groups.stage.rank() == 0 else []
-        biases = [
-            Shard(f"buffer/{router.name}_bias", tuple(router.bias.shape), (0,), router.bias) for router in routers
-        ]
-        return self.optimizer.shards(with_copies) + biases
+        biases = [Shard(f"buffer/{each.name}_bias", tuple(each.bias.shape), (0,), each.bias) for each in self.routers]
+        replicated = biases + self.backend.shards() if with_copies or self.groups.stage.rank() == 0 else []
+        return self.optimizer.shards(with_copies) + replicated
 
     def _scored_tokens(self, microbatches: list[Microbatch]) -> Tensor:
         labels = torch.cat([microbatch.labels for microbatch in microbatches])

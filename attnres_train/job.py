@@ -13,9 +13,9 @@ from attnres_parallel.groups import Groups, make_groups
 from attnres_parallel.layout import Layout
 from attnres_parallel.watchdog import Watchdog
 from attnres_parallel.world import choose_device, joined, world_size
+from attnres_train.backend.choice import describe_backend, require_backend
 from attnres_train.config.schema import Config
 from attnres_train.config.typed import as_plain, flatten
-from attnres_train.kernels.attention import require_attention_kernel
 from attnres_train.kernels.delta_rule import choose_delta_rule
 from attnres_train.monitor.console import describe_layout, describe_model, start_logging
 from attnres_train.residual.scheme import scheme_for
@@ -59,7 +59,7 @@ def usable_device(configs: Sequence[Config]) -> torch.device:
     (device, *others) = {choose_device(config.run.device, config.run.share_gpus) for config in configs}
     require(not others, "The runs of a sweep must share their run.device. Start one sweep for each.")
     for config in configs:
-        require_attention_kernel(config.model, config.train.dtype_on(device.type), device)
+        require_backend(config, device)
         if config.train.compiles_on(device.type):
             require_compiler(device)
         _describe_device(config, device)  # fails if another kernel is missing
@@ -72,7 +72,7 @@ def _describe_device(config: Config, device: torch.device) -> str:
     delta_rule = f"KDA kernels: {choose_delta_rule(device, dtype).name}; " if "kda" in config.model.kinds else ""
     depth = scheme_for(config.residual, config.model).kernels_on(device, dtype)
     compiled = ", compiled" if config.train.compiles_on(device.type) else ""
-    return f"Device: {device.type}, {name}{compiled}; {delta_rule}depth kernels: {depth}"
+    return f"Device: {device.type}, {name}{compiled}; {delta_rule}depth kernels: {depth}{describe_backend(config)}"
 
 
 def _require_agreement(configs: Sequence[Config], device: torch.device, control: Control) -> None:

@@ -10,7 +10,14 @@ from attnres_train.config.schema import Config
 from attnres_train.config.typed import as_plain, defaults, flatten
 
 # The keys of these two sections that do not change what the weights mean.
-_TRAINING_KEYS = ("model.moe.bias_rate", "model.moe.balance_weight", "residual.kernels", "residual.query_lr_multiplier")
+_TRAINING_KEYS = (
+    "model.moe.bias_rate",
+    "model.moe.balance_weight",
+    "model.backend",
+    "model.fp8",
+    "residual.kernels",
+    "residual.query_lr_multiplier",
+)
 _REORDERS = "a change would repeat some samples and drop others"
 _FIXED = {"run.seed": _REORDERS, "train.seq_len": _REORDERS, "optim.name": "one optimizer cannot use the other's state"}
 _NEW_RUN = "start a new run in another run.dir, from these weights with checkpoint.init_from"

@@ -31,7 +31,7 @@ class Trained:
 
     @cached_property
     def config(self) -> Config:
-        return build(Config, self.manifest.config)
+        return build(Config, self.manifest.config).on_torch()
 
     def tokenizer(self, choice: str | None) -> Tokenizer:
         """That of the training data, unless `choice` names another."""

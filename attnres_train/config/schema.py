@@ -1,6 +1,6 @@
 """The whole configuration, and the rules that span its sections. Nothing here imports torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from attnres_parallel.errors import require
@@ -8,7 +8,7 @@ from attnres_parallel.layout import Layout, ParallelConfig
 from attnres_parallel.world import DeviceChoice
 from attnres_train.config.typed import Count, Natural, Positive
 from attnres_train.data.config import DataConfig
-from attnres_train.model.config import ModelConfig, Recompute
+from attnres_train.model.config import FP8_ALIGNMENT, ModelConfig, Recompute
 from attnres_train.optim.config import OptimConfig
 from attnres_train.residual.config import ResidualConfig
 
@@ -116,6 +116,15 @@ class Config:
             not (self.optim.qk_clip and model.qk_norm and "gqa" in model.kinds),
             f"optim.qk_clip={self.optim.qk_clip} scales weights, which model.qk_norm=true undoes. Choose one of them.",
         )
+        require(
+            model.backend != "te" or self.train.dtype != "float32",
+            "model.backend=te multiplies float32 as TF32, and train.dtype=float32 promises float32 everywhere. "
+            "Set train.dtype=bfloat16, or model.backend=torch.",
+        )
+
+    def on_torch(self) -> "Config":
+        """The same model without Transformer Engine, which only training uses."""
+        return replace(self, model=replace(self.model, backend="torch", fp8=None))
 
     def layout(self, world: int) -> Layout:
         """The layout on `world` ranks, once the model and the batch are known to fit it."""
@@ -133,6 +142,12 @@ class Config:
             train.seq_len % (parallel.tp * parallel.cp) == 0,
             f"train.seq_len={train.seq_len} must be a multiple of parallel.tp={parallel.tp} x "
             f"parallel.cp={parallel.cp}, which split each sequence. Round it, or lower these.",
+        )
+        ranks = FP8_ALIGNMENT * parallel.tp * parallel.cp
+        require(
+            not self.model.fp8 or train.micro_batch * train.seq_len % ranks == 0,
+            f"train.micro_batch={train.micro_batch} x train.seq_len={train.seq_len} must be a multiple of {ranks}, "
+            f"for model.fp8={self.model.fp8}. Round train.seq_len.",
         )
         require(
             not self.profile.steps or any(rank < world for rank in self.profile.ranks),

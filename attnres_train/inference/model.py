@@ -8,8 +8,8 @@ from torch import Tensor
 from attnres_parallel.collectives import gather_rows
 from attnres_parallel.errors import InputError
 from attnres_parallel.groups import Groups
-from attnres_parallel.linear import WeightGradientQueue
 from attnres_parallel.sharding import ParameterStore, Shard
+from attnres_train.backend.plain import Backend
 from attnres_train.checkpoint.folder import load
 from attnres_train.checkpoint.storage import DamagedCheckpointError
 from attnres_train.checkpoint.trained import Trained
@@ -28,7 +28,7 @@ class Model:
         self.config, self.groups = config, groups
         self.dtype: torch.dtype = getattr(torch, config.train.dtype_on(groups.device.type))
         self.store = ParameterStore(groups, self.dtype)
-        build = Builder(config.model, "none", self.store, WeightGradientQueue(), stage=0)
+        build = Builder(config.model, "none", self.store, Backend(), stage=0)
         self.stage = DecoderStage(config.residual, range(config.model.sublayers), True, build)
         self.store.check_complete(self.stage)
         for parameter in self.stage.requires_grad_(False).parameters():

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from torch import nn
 
 from attnres_parallel.groups import Groups
-from attnres_parallel.linear import WeightGradientQueue
 from attnres_parallel.roles import Role
 from attnres_parallel.sharding import Logical, ParameterStore
+from attnres_train.backend.plain import Backend
 from attnres_train.model.config import ModelConfig, Recompute
 from attnres_train.model.draws import Draw, constant, normal
 
@@ -17,7 +17,7 @@ class Builder:
     model: ModelConfig
     recompute: Recompute
     store: ParameterStore
-    weight_gradients: WeightGradientQueue
+    backend: Backend
     stage: int
 
     @property

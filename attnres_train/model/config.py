@@ -7,7 +7,9 @@ from attnres_train.config.typed import Count, Natural, NonNegative, Positive
 
 Recompute = Literal["none", "selective", "full"]
 AttentionKind = Literal["gqa", "mla", "kda"]
+Fp8 = Literal["delayed", "current", "block"]
 
+FP8_ALIGNMENT = 16  # of every side of an FP8 product
 _ROW_ALIGNMENT = 8  # grouped matrix products need rows of whole 16-byte words, in bf16 too
 
 
@@ -54,9 +56,15 @@ class ModelConfig:
     tie_embeddings: bool = False
     norm_eps: Positive = 1e-5
     init_std: Positive = 0.02
+    backend: Literal["torch", "te"] = "torch"
+    fp8: Fp8 | None = None
 
     def __post_init__(self) -> None:
         require(self.attention, "model.attention=[] names no kind of attention. Set it to [gqa], say.")
+        require(
+            self.backend == "te" or not self.fp8,
+            f"model.fp8={self.fp8} needs model.backend=te. Set that too, or model.fp8=null.",
+        )
         if "gqa" in self.kinds:
             _require_multiple("model.heads", self.heads, f"model.kv_heads={self.kv_heads}", self.key_heads)
             _require_multiple("model.head_dim", self.head_dim, "2, for rotary positions", 2)
@@ -106,6 +114,19 @@ class ModelConfig:
             f"parallel.ep={ep} spreads experts, but model.moe.experts=0. Set parallel.ep=1.",
         )
         _require_multiple("model.moe.experts", self.moe.experts, f"parallel.ep={ep}", ep)
+        for key, (value, ranks) in self._matrix_sides(tp).items() if self.fp8 else ():
+            reason = f"{FP8_ALIGNMENT}{f' x parallel.tp={tp}' if ranks > 1 else ''}, for model.fp8={self.fp8}"
+            _require_multiple(f"model.{key}", value, reason, FP8_ALIGNMENT * ranks)
+
+    def _matrix_sides(self, tp: int) -> dict[str, tuple[int, int]]:
+        """The keys that the matrices' sizes are multiples of: each one's value, and the ranks that split it."""
+        by_kind = {
+            "dense": {"mlp_hidden": (self.mlp_hidden, tp)},
+            "moe": {"moe.expert_hidden": (self.moe.expert_hidden, 1)},
+            "mla": {"mla.kv_rank": (self.mla.kv_rank, 1), "mla.shared_key_dim": (self.mla.shared_key_dim, 1)},
+        }
+        sides = {"hidden": (self.hidden, 1), "head_dim": (self.head_dim, 1)}
+        return sides | {key: side for kind in sorted(self.kinds) for key, side in by_kind.get(kind, {}).items()}
 
 
 def _require_multiple(key: str, value: int, of: str, divisor: int) -> None:

@@ -5,7 +5,6 @@ from torch.nn.functional import silu
 
 from attnres_parallel.collectives import scatter_row_sums
 from attnres_parallel.fusion import fusable
-from attnres_parallel.linear import linear
 from attnres_train.model.builder import Builder
 from attnres_train.model.recompute import recomputed
 from attnres_train.model.sublayer import Notes, Sequences
@@ -16,7 +15,7 @@ class MLP(nn.Module):
 
     def __init__(self, name: str, width: int, build: Builder, split: bool) -> None:
         super().__init__()
-        self.group, self.queue = build.groups.tensor if split else None, build.weight_gradients
+        self.group, self.linear = build.groups.tensor if split else None, build.backend.linear
         self.recompute = build.recompute == "selective"
         hidden = build.model.hidden
         self.gate_up = build.matrices(
@@ -28,7 +27,7 @@ class MLP(nn.Module):
         return scatter_row_sums(recomputed(self._summands, self.recompute)(rows), self.group)
 
     def _summands(self, rows: Tensor) -> Tensor:
-        return linear(swiglu(linear(rows, self.gate_up, self.queue, self.group)), self.down, self.queue)
+        return self.linear(swiglu(self.linear(rows, self.gate_up, self.group)), self.down)
 
 
 @fusable()

@@ -4,7 +4,6 @@ from torch import Tensor, nn
 
 from attnres_parallel.dispatch import Sorting, dispatch
 from attnres_parallel.fusion import fusable
-from attnres_parallel.linear import grouped_linear
 from attnres_train.model.builder import Builder
 from attnres_train.model.mlp import MLP, swiglu
 from attnres_train.model.recompute import recomputed
@@ -16,7 +15,7 @@ class MoE(nn.Module):
     def __init__(self, name: str, build: Builder) -> None:
         super().__init__()
         config, hidden = build.model.moe, build.model.hidden
-        self.group, self.queue = build.groups.expert, build.weight_gradients
+        self.group, self.linear = build.groups.expert, build.backend.linear
         self.recompute = build.recompute == "selective"
         self.router = Router(f"{name}.router", build)
 
@@ -37,10 +36,10 @@ class MoE(nn.Module):
         return routed + self.shared(rows, sequences, notes) if self.shared else routed
 
     def local_experts(self, rows: Tensor, weights: Tensor, by_expert: Sorting, ends: Tensor) -> Tensor:
-        gate_up = grouped_linear(by_expert.spread(rows), self.gate_up, ends, self.queue)
+        gate_up = self.linear.grouped(by_expert.spread(rows), self.gate_up, ends)
         # Weighing here, at the narrow point, spares saving each expert's wide output for the backward pass.
         weighed = _weighed_swiglu(gate_up, by_expert.sort(weights))
-        return by_expert.collect(grouped_linear(weighed, self.down, ends, self.queue))
+        return by_expert.collect(self.linear.grouped(weighed, self.down, ends))
 
 
 @fusable(varying_rows=True)

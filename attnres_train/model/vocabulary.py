@@ -5,7 +5,6 @@ from torch import Tensor, nn
 
 from attnres_parallel import mcore
 from attnres_parallel.cross_entropy import token_losses
-from attnres_parallel.linear import linear
 from attnres_train.data.batch import UNSCORED
 from attnres_train.model.builder import Builder
 
@@ -35,12 +34,12 @@ class Head(nn.Module):
     def __init__(self, build: Builder) -> None:
         super().__init__()
         tied = build.model.tie_embeddings
-        self.group, self.queue = build.groups.tensor, build.weight_gradients
+        self.group, self.linear = build.groups.tensor, build.backend.linear
         self.weight = build.table("embedding" if tied else "head", build.model.vocab_size, split_axis=0, tied=tied)
 
     def forward(self, rows: Tensor) -> Tensor:
         """This rank's part of the logits."""
-        return linear(rows, self.weight, self.queue, gather_over=self.group)
+        return self.linear(rows, self.weight, gather_over=self.group)
 
     def loss_sum(self, rows: Tensor, labels: Tensor) -> Tensor:
         """In nats, over the scored tokens. All tensor-parallel ranks get the same sum."""

@@ -9,8 +9,11 @@ from attnres_train.pipelines import Pipeline
 
 
 def shrink(config: Config, layout: Layout) -> Config:
-    """Keeps depth, blocks, heads, cuts and the schedule. The widths all differ, so that a mix-up shows."""
-    model, train, parallel = config.model, config.train, config.parallel
+    """Keeps depth, blocks, heads, cuts and the schedule. The widths all differ, so that a mix-up shows.
+
+    It runs in float32, and therefore on torch's kernels.
+    """
+    model, train, parallel = config.on_torch().model, config.train, config.parallel
     pipeline = Pipeline(config, layout)
     experts = min(model.moe.experts, math.lcm(8, 2 * parallel.ep))
     moe = replace(model.moe, experts=experts, top_k=min(model.moe.top_k, max(1, experts // 2)), expert_hidden=24)

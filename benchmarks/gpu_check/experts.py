@@ -4,7 +4,7 @@ from itertools import accumulate
 
 import torch
 
-from attnres_parallel.linear import WeightGradientQueue, grouped_linear
+from attnres_parallel.linear import Linear
 
 GROUPS = [[0, 37, 1, 0, 250, 3, 129, 0], [0] * 8]
 # A product is rounded once: by up to 2^-8 in bf16. In float32 the order of summation decides.
@@ -33,6 +33,6 @@ def _errors(sizes: list[int], dtype: torch.dtype, device: torch.device) -> list[
 
     torch.full_like(weights, torch.nan)  # leaves a freed block that shows if an empty group's result is not written
     ends = torch.tensor(list(accumulate(sizes)), dtype=torch.int32, device=device)
-    output = grouped_linear(rows.requires_grad_(), weights.requires_grad_(), ends, WeightGradientQueue())
+    output = Linear().grouped(rows.requires_grad_(), weights.requires_grad_(), ends)
     found = [output.detach(), *torch.autograd.grad(output, [rows, weights], gradient)]
     return [float((a - b).norm() / b.norm().clamp(min=1e-30)) for a, b in zip(found, expected, strict=True)]

@@ -3,8 +3,9 @@
 Shapes: T tokens, I inputs, O outputs, E experts.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -46,54 +47,78 @@ class WeightGradientQueue:
             torch.autograd.backward(weight, gradient())
 
 
-def linear(rows: Tensor, weight: Tensor, queue: WeightGradientQueue, gather_over: ProcessGroup | None = None) -> Tensor:
-    """[T, I] x [O, I] -> [T, O]. With `gather_over`, the rows of all those ranks are joined first."""
-    result: Tensor = _Linear.apply(rows, weight, queue, gather_over)
-    return result
+class Product:
+    """The three matrix products with one weight [O, I], or with `groups` a stack of experts [E, O, I]."""
+
+    def groups(self, ends: Tensor) -> Any:
+        """The experts' rows, in the form that the other methods take."""
+        return ends
+
+    def forward(self, rows: Tensor, weight: Tensor, groups: Any) -> Tensor:
+        return _product(rows, weight.mT, groups)
+
+    def input_gradient(self, gradient: Tensor, weight: Tensor, groups: Any) -> Tensor:
+        return _product(gradient, weight, groups)
+
+    def weight_gradient(self, gradient: Tensor, rows: Tensor, groups: Any) -> Tensor:
+        return _product(gradient.T, rows, groups)
 
 
-def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor, queue: WeightGradientQueue) -> Tensor:
-    """[T, I] x [E, O, I] -> [T, O]. The rows are sorted by expert, and expert e's stop at `ends[e]`."""
-    result: Tensor = _GroupedLinear.apply(rows, weights, ends, queue)
-    return result
+class Linear:
+    """Applies any of a rank's weights, on torch's kernels unless `products` has others for it."""
+
+    def __init__(self, products: Mapping[Tensor, Product] = MappingProxyType({})) -> None:
+        self.queue, self._products = WeightGradientQueue(), products
+
+    def __call__(self, rows: Tensor, weight: Tensor, gather_over: ProcessGroup | None = None) -> Tensor:
+        """[T, I] x [O, I] -> [T, O]. With `gather_over`, the rows of all those ranks are joined first."""
+        result: Tensor = _Linear.apply(rows, weight, self._products.get(weight, _TORCH), None, self.queue, gather_over)
+        return result
+
+    def grouped(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        """[T, I] x [E, O, I] -> [T, O]. The rows are sorted by expert, and expert e's stop at `ends[e]`."""
+        product = self._products.get(weights, _TORCH)
+        result: Tensor = _Linear.apply(rows, weights, product, product.groups(ends), self.queue, None)
+        return result
+
+
+_TORCH = Product()
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, weight: Tensor, queue: WeightGradientQueue, group: ProcessGroup | None
+        ctx: Any,
+        rows: Tensor,
+        weight: Tensor,
+        product: Product,
+        groups: Any,
+        queue: WeightGradientQueue,
+        ranks: ProcessGroup | None,
     ) -> Tensor:
         # Only this rank's rows are saved, at the cost of a second gather. The weight is not saved but
         # referred to: recomputation would hand back a copy that is no longer the parameter.
         ctx.save_for_backward(rows)
-        ctx.weight, ctx.queue, ctx.group = weight, queue, group
-        return gather_rows(rows, group) @ weight.T
+        ctx.given = weight, product, groups, queue, ranks
+        return product.forward(gather_rows(rows, ranks), weight, groups)
 
     @staticmethod
-    def backward(ctx: Any, output_gradient: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        rows, group = ctx.saved_tensors[0].detach(), ctx.group
-        rows_gradient = scatter_row_sums(output_gradient @ ctx.weight, group)
-        weight_gradient = ctx.queue.submit(ctx.weight, lambda: output_gradient.T @ gather_rows(rows, group))
-        return rows_gradient, weight_gradient, None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        rows, (weight, product, groups, queue, ranks) = ctx.saved_tensors[0].detach(), ctx.given
+        gradient = gradient if groups is None else gradient.contiguous()
+        rows_gradient = scatter_row_sums(product.input_gradient(gradient, weight, groups), ranks)
+
+        @torch.no_grad()
+        def weight_gradient() -> Tensor:
+            result: Tensor = product.weight_gradient(gradient, gather_rows(rows, ranks), groups)
+            return result
+
+        return rows_gradient, queue.submit(weight, weight_gradient), None, None, None, None
 
 
-class _GroupedLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, weights: Tensor, ends: Tensor, queue: WeightGradientQueue) -> Tensor:
-        ctx.save_for_backward(rows, ends)
-        ctx.weights, ctx.queue = weights, queue
-        return _grouped_product(rows, weights.mT, ends)
-
-    @staticmethod
-    def backward(ctx: Any, output_gradient: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        rows, ends = (tensor.detach() for tensor in ctx.saved_tensors)
-        output_gradient = output_gradient.contiguous()
-        rows_gradient = _grouped_product(output_gradient, ctx.weights, ends)
-        weights_gradient = ctx.queue.submit(ctx.weights, lambda: _grouped_product(output_gradient.T, rows, ends))
-        return rows_gradient, weights_gradient, None, None
-
-
-def _grouped_product(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+def _product(left: Tensor, right: Tensor, ends: Tensor | None) -> Tensor:
+    if ends is None:
+        return left @ right
     if left.numel() == 0:  # no token chose an expert of this rank, and the kernel refuses empty operands
         groups = (len(ends),) if right.dim() == 2 else ()
         return left.new_zeros(*groups, len(left), right.shape[-1])

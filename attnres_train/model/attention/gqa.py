@@ -3,7 +3,6 @@
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
-from attnres_parallel.linear import linear
 from attnres_train.model.attention.rotary import rotate
 from attnres_train.model.attention.softmax import SoftmaxAttention
 from attnres_train.model.builder import Builder
@@ -20,7 +19,7 @@ class GQA(SoftmaxAttention):
             self.q_norm, self.k_norm = build.gain(f"{name}.q_norm", width), build.gain(f"{name}.k_norm", width)
 
     def project(self, rows: Tensor, sequences: int) -> tuple[Tensor, Tensor, Tensor]:
-        projected = linear(rows, self.qkv, self.queue, gather_over=self.groups.tensor)
+        projected = self.linear(rows, self.qkv, gather_over=self.groups.tensor)
         by_head = projected.view(-1, sequences, sum(self.local_heads), self.config.head_dim)
         q, k, v = by_head.split(self.local_heads, dim=2)
         return q, k, v

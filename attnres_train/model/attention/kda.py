@@ -14,7 +14,6 @@ from attnres_parallel.collectives import (
     split_heads_join_sequence,
     split_sequence_join_heads,
 )
-from attnres_parallel.linear import linear
 from attnres_parallel.roles import Role
 from attnres_train.kernels.delta_rule import choose_delta_rule
 from attnres_train.model.builder import Builder
@@ -25,7 +24,7 @@ from attnres_train.model.sublayer import Notes, Sequences
 class KDA(nn.Module):
     def __init__(self, name: str, build: Builder) -> None:
         super().__init__()
-        self.config, self.groups, self.queue = build.model, build.groups, build.weight_gradients
+        self.config, self.groups, self.linear = build.model, build.groups, build.backend.linear
         self.kernels = choose_delta_rule(build.groups.device, build.store.dtype)
         hidden, heads, width = self.config.hidden, self.config.heads, self.config.head_dim
         channels = heads * width
@@ -56,18 +55,18 @@ class KDA(nn.Module):
         """Queries, keys, values and raw decays [S, B, N, D] and raw betas [S, B, N, 1]; and the gate's latent."""
         tensor = self.groups.tensor
         shape = (-1, sequences, self.config.heads // tensor.size(), self.config.head_dim)
-        projected = linear(rows, self.qkv, self.queue, gather_over=tensor).chunk(3, dim=1)
-        decay_latent, gate_latent = linear(rows, self.down, self.queue).chunk(2, dim=1)
-        decay = linear(decay_latent, self.decay_up, self.queue, gather_over=tensor)
-        beta = gather_rows(linear(rows, self.beta, self.queue), tensor).chunk(tensor.size(), dim=1)[tensor.rank()]
+        projected = self.linear(rows, self.qkv, gather_over=tensor).chunk(3, dim=1)
+        decay_latent, gate_latent = self.linear(rows, self.down).chunk(2, dim=1)
+        decay = self.linear(decay_latent, self.decay_up, gather_over=tensor)
+        beta = gather_rows(self.linear(rows, self.beta), tensor).chunk(tensor.size(), dim=1)[tensor.rank()]
         return [*(part.view(shape) for part in (*projected, decay)), beta.reshape(*shape[:3], 1)], gate_latent
 
     def output(self, mixed: Tensor, gate_latent: Tensor) -> Tensor:
         """[S, B, N, D] -> this rank's rows."""
         tensor = self.groups.tensor
-        gate = linear(gate_latent, self.gate_up, self.queue, gather_over=tensor).view(mixed.shape)
+        gate = self.linear(gate_latent, self.gate_up, gather_over=tensor).view(mixed.shape)
         gated = rms_norm(mixed, mixed.shape[-1:], self.out_norm, self.config.norm_eps) * gate.sigmoid()
-        return scatter_row_sums(linear(gated.flatten(2).flatten(0, 1), self.out, self.queue), tensor)
+        return scatter_row_sums(self.linear(gated.flatten(2).flatten(0, 1), self.out), tensor)
 
     def _mix(self, *inputs: Tensor, sequences: Sequences) -> Tensor:
         """Takes what `project` gives, as [B, S, N, D]."""

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from attnres_parallel.collectives import gather_rows
-from attnres_parallel.linear import linear
 from attnres_train.model.attention.rotary import rotate
 from attnres_train.model.attention.softmax import SoftmaxAttention
 from attnres_train.model.builder import Builder
@@ -33,7 +32,7 @@ class MLA(SoftmaxAttention):
     def project(self, rows: Tensor, sequences: int) -> tuple[Tensor, Tensor, Tensor]:
         q, latent, shared_key = self.compress(rows, sequences)
         group, heads, (own, shared) = self.groups.tensor, q.shape[2], self.widths
-        k, v = linear(latent, self.up, self.queue, gather_over=group).view(-1, sequences, 2, heads, own).unbind(2)
+        k, v = self.linear(latent, self.up, gather_over=group).view(-1, sequences, 2, heads, own).unbind(2)
         # The gather's backward pass sums the shared key's gradient over all ranks' heads.
         shared_key = gather_rows(shared_key, group).reshape(-1, sequences, 1, shared)
         return q, torch.cat([k, shared_key.expand(-1, -1, heads, -1)], dim=-1), v
@@ -42,8 +41,8 @@ class MLA(SoftmaxAttention):
         """The queries [S, B, N, D], and the latent and the shared key of this rank's rows."""
         group, rank, (own, shared) = self.groups.tensor, self.config.mla.kv_rank, self.widths
         heads = self.config.heads // group.size()
-        q = linear(rows, self.q, self.queue, gather_over=group).view(-1, sequences, heads, own + shared)
-        latent, shared_key = linear(rows, self.down, self.queue).split([rank, shared], dim=1)
+        q = self.linear(rows, self.q, gather_over=group).view(-1, sequences, heads, own + shared)
+        latent, shared_key = self.linear(rows, self.down).split([rank, shared], dim=1)
         return q, rms_norm(latent, (rank,), self.latent_norm, _LATENT_EPS), shared_key
 
     def position(self, q: Tensor, k: Tensor, positions: Tensor | None = None) -> tuple[Tensor, Tensor]:

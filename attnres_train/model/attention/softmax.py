@@ -6,8 +6,7 @@ from abc import ABC, abstractmethod
 from torch import Tensor, nn
 
 from attnres_parallel.collectives import scatter_row_sums, split_heads_join_sequence, split_sequence_join_heads
-from attnres_parallel.linear import linear
-from attnres_train.kernels.attention import attend, largest_logits, repeat_heads
+from attnres_train.kernels.attention import largest_logits, repeat_heads
 from attnres_train.model.builder import Builder
 from attnres_train.model.sublayer import Notes, Sequences
 
@@ -15,7 +14,8 @@ from attnres_train.model.sublayer import Notes, Sequences
 class SoftmaxAttention(nn.Module, ABC):
     def __init__(self, name: str, build: Builder) -> None:
         super().__init__()
-        self.name, self.config, self.groups, self.queue = name, build.model, build.groups, build.weight_gradients
+        self.name, self.config, self.groups, self.linear = name, build.model, build.groups, build.backend.linear
+        self.attend = build.backend.attend
         shape = (self.config.hidden, self.config.heads * self.config.head_dim)
         self.out = build.matrices({f"{name}.out": shape}, split_axis=1)
 
@@ -36,14 +36,14 @@ class SoftmaxAttention(nn.Module, ABC):
         q, k = self.position(q, k)
         if notes.wants_logits:
             notes.largest_logits[self] = largest_logits(q, k, sequences.documents)
-        mixed = attend(q, k, v, sequences.documents)
+        mixed = self.attend(q, k, v, sequences.documents)
         if context.size() > 1:
             mixed = split_sequence_join_heads(mixed, context)
         return self.output(mixed)
 
     def output(self, mixed: Tensor) -> Tensor:
         """[S, B, N, D] -> this rank's rows."""
-        return scatter_row_sums(linear(mixed.flatten(2).flatten(0, 1), self.out, self.queue), self.groups.tensor)
+        return scatter_row_sums(self.linear(mixed.flatten(2).flatten(0, 1), self.out), self.groups.tensor)
 
     @abstractmethod
     def project(self, rows: Tensor, sequences: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,0 +1,62 @@
+"""Chooses the back end. One that cannot run is an error, and never a reason to take the other."""
+
+from importlib import metadata
+
+import torch
+
+from attnres_parallel.errors import InputError, require
+from attnres_train.backend.plain import Backend
+from attnres_train.config.schema import Config
+from attnres_train.kernels.attention import require_attention_kernel
+
+TE_RELEASES = ((2, 20), (2, 21))  # those whose source every call has been checked against
+_WAY_OUT = "or set model.backend=torch."
+
+
+def make_backend(config: Config) -> Backend:
+    if config.model.backend == "torch":
+        return Backend()
+    from attnres_train.backend.te import TransformerEngine
+
+    return TransformerEngine(config.model.fp8)
+
+
+def require_backend(config: Config, device: torch.device) -> None:
+    require_attention_kernel(config.model, config.train.dtype_on(device.type), device)
+    if config.model.backend == "torch":
+        return
+    _require_release()
+    require(
+        device.type == "cuda", f"model.backend=te needs an NVIDIA GPU, but this run is on the CPU. Use one, {_WAY_OUT}"
+    )
+    try:
+        from attnres_train.backend.te import why_no_fp8
+    except (ImportError, OSError, RuntimeError) as error:
+        raise InputError(
+            f"model.backend=te, but Transformer Engine does not load ({error}). Reinstall it, {_WAY_OUT}"
+        ) from None
+    reason = why_no_fp8(config.model.fp8)
+    require(not reason, f"model.fp8={config.model.fp8} cannot run on this GPU: {reason} Set model.fp8=null.")
+
+
+def describe_backend(config: Config) -> str:
+    """For the log."""
+    if config.model.backend == "torch":
+        return ""
+    fp8 = f", FP8 with {config.model.fp8} scaling" if config.model.fp8 else ""
+    return f"\nBack end: Transformer Engine{fp8}. It is unverified on hardware: run tests/test_te.py on this GPU first."
+
+
+def _require_release() -> None:
+    releases = " or ".join(f"{major}.{minor}" for major, minor in TE_RELEASES)
+    try:
+        version = metadata.version("transformer-engine")
+    except metadata.PackageNotFoundError:
+        raise InputError(
+            f"model.backend=te needs Transformer Engine {releases}, which is not installed. Use the CUDA image or "
+            f"the te extra, {_WAY_OUT}"
+        ) from None
+    require(
+        version.startswith(tuple(f"{major}.{minor}." for major, minor in TE_RELEASES)),
+        f"model.backend=te needs Transformer Engine {releases}, not {version}. Install one of those, {_WAY_OUT}",
+    )

@@ -1,0 +1,30 @@
+"""`model.backend=torch`, and all that the model and the engine know of any back end."""
+
+from torch import Tensor
+
+from attnres_parallel.linear import Linear, Product
+from attnres_parallel.sharding import ParameterStore, Shard
+from attnres_train.kernels import attention
+from attnres_train.model.sublayer import Documents
+
+
+class Backend:
+    def __init__(self) -> None:
+        self._products: dict[Tensor, Product] = {}
+        self.linear = Linear(self._products)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, documents: Documents | None) -> Tensor:
+        return attention.attend(q, k, v, documents)
+
+    def adopt(self, store: ParameterStore) -> None:
+        """Once the model is built."""
+
+    def begin_passes(self) -> None:
+        """Ahead of a batch. The weights or the state may have changed since the last."""
+
+    def update(self) -> None:
+        """All ranks call this together, for a step that is applied."""
+
+    def shards(self) -> list[Shard]:
+        """State for checkpoints, which all ranks of a stage hold alike."""
+        return []
