@@ -201,7 +201,7 @@ def ours_and_theirs(run, tasks, folder, failing, ports):
     keep_to(folder)
     from lm_eval.tasks._index import TaskIndex
 
-    from attnres_train.evaluation.harness import Adapter
+    from attnres_train.evaluation.harness import Adapter, format_scores
 
     build = TaskIndex.build  # this folder stands in for the harness's own, which is slow to index
     TaskIndex.build = staticmethod(lambda paths: build([folder / "tasks"] if paths else []))
@@ -224,7 +224,7 @@ def ours_and_theirs(run, tasks, folder, failing, ports):
     expected = record_answers(HFLM)
     model = HFLM(str(folder / "export"), device="cpu", dtype="float32", max_length=32, trust_remote_code=True)
     report = simple_evaluate(model, tasks=list(KINDS))
-    return failures, outcome, answers, expected, report["results"]
+    return failures, outcome, answers, expected, report["results"], format_scores(report)
 
 
 def free_ports(count):
@@ -247,7 +247,7 @@ def test_the_harness_scores_a_run_as_its_own_back_end_scores_the_export(trained_
     }
     arguments = trained_run, tasks, tmp_path, list(failing.values()), free_ports(len(failing) + 1)
     by_rank = run_ranks(2, ours_and_theirs, *arguments, timeout=240)
-    (failures, outcome, answers, expected, scores), (other_failures, other) = by_rank
+    (failures, outcome, answers, expected, scores, table), (other_failures, other) = by_rank
     for message, failure in [*zip(failing, failures, strict=True), *zip(failing, other_failures, strict=True)]:
         assert failure[:2] == (2, "") and message in failure.stderr, failure
     assert other[:2] == (0, "")
@@ -256,6 +256,8 @@ def test_the_harness_scores_a_run_as_its_own_back_end_scores_the_export(trained_
     assert answers["loglikelihood_rolling"] == pytest.approx(expected["loglikelihood_rolling"], rel=1e-5)
     (found, greedy), (wanted, their_greedy) = (zip(*each["loglikelihood"], strict=True) for each in (answers, expected))
     assert found == pytest.approx(wanted, rel=1e-5) and greedy == their_greedy and len(found) == 12
+    accuracy = scores["choice"]["acc,none"], scores["choice"]["acc_stderr,none"]
+    assert ["choice", "0", "acc", *(f"{each:.4f}" for each in accuracy)] in map(str.split, table.splitlines())
     results = results_of(outcome)["results"]
     for task in KINDS:
         metrics = {key: value for key, value in scores[task].items() if isinstance(value, float)}

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from collections import Counter
 from functools import partial
 
@@ -92,6 +93,7 @@ def close_the_reader():
     reader, writer = os.pipe()
     os.close(reader)
     os.dup2(writer, 1)
+    sys.stdout = sys.__stdout__ = os.fdopen(1, "w", closefd=False)
 
 
 def test_a_reader_that_leaves_ends_all_ranks(trained_run, tmp_path):  # noqa: F811

@@ -86,9 +86,7 @@ def _loss(args: argparse.Namespace, trained: Trained, config: Config) -> tuple[d
 
 
 def _benchmarks(args: argparse.Namespace, trained: Trained, config: Config) -> tuple[dict[str, Any], str]:
-    from lm_eval.utils import make_table
-
-    from attnres_train.evaluation.harness import run_tasks
+    from attnres_train.evaluation.harness import format_scores, run_tasks
     from attnres_train.evaluation.tasks import Tasks
     from attnres_train.inference.generation import Generator
     from attnres_train.inference.launch import join_ranks
@@ -103,4 +101,4 @@ def _benchmarks(args: argparse.Namespace, trained: Trained, config: Config) -> t
     if not report:
         return {}, ""
     kept = {key: report[key] for key in ("results", "n-shot", "n-samples", "versions", "lm_eval_version")}
-    return {"seq_len": length} | kept, make_table(report).rstrip()
+    return {"seq_len": length} | kept, format_scores(report)

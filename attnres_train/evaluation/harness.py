@@ -56,6 +56,20 @@ def run_tasks(generator: Generator, tasks: Tasks | None, batch: int, length: int
     return results
 
 
+def format_scores(report: dict[str, Any]) -> str:
+    """The harness's own table can lose its headings."""
+    rows = [["task", "shots", "metric", "value", "stderr"]]
+    for task, scores in report["results"].items():
+        for key, value in scores.items():
+            metric, _, filter_ = key.partition(",")
+            if filter_ and not metric.endswith("_stderr"):
+                numbers = value, scores.get(f"{metric}_stderr,{filter_}", "N/A")
+                cells = [task, str(report["n-shot"].get(task, "")), metric if filter_ == "none" else key]
+                rows.append([*cells, *(f"{each:.4f}" if isinstance(each, float) else str(each) for each in numbers)])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
 class Adapter(TemplateLM):  # type: ignore[misc]
     def __init__(self, generator: Generator, batch: int, length: int) -> None:
         super().__init__()
