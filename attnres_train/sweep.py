@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import torch
 
 from attnres_parallel.errors import InputError, RunError
 from attnres_train.config.compose import load_config
+from attnres_train.config.incidental import is_incidental
 from attnres_train.config.schema import Config
 from attnres_train.config.typed import as_plain, flatten
 from attnres_train.data.corpus import Corpus
@@ -19,10 +19,6 @@ from attnres_train.stopping import StopRequests
 from attnres_train.trainer import start_and_train
 
 log = logging.getLogger(__name__)
-
-_INCIDENTAL = re.compile(
-    r"(log|eval|diagnostics|wandb|parallel)\.|run\.(?!seed)|checkpoint\.(?!init_from)|train\.(micro_batch|recompute|stop_at)"
-)
 
 
 def run_sweep(job: Job, runs: Sequence[tuple[Config, Corpus]], stops: StopRequests) -> None:
@@ -36,7 +32,7 @@ def run_sweep(job: Job, runs: Sequence[tuple[Config, Corpus]], stops: StopReques
         try:
             if start_and_train(job, config, corpus, stops):
                 log.info("The sweep stops here. The same command goes on with it.")
-                return
+                break
         except RunError as error:
             log.warning(f"This run failed: {error}")
             failed.append(config.run.dir)
@@ -61,4 +57,4 @@ def _is_finished(config: Config) -> bool:
 
 
 def _what_is_trained(config: Config) -> dict[str, object]:
-    return {key: value for key, value in flatten(as_plain(config)).items() if not _INCIDENTAL.match(key)}
+    return {key: value for key, value in flatten(as_plain(config)).items() if not is_incidental(key)}

@@ -151,6 +151,13 @@ def test_seeds_are_grouped_across_layouts_and_releases(make_run, summary, tmp_pa
     np.testing.assert_allclose(gap_curves(styles, "val_loss").axes[0].lines[0].get_ydata(), [0, -0.5])
 
 
+def test_runs_from_other_weights_are_no_seeds_of_each_other(make_run, summary):
+    make_run("a", "checkpoint.init_from=first train.compile=true")
+    make_run("b", "checkpoint.init_from=first train.compile=false run.seed=1")
+    make_run("c", "checkpoint.init_from=second")
+    assert sorted(experiment["val_loss"]["count"] for experiment in summary()["experiments"]) == [1, 2]
+
+
 def test_a_key_that_one_run_lacks_still_splits_the_others(make_run, summary):
     for name, settings in {"old": "", "off": "residual.sigmoid=false", "on": "residual.sigmoid=true"}.items():
         make_run(name, settings)

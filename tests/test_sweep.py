@@ -54,6 +54,13 @@ def test_a_run_that_diverges_does_not_stop_the_others(train, tmp_path):
     assert sorted(status_of(run)["state"] for run in (tmp_path / "run").iterdir()) == ["failed", "finished"]
 
 
+def test_a_stopped_sweep_still_says_that_a_run_failed(train, tmp_path):
+    (tmp_path / "run" / "lr0.001").mkdir(parents=True)
+    (tmp_path / "run" / "lr0.001" / "STOP").touch()
+    assert "1 of 3 runs failed" in train(1, "-m optim.lr=1e30,1e-3,1e-2 train.max_skipped_steps=0", code=1).stderr
+    assert sorted(status_of(run)["state"] for run in (tmp_path / "run").iterdir()) == ["failed", "stopped"]
+
+
 def arenas_left_after(words):
     arenas, build = [], Arena.__init__
     Arena.__init__ = lambda self, *args: build(self, *args) or arenas.append(weakref.ref(self.gradients))

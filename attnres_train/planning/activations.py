@@ -80,9 +80,9 @@ def _kda(setup: Setup, gathered: int) -> tuple[float, float, float]:
     """From reading fla-core's source; a CPU cannot check it."""
     model = setup.config.model
     channels = model.heads * model.head_dim
-    # The convolutions' three inputs; q, k, v and the decay; the output, its norm, its gate and their product;
+    # The convolutions' three inputs; q, k, v and the decay; the output, its gate and their product;
     # and two scores for each position of a chunk of 64. Its backward pass works in float32.
-    saved = 11 * channels + 2 * 64 * model.heads
+    saved = 10 * channels + 2 * 64 * model.heads
     return saved, model.hidden + 6 * channels + gathered, 24 * channels + gathered
 
 

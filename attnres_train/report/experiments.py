@@ -7,15 +7,13 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from attnres_train.config.incidental import is_incidental
 from attnres_train.report.runs import Run
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 Settings = tuple[tuple[str, str], ...]  # dotted keys, with their values as text
 
-# Keys that change how a run is carried out or watched, and not what it learns.
-_INCIDENTAL_SECTIONS = ("run.", "log.", "diagnostics.", "checkpoint.", "wandb.", "parallel.")
-_INCIDENTAL_KEYS = ("eval.every", "train.micro_batch", "train.recompute", "train.stop_at", "residual.kernels")
 _NAME, _BLOCK_SIZE = "residual.name", "residual.block_size"
 _MOST_KEYS_IN_A_LABEL = 4
 
@@ -92,8 +90,8 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 
 def _relevant(config: dict[str, Any]) -> dict[str, str]:
-    ignored = {*_INCIDENTAL_KEYS, *([] if config[_NAME] == "block" else [_BLOCK_SIZE])}
-    return {k: _text(v) for k, v in config.items() if k not in ignored and not k.startswith(_INCIDENTAL_SECTIONS)}
+    ignored = {"run.seed", *([] if config[_NAME] == "block" else [_BLOCK_SIZE])}
+    return {k: _text(v) for k, v in config.items() if k not in ignored and not is_incidental(k)}
 
 
 def _text(value: Any) -> str:

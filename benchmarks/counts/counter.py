@@ -88,8 +88,8 @@ class Counter(TorchDispatchMode):
             def run(*inputs: Any) -> Any:
                 with _disable_current_modes():
                     outputs = graph(*inputs)
-                tensors = [tensor for tensor in inputs if isinstance(tensor, Tensor)]
-                new = [o for o in outputs if o is not None and not any(torch._C._is_alias_of(o, i) for i in tensors)]
+                given = {tensor.untyped_storage() for tensor in inputs if isinstance(tensor, Tensor)}
+                new = [output for output in outputs if output is not None and output.untyped_storage() not in given]
                 self._add(f"chain {chain.__name__.lstrip('_')}", inputs, new)
                 return outputs
 

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 import torch
 
 DEFAULT_PARTS = ("kernels", "experts", "attention", "layouts", "training")
-PARTS = (*DEFAULT_PARTS, "kda")  # on a cold cache this one alone needs half of the time
+PARTS = (*DEFAULT_PARTS, "generation", "kda")  # these would not fit into nine minutes with a cold cache
 NEEDED = {
     "megatron": "megatron-core",
     "hydra": "hydra-core",
@@ -23,7 +23,9 @@ NEEDED = {
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all but kda by default")
+    parser.add_argument(
+        "parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; the first five by default"
+    )
     parser.add_argument("--rehearse", action="store_true", help="run small versions on the CPU, to test this script")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):

@@ -103,7 +103,7 @@ def _twins(arms: Arms, model: str, overrides: str, target: str) -> Results:
         found[name].append(arms.ours(time_step, config_for(model, f"{overrides} residual={name}", arms.device)))
         yield f"{name} {len(found[name])}", found[name][-1]
     for key, limit in {"step_ms": target, "peak_gib": "at most 1.05"}.items():
-        ratios = [ratio for pair in zip(*found.values(), strict=True) if (ratio := _ratio(*pair, key))]
+        ratios = [ratio for block, twin in zip(*found.values(), strict=True) if (ratio := _ratio(block, twin, key))]
         yield f"block / prenorm, {key} ({limit})", round(statistics.fmean(ratios), 4) if ratios else None
 
 

@@ -1,10 +1,12 @@
 """Decisions that all ranks take alike. They travel on the host, and never wait for a GPU."""
 
+import io
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -37,13 +39,13 @@ class Control:
     def gather_on_first_rank(self, value: T) -> list[T]:
         """Empty on the other ranks."""
         values: list[Any] = [None] * self.group.size() if self.rank == 0 else []
-        dist.gather_object(value, values or None, group=self.group, group_dst=0)
-        return values
+        dist.gather_object(_pickled(value), values or None, group=self.group, group_dst=0)
+        return list(map(pickle.loads, values))
 
     def from_rank(self, rank: int, value: T) -> T:
-        values = [value]
+        values = [_pickled(value) if self.rank == rank else b""]
         dist.broadcast_object_list(values, group=self.group, group_src=rank)
-        return values[0]
+        return value if self.rank == rank else cast(T, pickle.loads(values[0]))
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -55,3 +57,16 @@ class Control:
             failure = error
         if (failed_rank := self.largest(self.rank if failure else -1)) >= 0:
             raise self.from_rank(failed_rank, failure)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """torch writes an archive for each tensor, which takes ten times as long."""
+        if type(value) is torch.Tensor and value.is_cpu and value.dtype == torch.float32:
+            return torch.from_numpy, (value.detach().numpy(),)
+        return NotImplemented
+
+
+def _pickled(value: object) -> bytes:
+    _Pickler(buffer := io.BytesIO()).dump(value)
+    return buffer.getvalue()

@@ -29,7 +29,7 @@ class _CrossEntropy(torch.autograd.Function):
         overall = all_reduce(largest.clone(), group, dist.ReduceOp.MAX)
         total, chosen = all_reduce(torch.stack([total * (largest - overall).exp(), chosen]), group)
         ctx.save_for_backward(logits, columns, overall, total)
-        return total.log() + (overall - chosen)
+        return torch.log(total).add_(overall - chosen)
 
     @staticmethod
     def backward(ctx: Any, loss_gradients: Tensor) -> tuple[Tensor, None, None]:

@@ -1,6 +1,6 @@
 """Takes tokens to their experts and brings the results back, over an expert-parallel group of any size.
 
-No token is dropped, nothing is summed with atomics, and only an exchange between ranks waits for the device.
+No token is dropped, nothing is summed with atomics, and of this file only an exchange waits for the device.
 Shapes: T tokens, K choices a token, H hidden, E experts.
 """
 
@@ -93,4 +93,4 @@ class _Collect(torch.autograd.Function):
 @fusable()
 def _sum_rows(rows: Tensor, places: Tensor) -> Tensor:
     """[T x K, H] and [T, K] -> [T, H]."""
-    return rows.index_select(0, places.flatten()).unflatten(0, places.shape).sum(1)
+    return rows.index_select(0, places.flatten()).view(*places.shape, rows.shape[1]).sum(1)

@@ -13,13 +13,13 @@ from torch.autograd.function import once_differentiable
 
 from attnres_train.kernels.fused import merge_kernels
 from attnres_train.kernels.fused.inputs import check_rows, check_tensor, dense
-from attnres_train.kernels.fused.operators import operator
+from attnres_train.kernels.fused.operators import one_node, operator
 
 PROGRAMS_PER_MULTIPROCESSOR = 4
 PREFETCH_BYTES = 64 * 1024  # of shared memory for one program, so that several fit on a multiprocessor
 
 
-@torch.compiler.allow_in_graph  # see the package's docstring
+@one_node
 def merge_and_norm(
     mix: Tensor,
     lse: Tensor,

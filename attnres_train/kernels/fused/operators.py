@@ -7,7 +7,12 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-F = TypeVar("F", bound=Callable[..., list[Tensor]])
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def one_node(function: F) -> F:
+    """Dynamo cannot follow gradients that are None, so it takes the function whole. AOTAutograd traces through it."""
+    return cast(F, torch.compiler.allow_in_graph(function))
 
 
 def operator(name: str, outputs: Callable[..., list[Tensor]]) -> Callable[[F], F]:
@@ -15,7 +20,7 @@ def operator(name: str, outputs: Callable[..., list[Tensor]]) -> Callable[[F], F
 
     def register(launch: F) -> F:
         @wraps(launch)
-        def on_its_device(first: Tensor, *rest: Any) -> list[Tensor]:
+        def on_its_device(first: Tensor, *rest: Any) -> Any:
             with torch.cuda.device_of(first):  # Triton launches on the current one
                 return launch(first, *rest)
 

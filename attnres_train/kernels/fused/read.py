@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from attnres_train.kernels.fused import read_kernels
 from attnres_train.kernels.fused.inputs import check_rows, check_tensor, dense
-from attnres_train.kernels.fused.operators import operator
+from attnres_train.kernels.fused.operators import one_node, operator
 
 GROUP: int = read_kernels.ROWS.value
 
@@ -31,7 +31,7 @@ def read_blocks(
     return list(mixes), list(lses), list(blocks)  # Dynamo would let no caller change a node's own lists
 
 
-@torch.compiler.allow_in_graph  # see the package's docstring
+@one_node
 def _read_blocks(queries: Tensor, blocks: Sequence[Tensor], eps: float) -> tuple[Sequence[Tensor], ...]:
     _check(queries, blocks)
     mixes: list[Tensor] = []

@@ -14,6 +14,7 @@ from attnres_parallel.collectives import (
     split_heads_join_sequence,
     split_sequence_join_heads,
 )
+from attnres_parallel.fusion import fusable
 from attnres_parallel.roles import Role
 from attnres_train.kernels.delta_rule import choose_delta_rule
 from attnres_train.model.builder import Builder
@@ -65,7 +66,7 @@ class KDA(nn.Module):
         """[S, B, N, D] -> this rank's rows."""
         tensor = self.groups.tensor
         gate = self.linear(gate_latent, self.gate_up, gather_over=tensor).view(mixed.shape)
-        gated = rms_norm(mixed, mixed.shape[-1:], self.out_norm, self.config.norm_eps) * gate.sigmoid()
+        gated = _gated_norm(mixed, gate, self.out_norm, self.config.norm_eps)
         return scatter_row_sums(self.linear(gated.flatten(2).flatten(0, 1), self.out), tensor)
 
     def _mix(self, *inputs: Tensor, sequences: Sequences) -> Tensor:
@@ -81,6 +82,11 @@ class KDA(nn.Module):
     def _own(self, by_head: Tensor) -> Tensor:
         """The part for the heads that context parallelism gives this rank."""
         return by_head.chunk(self.groups.context.size())[self.groups.context.rank()]
+
+
+@fusable()
+def _gated_norm(mixed: Tensor, gate: Tensor, gain: Tensor, eps: float) -> Tensor:
+    return rms_norm(mixed, mixed.shape[-1:], gain, eps) * gate.sigmoid()
 
 
 def _draw_log_rate(noise: Tensor) -> Tensor:
