@@ -20,6 +20,7 @@ from attnres_train.planning.setup import Cluster, Setup
 from attnres_train.planning.timing import least_step_seconds, simulate_step
 from ranks import run_ranks
 from small import SMALL, engine_for, metrics_of, own_rows, random_batch, small_config
+from tracing import traced
 
 MEDIUM = (
     "model.layers=12 model.hidden=2048 model.vocab_size=32000 model.heads=16 model.kv_heads=4 model.head_dim=128 "
@@ -87,9 +88,11 @@ def allocated_at_the_peak(config):
     """A real step in which the fused kernels allocate what they would on a GPU, but are never launched."""
     from triton.runtime.interpreter import InterpretedFunction
 
+    from attnres_train import job
     from attnres_train.kernels.fused import inputs
     from attnres_train.residual.schemes import block
 
+    job.inductor = traced
     InterpretedFunction.run = lambda *_, **__: None
     inputs.INTERPRETER_DTYPES = inputs.GPU_DTYPES
     choose = block.choose_kernels
@@ -114,6 +117,7 @@ def allocated_at_the_peak(config):
         (1, "train.dtype=bfloat16 train.global_batch=2"),
         (1, "train.recompute=selective model.vocab_size=4096"),
         (1, "train.recompute=full"),
+        pytest.param(1, "train.compile=true model.moe.expert_hidden=128", marks=pytest.mark.slow),
         (1, "model.attention=[mla] model.mla.kv_rank=32 model.mla.shared_key_dim=8"),
         (1, "train.seq_len=8 model.moe.expert_hidden=256"),  # the update sets the peak
         (2, "parallel.pp=2 parallel.vpp=2"),
@@ -153,7 +157,7 @@ def test_zbv_needs_the_activations_of_1f1bs_first_rank_and_still_gains_from_reco
 
     limit, (with_head, *others) = activations("parallel.schedule=1f1b")[0], activations("parallel.schedule=zbv")
     assert max(others) <= limit
-    assert with_head <= limit + 4096 * (2 * 2048 + 4 * 264)  # the head's input and softmax
+    assert with_head <= limit + 4096 * (2 * 2048 + 2 * 264)  # the head's input and logits
     assert max(activations("parallel.schedule=zbv train.recompute=full")) < limit / 10
 
 
@@ -170,8 +174,22 @@ def test_faster_links_and_the_cache_shorten_the_simulated_step():
 
 
 def test_one_rank_takes_its_flops_over_its_speed(plan):
-    planned = plan(f"--world 1 --tflops 100 {MEDIUM}")
+    planned = plan(f"--world 1 --tflops 100 --memory-speed 1e9 {MEDIUM}")
     assert planned["simulated_step"]["tokens_per_second"] == pytest.approx(1e14 / planned["flops_per_token"], rel=1e-4)
+
+
+def test_attnres_costs_its_traffic_on_one_rank_and_more_in_a_pipeline_without_the_cache(plan):
+    alone = plan(f"--world 1 {MEDIUM}")
+    twin = plan(f"--world 1 {MEDIUM} residual=prenorm")
+    assert twin["simulated_overhead"] is None
+    extra = alone["simulated_step"]["seconds"] / twin["simulated_step"]["seconds"] - 1
+    assert alone["simulated_overhead"] == pytest.approx({"cached": extra, "uncached": extra})
+    assert plan(f"--world 1 --memory-speed 1500 {MEDIUM}")["simulated_overhead"]["cached"] > 1.9 * extra > 0
+
+    words = f"--world 4 --node-gpus 1 {MEDIUM} parallel.pp=4 parallel.vpp=2"
+    overhead = plan(words)["simulated_overhead"]
+    assert overhead == plan(f"{words} parallel.block_cache=false")["simulated_overhead"]
+    assert overhead["uncached"] > overhead["cached"] > extra
 
 
 def test_the_search_finds_what_trying_every_layout_finds():

@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-from functools import cache
 from pathlib import Path
 
 import pytest
@@ -18,14 +17,9 @@ from attnres_train.residual.scheme import scheme_for
 from benchmarks.speed import clock
 from ranks import run_ranks
 from small import assert_close, metrics_of, random_batch, small_config, step_of
+from tracing import traced
 
 ROOT = Path(__file__).parents[1]
-
-
-@cache
-def traced(chain):
-    """Inductor's decompositions and its split into forward and backward, without the minutes of code generation."""
-    return torch.compile(chain, fullgraph=True, dynamic=False, backend="aot_eager_decomp_partition")
 
 
 def compiled_step(config, batch, compiler):

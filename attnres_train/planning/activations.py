@@ -1,4 +1,4 @@
-"""Bytes that the passes keep for each token, on a GPU with the fused kernels and `train.compile`.
+"""Bytes that the passes keep for each token, on a GPU with the fused kernels.
 
 This follows what the modules in `model/` save for their backward passes. A test compares it with a real step.
 """
@@ -35,7 +35,9 @@ def stage_footprint(setup: Setup, stage: Stage) -> Footprint:
         logits = model.vocab_size * setup.element_bytes
         saved.append(row * (1 + residual(model.sublayers).live) + logits)
         deferred += row + logits
-        scratch = max(scratch - logits, 0)  # the logits are gone by the time that the sublayers need theirs
+        # The logits are gone by the time that the sublayers need their scratch memory.
+        float32_copies = 0 if setup.is_compiled else 1.5 + (setup.element_bytes < 4)
+        scratch = max(scratch - logits, float32_copies * 4 * model.vocab_size)
     return Footprint(sum(saved), deferred, scratch)
 
 
@@ -87,7 +89,7 @@ def _kda(setup: Setup, gathered: int) -> tuple[float, float, float]:
 
 
 def _feed_forward(setup: Setup, width: int, gathered: int) -> tuple[float, float, float]:
-    inner = 3 * width  # gate, up and their product
+    inner = (3 if setup.is_compiled else 4) * width  # gate, up and their product; or also the gate's activation
     saved = 0 if setup.config.train.recompute == "selective" else inner
     return saved, setup.config.model.hidden + 3 * width + gathered, inner - saved + 2 * width + gathered
 
@@ -96,7 +98,7 @@ def _mixture(setup: Setup) -> tuple[float, float, float]:
     """With even routing. A rank whose experts are popular holds more."""
     hidden, moe = setup.config.model.hidden, setup.config.model.moe
     copies, width = moe.top_k * hidden, moe.top_k * moe.expert_hidden
-    inner = copies + 3 * width
+    inner = copies + (3 if setup.is_compiled else 5) * width
     saved = inner if setup.config.train.recompute != "selective" else copies * (setup.config.parallel.ep > 1)
     routing = (4 * moe.experts + 32 * moe.top_k) / setup.element_bytes  # float32 scores, int64 indices
     shared = _feed_forward(setup, moe.shared_experts * moe.expert_hidden, hidden)

@@ -101,7 +101,7 @@ def _update_scratch(setup: Setup, cost: Cost) -> float:
         return 0
     matrices = _owned(setup, Cost(replicated=cost.replicated, split=cost.split, routed=cost.routed))
     # Matrices of one shape are batched, and they are at most two thirds of all. The iteration needs four copies.
-    return min(2 / 3 * matrices, MUON_BATCH_ELEMENTS) * (4 * setup.element_bytes + 2)
+    return min(2 / 3 * matrices, MUON_BATCH_ELEMENTS) * 4.5 * setup.element_bytes
 
 
 def _largest_parameter(setup: Setup, cost: Cost) -> float:

@@ -27,7 +27,8 @@ class Setup:
     def __init__(self, config: Config, cluster: Cluster) -> None:
         self.config, self.cluster, self.layout = config, cluster, config.layout(cluster.world)
         self.pipeline = Pipeline(config, self.layout)
-        self.dtype = config.train.dtype_on("cpu" if config.run.device == "cpu" else "cuda")
+        device_type = "cpu" if config.run.device == "cpu" else "cuda"
+        self.dtype, self.is_compiled = config.train.dtype_on(device_type), config.train.compiles_on(device_type)
         self.element_bytes = 2 if self.dtype == "bfloat16" else 4
         self.tokens = self.pipeline.message_shape[0]  # of one microbatch on one rank
         self.tensor_bytes = self.tokens * config.model.hidden * self.element_bytes
