@@ -18,6 +18,7 @@ import torch
 import torch.utils.collect_env
 import yaml
 
+from attnres_parallel.errors import InputError
 from attnres_train.checkpoint.trained import Trained
 from attnres_train.cli import main
 from attnres_train.config.compose import SHIPPED
@@ -100,7 +101,9 @@ def test_bad_input(trained_run, prepared, tmp_path):  # noqa: F811
     for ending in (".bin", ".idx", ".meta.json"):
         shutil.copy(f"{prepared}{ending}", f"{foreign}{ending}")
     metadata = Path(f"{foreign}.meta.json")
-    metadata.write_text(json.dumps(json.loads(metadata.read_text()) | {"tokenizer": "gpt", "eod_id": 0}))
+    metadata.write_text(
+        json.dumps(json.loads(metadata.read_text()) | {"tokenizer": "gpt", "vocab_size": 999, "max_token_id": 998})
+    )
     cases = {
         "holds no checkpoint": [tmp_path],
         "nothing held out": [edited(trained_run, tmp_path / "a", data={"val_fraction": 0})],
@@ -196,6 +199,19 @@ def keep_to(folder):
     torch.utils.collect_env.get_pretty_env_info = str  # it runs pip, for a field that nobody reads
 
 
+def refuse_malformed_files(path):
+    """Inside a rank that has paid for importing the harness."""
+    from attnres_train.evaluation.tasks import PAPER, Tasks, _read
+
+    assert _read(str(PAPER))
+    groups = ["{group: g, task: choice}", "{group: g, task: [1]}", "{group: [g], task: [choice]}", "task: [choice]"]
+    cases = dict.fromkeys([*groups, "{group: g, task: [{group: h, task: [{num_fewshot: 1}]}]}"], "neither a task")
+    for text, message in (cases | {"{task: choice, num_fewshot: 1}": "member of a group"}).items():
+        path.write_text(text)
+        with pytest.raises(InputError, match=message):
+            Tasks([str(path)], False, 32)
+
+
 def ours_and_theirs(run, tasks, folder, failing, ports):
     """On two ranks. Afterwards the first also runs the harness's own back end on the export."""
     keep_to(folder)
@@ -206,12 +222,14 @@ def ours_and_theirs(run, tasks, folder, failing, ports):
     build = TaskIndex.build  # this folder stands in for the harness's own, which is slow to index
     TaskIndex.build = staticmethod(lambda paths: build([folder / "tasks"] if paths else []))
 
-    failures = []
+    if os.environ["RANK"] == "0":
+        refuse_malformed_files(folder / "malformed.yaml")
+    failures, answers = [], record_answers(Adapter)
     for port, words in zip(ports, [*failing, None], strict=True):
         os.environ["MASTER_PORT"] = str(port)
         if words:
             failures += outcomes_of([["eval", run, "--tasks", *words]])
-    answers = record_answers(Adapter)
+    assert not answers  # each was refused before the model ran
     (outcome,) = outcomes_of([["eval", run, "--tasks", *tasks, "--seq-len", 32, "--batch", 3, "--chunk", 20, "--json"]])
     if os.environ["RANK"] != "0":
         return failures, outcome
@@ -238,12 +256,21 @@ def test_the_harness_scores_a_run_as_its_own_back_end_scores_the_export(trained_
     tasks[0].write_text("group: mine\ntask: [{task: choice}, written]")
     (tmp_path / "unsafe.yaml").write_text("group: unsafe\ntask: [choice, {group: inner, task: [{task: code}]}]")
     write_task(folder, "code", "written", unsafe_code=True)
+    cold = {"do_sample": True, "temperature": -1, "max_gen_toks": 2}
     failing = {
         "no sandbox: code.": [tmp_path / "unsafe.yaml"],
         "Did you mean written?": ["writen"],
-        "leaves its prompts no room in a context of 6": [folder / "code.yaml", "--allow-code", "--seq-len", 6],
+        "leaves its prompts no room in a context of 6": [
+            tasks[1],
+            folder / "code.yaml",
+            "--allow-code",
+            "--seq-len",
+            6,
+        ],
         "The harness cannot load": [write_task(tmp_path, "lost", "choice", dataset_kwargs={"data_files": "none"})],
         "no such file": [tmp_path / "none.yaml"],
+        "cannot run --tasks": [write_task(tmp_path, "late", "choice", doc_to_text="{{question[0].upper()}}")],
+        "a temperature of at least 0": [write_task(tmp_path, "cold", "written", generation_kwargs=cold)],
     }
     arguments = trained_run, tasks, tmp_path, list(failing.values()), free_ports(len(failing) + 1)
     by_rank = run_ranks(2, ours_and_theirs, *arguments, timeout=240)

@@ -31,6 +31,7 @@ from attnres_train.config.overrides import parse_overrides
 from attnres_train.config.schema import Config
 from attnres_train.config.typed import as_plain, build
 from attnres_train.huggingface import export as exporter
+from attnres_train.huggingface import importer
 from attnres_train.huggingface.description import Description
 from attnres_train.huggingface.importer import ModelFolder
 from attnres_train.prepare.tokenizer import load_tokenizer
@@ -297,7 +298,7 @@ def test_a_checkpoint_of_any_layout_gives_the_same_files(exports, tmp_path, monk
 @pytest.mark.parametrize(
     ("name", "folder", "world", "layout"),
     [
-        ("kimi_block", "kimi_block/export", 2, "parallel.pp=2"),
+        pytest.param("kimi_block", "kimi_block/export", 2, "parallel.pp=2", marks=pytest.mark.slow),
         ("odd_block", "odd_block/export", 2, "optim.name=adamw parallel.tp=2 parallel.ep=2"),
     ],
 )
@@ -384,6 +385,17 @@ def test_a_mismatch_names_no_other_keys(exports):
         ("full", "model.tie_embeddings=false", "model.tie_embeddings=true"),
     ]:
         assert refusal_of(exports.root / name / "export", config_of(name, change)).endswith(f"set: {advice}")
+
+
+def test_data_of_another_tokenizer_gets_a_warning(exports, corpus, tmp_path, monkeypatch):
+    warnings, config = [], config_of("full", f"data.paths=[{corpus}]")
+    monkeypatch.setattr(importer.log, "warning", warnings.append)
+    bare = shutil.copytree(exports.root / "full/export", tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
+    edit_settings(bare, {"eos_token_id": [3, 256]})
+    for folder in (exports.root / "full/export", bare, exports.root / "merges"):
+        ModelFolder(folder, config)
+    (warning,) = warnings
+    assert "merges: it has 257 ids, not 263 and it ends documents with 256, not 1." in warning
 
 
 def test_the_released_configuration_is_the_48b_model(tmp_path):
@@ -525,6 +537,9 @@ def test_a_failed_export_says_why_and_leaves_nothing(exports, tmp_path, capsys, 
         fails("interrupted", code=1)
     with_bytes("checkpoints/*/rank_*", lambda data: data[:-4] + b"\x01\x02\x03\x04")(run)
     fails("does not match its checksum")
+    read_shards = exporter.read_shards
+    monkeypatch.setattr(exporter, "read_shards", lambda path, *rest: shutil.rmtree(path) or read_shards(path, *rest))
+    fails("was deleted while it was being read", code=1)
 
 
 def test_a_folder_that_appears_meanwhile_is_not_overwritten(exports, tmp_path, monkeypatch):

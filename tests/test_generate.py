@@ -1,16 +1,19 @@
 """`attnres generate`, its sampling, and its text."""
 
+import itertools
 import json
 import os
 import shutil
 import sys
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import tokenizers
 import torch
 
+from attnres_train.checkpoint import folder
 from attnres_train.checkpoint.trained import Trained
 from attnres_train.cli import main
 from attnres_train.inference import launch
@@ -19,7 +22,7 @@ from attnres_train.inference.model import Model
 from attnres_train.inference.sampling import Sampling
 from attnres_train.prepare.tokenizer import Tokenizer, load_tokenizer
 from ranks import exit_codes, run_command, run_ranks, started_command
-from trained_run import commands, logits_of, trained_run  # noqa: F401
+from trained_run import commands, logits_of, outcomes_of, trained_run  # noqa: F401
 
 TEXT = "naïve 日本語 🙂 words, and more words"
 PROMPTS = ["def wrap(text, ", "", "日本", "    return"]
@@ -101,6 +104,30 @@ def test_a_reader_that_leaves_ends_all_ranks(trained_run, tmp_path):  # noqa: F8
     with started_command(2, words, tmp_path, before=close_the_reader) as processes:
         assert exit_codes(processes) == [1, 1]
     assert (tmp_path / "1.log").read_text() == "attnres generate: error: Cannot write to stdout: Broken pipe.\n"
+
+
+def save_and_prune(run, step):
+    """As a run with checkpoint.keep=1."""
+    old = Trained.at(str(run))
+    new = old.path.rename(old.path.with_name(f"step_{step:08d}"))
+    replace(old.manifest, progress=replace(old.manifest.progress, step=step)).write(new)
+
+
+def while_it_trains(run):
+    steps, make_groups, read_shards = itertools.count(9), launch.make_groups, folder.read_shards
+    both = [["generate", run, "--prompt", "a", "--max-tokens", 1], ["eval", run, "--limit", 1, "--json"]]
+    launch.make_groups = lambda *arguments: save_and_prune(run, next(steps)) or make_groups(*arguments)
+    outcomes = outcomes_of(both)
+    folder.read_shards = lambda *arguments: save_and_prune(run, next(steps)) or read_shards(*arguments)
+    return outcomes + outcomes_of(both[:1])
+
+
+def test_the_run_may_replace_its_checkpoint_while_a_command_starts(trained_run, tmp_path):  # noqa: F811
+    shutil.copytree(Trained.at(str(trained_run)).path, tmp_path / "step_00000008")
+    ((generated, evaluated, too_late),) = run_ranks(1, while_it_trains, tmp_path)
+    assert (generated.code, evaluated.code, too_late.code) == (0, 0, 1)
+    assert json.loads(evaluated.stdout).items() >= {"checkpoint": str(tmp_path / "step_00000010"), "step": 10}.items()
+    assert "step_00000011 was deleted while" in too_late.stderr
 
 
 def bias_logits(biases):

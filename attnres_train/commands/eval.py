@@ -55,14 +55,14 @@ def run(args: argparse.Namespace) -> None:
         from attnres_train.inference.launch import for_this_machine
 
         config = for_this_machine(trained.config, args.device, args.dtype)
-        results, table = (_benchmarks if args.tasks else _loss)(args, trained, config)
+        loaded, results, table = (_benchmarks if args.tasks else _loss)(args, trained, config)
         if results:  # on rank 0
-            origin = {"checkpoint": str(trained.path), "step": trained.manifest.progress.step}
-            heading = f"{trained.path}, after step {origin['step']}"
+            origin = {"checkpoint": str(loaded.path), "step": loaded.manifest.progress.step}
+            heading = f"{loaded.path}, after step {origin['step']}"
             write(f"{json.dumps(origin | results, default=str)}\n" if args.json else f"{heading}\n{table}\n")
 
 
-def _loss(args: argparse.Namespace, trained: Trained, config: Config) -> tuple[dict[str, Any], str]:
+def _loss(args: argparse.Namespace, trained: Trained, config: Config) -> tuple[Trained, dict[str, Any], str]:
     from attnres_train.evaluation.loss import format_losses, measure_loss
     from attnres_train.evaluation.sources import held_out, whole_files
     from attnres_train.inference.launch import join_ranks
@@ -80,12 +80,12 @@ def _loss(args: argparse.Namespace, trained: Trained, config: Config) -> tuple[d
             raise
         print(f"No bits per byte, which need the tokenizer: {error}", file=sys.stderr)
     with join_ranks(config, args.tp) as groups:
-        model = Model.load(trained, config, groups)
+        model, loaded = Model.load(args.run, config, groups)
         results = measure_loss(model, selections, args.batch or config.train.micro_batch, byte_lengths)
-    return results, format_losses(results) if results else ""
+    return loaded, results, format_losses(results) if results else ""
 
 
-def _benchmarks(args: argparse.Namespace, trained: Trained, config: Config) -> tuple[dict[str, Any], str]:
+def _benchmarks(args: argparse.Namespace, trained: Trained, config: Config) -> tuple[Trained, dict[str, Any], str]:
     from attnres_train.evaluation.harness import format_scores, run_tasks
     from attnres_train.evaluation.tasks import Tasks
     from attnres_train.inference.generation import Generator
@@ -95,10 +95,10 @@ def _benchmarks(args: argparse.Namespace, trained: Trained, config: Config) -> t
     tokenizer, length = trained.tokenizer(args.tokenizer), args.seq_len or config.train.seq_len
     with join_ranks(config, args.tp) as groups:
         with groups.control.together():
-            tasks = Tasks(args.tasks, args.allow_code) if groups.rank == 0 else None
-        generator = Generator(Model.load(trained, config, groups), tokenizer, args.chunk)
-        report = run_tasks(generator, tasks, args.batch or BATCH, length, args.limit)
+            tasks = Tasks(args.tasks, args.allow_code, length) if groups.rank == 0 else None
+        model, loaded = Model.load(args.run, config, groups)
+        report = run_tasks(Generator(model, tokenizer, args.chunk), tasks, args.batch or BATCH, args.limit)
     if not report:
-        return {}, ""
+        return loaded, {}, ""
     kept = {key: report[key] for key in ("results", "n-shot", "n-samples", "versions", "lm_eval_version")}
-    return {"seq_len": length} | kept, format_scores(report)
+    return loaded, {"seq_len": length} | kept, format_scores(report)

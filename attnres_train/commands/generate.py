@@ -64,7 +64,8 @@ def run(args: argparse.Namespace) -> None:
         requests = [Request(tokenizer.ids_of(text), args.max_tokens, i, sampling) for i, text in enumerate(prompts)]
         config = for_this_machine(trained.config, args.device, args.dtype)
         with join_ranks(config, args.tp) as groups:
-            generator = Generator(Model.load(trained, config, groups), tokenizer, args.chunk)
+            model, _ = Model.load(args.run, config, groups)
+            generator = Generator(model, tokenizer, args.chunk)
             if len(args.prompt) == 1:
                 _stream(generator, requests, write)
             else:
@@ -115,7 +116,7 @@ def _read_prompts(name: str) -> list[str]:
             except (ValueError, KeyError, TypeError):
                 prompt = None
             place = f"Line {number} of --prompt-file {name}"
-            require(isinstance(prompt, str), f'{place} must be JSON like {{"prompt": "Once upon"}}.')
+            require(isinstance(prompt, str), f'{place} must be one JSON object in UTF-8, like {{"prompt": "Once"}}.')
             prompts.append(_as_text(prompt, place))
     require(prompts, f'--prompt-file {name} is empty. Give it lines like {{"prompt": "Once upon"}}.')
     return prompts

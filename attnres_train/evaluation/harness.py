@@ -12,30 +12,27 @@ from typing import Any
 
 from lm_eval import simple_evaluate
 from lm_eval.api.model import TemplateLM
-from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.models.utils import postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from attnres_parallel.errors import InputError, RunError, require
 from attnres_train.evaluation.scoring import Question, score
-from attnres_train.evaluation.tasks import Tasks
+from attnres_train.evaluation.tasks import Tasks, blank_request
 from attnres_train.inference.generation import Generator, Request
 from attnres_train.inference.launch import batched, copies, share
-from attnres_train.inference.sampling import Sampling
 
 Work = Callable[[Generator, Sequence[Any]], list[Any]]  # a batch -> its results
 
-_DEFAULT_MAX_TOKENS = 256  # the harness's own
-_HARMLESS_OPTIONS = [("num_beams", 1), ("repetition_penalty", 1)]
 
-
-def run_tasks(generator: Generator, tasks: Tasks | None, batch: int, length: int, limit: int | None) -> dict[str, Any]:
+def run_tasks(generator: Generator, tasks: Tasks | None, batch: int, limit: int | None) -> dict[str, Any]:
     """All ranks call this together. Rank 0 alone has the tasks, and gets the harness's results."""
     control, results, failure = generator.model.groups.control, {}, None
     if tasks:
+        adapter = Adapter(generator, batch, tasks.length)
         try:
             results = simple_evaluate(
-                Adapter(generator, batch, length),
+                adapter,
                 tasks=tasks.specs,
                 task_manager=tasks,
                 limit=limit,
@@ -44,6 +41,10 @@ def run_tasks(generator: Generator, tasks: Tasks | None, batch: int, length: int
             )
         except (InputError, RunError) as error:
             failure = error
+        except Exception as error:  # a task's templates, filters and metrics raise anything
+            if adapter.is_running_the_model:  # no fault of the task, and the other ranks are not listening
+                raise
+            failure = tasks.failure("run", error, "Check the task's file against its data.")
         control.from_rank(0, None)
     else:
         job: tuple[Work, list[Sequence[Any]]] | None = None
@@ -74,6 +75,7 @@ class Adapter(TemplateLM):  # type: ignore[misc]
     def __init__(self, generator: Generator, batch: int, length: int) -> None:
         super().__init__()
         self._generator, self._batch, self._length = generator, batch, length
+        self.is_running_the_model = False
 
     @property
     def eot_token_id(self) -> int:
@@ -118,29 +120,15 @@ class Adapter(TemplateLM):  # type: ignore[misc]
         return [texts[number] for number in range(len(requests))]
 
     def _request(self, number: int, instance: Any) -> Request:
-        context, options = instance.args[0], dict(normalize_gen_kwargs(instance.args[1], _DEFAULT_MAX_TOKENS))
-        most, stops, sampling = options.pop("max_gen_toks"), tuple(filter(None, options.pop("until"))), Sampling()
-        temperature, top_k, top_p = (options.pop(key, None) for key in ("temperature", "top_k", "top_p"))
-        if options.pop("do_sample"):
-            temperature = 1.0 if temperature is None else float(temperature)
-            sampling = replace(sampling, temperature=temperature, top_p=top_p or 1.0)
-            sampling = replace(sampling, top_k=top_k if top_k and top_k > 0 else None)
-        unknown = sorted(key for key, value in options.items() if (key, value) not in _HARMLESS_OPTIONS)
-        require(
-            not unknown,
-            f"The task {instance.task_name} sets {', '.join(unknown)} in its generation_kwargs, which this command "
-            "lacks. Remove that, or run the harness on the folder that `attnres export` writes.",
-        )
-        require(
-            0 < most < self._length,
-            f"The task {instance.task_name} generates up to {most} tokens, which leaves its prompts no room in a "
-            f"context of {self._length}. Raise --seq-len.",
-        )
-        return Request(self.tok_encode(context)[most - self._length :], most, number, sampling, stops)
+        context, options = instance.args[:2]
+        blank = blank_request(instance.task_name, options, self._length)
+        return replace(blank, prompt=self.tok_encode(context)[blank.max_tokens - self._length :], number=number)
 
     def _ask(self, work: Work, items: Sequence[Any], doing: str) -> list[Any]:
         groups, results = self._generator.model.groups, []
+        self.is_running_the_model = True
         for batches in tqdm(batched(batched(items, self._batch), copies(groups)), doing, disable=None):
             groups.control.from_rank(0, (work, batches))
             results += [result for own in share(groups, batches, partial(work, self._generator)) for result in own]
+        self.is_running_the_model = False
         return results

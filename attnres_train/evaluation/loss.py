@@ -15,7 +15,7 @@ from attnres_parallel.errors import InputError, RunError
 from attnres_parallel.pipeline.state import DepthState
 from attnres_train.data.batch import UNSCORED, Batch
 from attnres_train.evaluation.sources import Selection
-from attnres_train.inference.launch import share
+from attnres_train.inference.launch import batched, share
 from attnres_train.inference.model import NOT_FINITE, Model
 from attnres_train.model.stage import Microbatch
 from attnres_train.model.sublayer import Documents, Notes, Sequences
@@ -27,7 +27,7 @@ def measure_loss(
     """The figures on rank 0, and nothing on the others. Without `byte_lengths` there are no bits per byte."""
     sums = {}
     for selection in selections:
-        batches = [range(len(selection))[first : first + batch] for first in range(0, len(selection), batch)]
+        batches = batched(range(len(selection)), batch)
         sums[selection.name] = np.sum(share(model.groups, batches, partial(_sums, model, selection, byte_lengths)), 0)
     if model.groups.rank:
         return {}
@@ -56,7 +56,7 @@ def _figures(nats: float, tokens: float, text_bytes: float) -> dict[str, float |
 
 @torch.no_grad()
 def _sums(
-    model: Model, selection: Selection, byte_lengths: NDArray[np.int64] | None, numbers: range
+    model: Model, selection: Selection, byte_lengths: NDArray[np.int64] | None, numbers: Sequence[int]
 ) -> tuple[float, int, int]:
     """Nats, scored tokens, and the bytes that these stand for."""
     device = model.groups.device

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from attnres_parallel.errors import InputError, require
 from attnres_train.checkpoint.trained import Trained
 from attnres_train.data.corpus import Corpus, Samples
+from attnres_train.data.metadata import read_metadata
 from attnres_train.data.paths import find_prefixes
 from attnres_train.data.token_file import TokenFile
 
@@ -55,7 +56,7 @@ def held_out(trained: Trained, limit: int | None) -> list[Selection]:
             f"Restore it, or {way_out}.",
         )
     for entry in data.val_paths:
-        _open(trained, entry)  # for its check of the tokenizer
+        _require_same_tokenizer(trained, find_prefixes("data.val_paths", entry))
     limit = limit or -(-config.eval.batches // len(corpus.validation)) * config.train.global_batch
     return [Selection(name, [samples], limit, samples.tokens) for name, samples in corpus.validation.items()]
 
@@ -64,7 +65,9 @@ def whole_files(trained: Trained, entries: Sequence[str], length: int, limit: in
     """Every token but each file's first, in windows of `length` and a shorter one at the end."""
     selections, separate = [], trained.config.data.separate_documents
     for entry in dict.fromkeys(entries):
-        files, parts = _open(trained, entry), []
+        prefixes, parts = find_prefixes("--data", entry), []
+        _require_same_tokenizer(trained, prefixes)  # first: a file's own check would advise a larger model
+        files = [TokenFile(prefix, trained.config.model.vocab_size) for prefix in prefixes]
         for file in files:
             parts.append(Samples([(file, range(file.tokens))], length, separate))
             if rest := (file.tokens - 1) % length:
@@ -74,14 +77,12 @@ def whole_files(trained: Trained, entries: Sequence[str], length: int, limit: in
     return selections
 
 
-def _open(trained: Trained, entry: str) -> list[TokenFile]:
-    files = [TokenFile(prefix, trained.config.model.vocab_size) for prefix in find_prefixes("--data", entry)]
+def _require_same_tokenizer(trained: Trained, prefixes: Sequence[str]) -> None:
     known = next((each for source in trained.manifest.data for each in source["metadata"] if each), None)
-    for file in files:
-        if known and (own := file.metadata):
+    for prefix in prefixes:
+        if known and (own := read_metadata(prefix)):
             require(
                 (own.vocab_size, own.eod_id) == (known["vocab_size"], known["eod_id"]),
-                f"{file.prefix} was prepared with the tokenizer {own.tokenizer}, but {trained.path} was trained with "
+                f"{prefix} was prepared with the tokenizer {own.tokenizer}, but {trained.path} was trained with "
                 f"{known['tokenizer']}. Prepare it again with that --tokenizer.",
             )
-    return files

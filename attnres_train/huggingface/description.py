@@ -61,6 +61,8 @@ class Description:
         self._sizes = self._read_sizes()
         block_layers = self._number("attn_res_block_size", default=0)
         self.block_size: int = 2 * block_layers or self._number("attn_res_block_sublayers", default=0)  # 0: PreNorm
+        eos = self._settings.get("eos_token_id")
+        self.eos_ids: list[Any] = eos if isinstance(eos, list) else [] if eos is None else [eos]
         self.ties_embeddings = self._flag("tie_word_embeddings", False)
         is_rotary = "gqa" in self._attention or self._sizes.get("model.mla.rope")
         self.rope_base = self._number("rope_base", kind=float) if is_rotary else None

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from attnres_parallel.errors import InputError, require
 from attnres_parallel.sharding import Shard
-from attnres_train.checkpoint.storage import Chunk, DamagedCheckpointError, is_finite, read_shards, write_tensors
+from attnres_train.checkpoint.storage import Chunk, is_finite, read_shards, write_tensors
 from attnres_train.checkpoint.trained import Trained
 from attnres_train.files import sync, writing
 from attnres_train.huggingface.names import Entry, entries
@@ -23,6 +23,7 @@ from attnres_train.huggingface.notes import checksum_note, query_note
 from attnres_train.huggingface.settings import CONFIG, block_size, require_exportable, settings_for
 from attnres_train.huggingface.stored import INDEX
 from attnres_train.huggingface.tokenizer import tokenizer_files
+from attnres_train.inference.weights import reading
 
 SHARD_BYTES = 4 * 10**9  # a larger tensor gets a shard to itself
 
@@ -101,11 +102,9 @@ def _write_shard(
 
 def _assemble(checkpoint: Path, chunks: Mapping[str, list[Chunk]], entry: Entry) -> Tensor:
     parts = [Shard(name, shape, (0,) * len(shape), torch.empty(shape)) for name, shape in entry.parts.items()]
-    try:
+    with reading(checkpoint):
         # One call a tensor: it lets go of the files' mapped pages, which would otherwise add up to the whole model.
         read_shards(checkpoint, [chunk for name in entry.parts for chunk in chunks.get(name, [])], parts)
-    except DamagedCheckpointError as error:
-        raise InputError(f"{error}. Name another checkpoint of the run.") from None
     return entry.join([part.values for part in parts])
 
 

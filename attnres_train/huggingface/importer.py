@@ -1,5 +1,6 @@
 """Fills one rank's shards from a Hugging Face folder, a tensor at a time."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,11 +10,16 @@ from attnres_parallel.errors import require
 from attnres_parallel.sharding import Shard
 from attnres_train.checkpoint.storage import is_finite
 from attnres_train.config.schema import Config
+from attnres_train.data.metadata import read_metadata
+from attnres_train.data.paths import find_prefixes
 from attnres_train.huggingface.description import Description
 from attnres_train.huggingface.names import EMBEDDING, HEAD, entries
 from attnres_train.huggingface.notes import unscaled_query
 from attnres_train.huggingface.settings import as_overrides
 from attnres_train.huggingface.stored import COPY_AGAIN, StoredTensors
+from attnres_train.huggingface.tokenizer import ids_in
+
+log = logging.getLogger(__name__)
 
 
 class ModelFolder:
@@ -35,6 +41,7 @@ class ModelFolder:
         )
         self._entries = entries(config.model, bool(self.description.block_size), has_head)
         stored.check(self._entries)
+        self._warn_of_another_tokenizer()
 
     def fill(self, shards: Sequence[Shard]) -> None:
         """The shards are of weights and buffers that the folder has."""
@@ -56,6 +63,22 @@ class ModelFolder:
                 for shard in by_name.pop(name, []):
                     shard.values.copy_(part[shard.box])
         require(not by_name, f"{stored.folder} has nothing for {min(by_name, default='')}. Start from another model.")
+
+    def _warn_of_another_tokenizer(self) -> None:
+        """No error: a user may add ids, or end documents with another token. All data has one tokenizer."""
+        prefixes = (prefix for entry in self._config.data.paths for prefix in find_prefixes("data.paths", entry))
+        if data := next(filter(None, map(read_metadata, prefixes)), None):
+            folder, ends = self._stored.folder, self.description.eos_ids
+            differences = []
+            if (ids := ids_in(folder)) not in (None, data.vocab_size):
+                differences.append(f"it has {data.vocab_size} ids, not {ids}")
+            if ends and data.eod_id not in ends:
+                differences.append(f"it ends documents with {data.eod_id}, not {' or '.join(map(str, ends))}")
+            if differences:
+                log.warning(
+                    f"  the data's tokenizer, {data.tokenizer}, is not that of {folder}: {' and '.join(differences)}. "
+                    "Unless that is meant, prepare the data again with the model's tokenizer"
+                )
 
     def _head_is_a_copy(self) -> bool:
         """That is how Kimi's convention stores a tied one."""

@@ -6,14 +6,12 @@ import torch
 from torch import Tensor
 
 from attnres_parallel.collectives import gather_rows
-from attnres_parallel.errors import InputError
 from attnres_parallel.groups import Groups
 from attnres_parallel.sharding import ParameterStore, Shard
 from attnres_train.backend.plain import Backend
-from attnres_train.checkpoint.folder import load
-from attnres_train.checkpoint.storage import DamagedCheckpointError
 from attnres_train.checkpoint.trained import Trained
 from attnres_train.config.schema import Config
+from attnres_train.inference.weights import load_weights
 from attnres_train.model.builder import Builder
 from attnres_train.model.router import Router
 from attnres_train.model.stage import DecoderStage
@@ -35,14 +33,10 @@ class Model:
             parameter.data = parameter.new_empty(parameter.shape)
 
     @classmethod
-    def load(cls, trained: Trained, config: Config, groups: Groups) -> "Model":
-        """All ranks call this together."""
+    def load(cls, origin: str, config: Config, groups: Groups) -> tuple["Model", Trained]:
+        """All ranks call this together. It also gives the checkpoint, which may be newer than `config`'s."""
         model = cls(config, groups)
-        try:
-            load(trained.path, model.shards(), lambda manifest: None, groups.control)
-        except DamagedCheckpointError as error:
-            raise InputError(f"{error}. Restore it from a copy, or name an earlier checkpoint.") from None
-        return model
+        return model, load_weights(origin, model.shards(), groups.control)
 
     def shards(self) -> list[Shard]:
         """Views of all that this rank computes with, under a checkpoint's names."""
