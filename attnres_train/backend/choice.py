@@ -31,7 +31,7 @@ def require_backend(config: Config, device: torch.device) -> None:
     )
     try:
         from attnres_train.backend.te import why_no_fp8
-    except (ImportError, OSError, RuntimeError) as error:
+    except ImportError as error:
         raise InputError(
             f"model.backend=te, but Transformer Engine does not load ({error}). Reinstall it, {_WAY_OUT}"
         ) from None

@@ -27,6 +27,8 @@ class Operand(IntEnum):
 class TEProduct(Product):
     """In bf16."""
 
+    _sums_exactly = True  # in the forward product too; FP8 tensor cores are faster without
+
     def groups(self, ends: Tensor) -> list[int]:
         """Its grouped kernel is launched from the host, which must therefore wait for the routing."""
         return ends.diff(prepend=ends.new_zeros(1)).tolist()
@@ -65,12 +67,12 @@ class TEProduct(Product):
         if groups is None:
             general_gemm(
                 weights[0], parts[0], out_dtype=rows.dtype, layout=layout, out=result,
-                use_split_accumulator=True, grad=is_backward,
+                use_split_accumulator=self._sums_exactly or is_backward, grad=is_backward,
             )  # fmt: skip
             return result
         general_grouped_gemm(
             weights, parts, [result], [None] * len(groups), rows.dtype, layout=layout, m_splits=padded,
-            use_split_accumulator=True, grad=is_backward, single_output=True,
+            use_split_accumulator=self._sums_exactly or is_backward, grad=is_backward, single_output=True,
         )  # fmt: skip
         return result if padded == groups else te.Fp8Unpadding(len(groups), FP8_ALIGNMENT)(result, groups)
 
@@ -90,6 +92,7 @@ class Fp8Product(TEProduct):
 
     def __init__(self, recipe: Fp8, scales: DelayedScales | None, index: int) -> None:
         self._recipe, self._scales, self._index = recipe, scales, index
+        self._sums_exactly = recipe == "block"
         self._rounded_weights: list[Any] = []
 
     def forget_weights(self) -> None:

@@ -59,7 +59,7 @@ def for_this_machine(config: Config, device: DeviceChoice, dtype: Any) -> Config
 def join_ranks(config: Config, tp: int | None) -> Iterator[Groups]:
     layout, device = layout_for(config.model, world_size(), tp), _device(config)
     torch.set_float32_matmul_precision("highest")  # some containers turn TF32 on through the environment
-    set_compiler(inductor if config.train.compiles_on(device.type) else None)
+    set_compiler(inductor if config.train.compiles_on(device.type) else None, sizes_vary=True)
     with joined(device, config.run.slow_timeout_seconds):
         try:
             yield make_groups(layout, device)

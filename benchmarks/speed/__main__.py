@@ -32,13 +32,14 @@ def main() -> int:
     parser.add_argument("--rehearse", action="store_true", help="run tiny versions on the CPU, to test this script")
     args = parser.parse_args()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each of its starts
+    os.environ["FLA_CACHE_RESULTS"] = "0"  # or it would keep the tiles that won a crowded warm-up
     if args.rehearse:
         os.environ["TRITON_INTERPRET"] = "1"
         print("REHEARSAL on the CPU: this shows nothing about a GPU")
     elif not torch.cuda.is_available():
         parser.error(f"torch {torch.__version__} sees no GPU. Pass --rehearse, or run benchmarks.counts")
 
-    arms = Arms(torch.device("cpu" if args.rehearse else "cuda"), 60 * args.minutes)
+    arms = Arms(torch.device("cpu" if args.rehearse else "cuda:0"), 60 * args.minutes)
     results: dict[str, Any] = {"rehearsal": args.rehearse}
     for name, result in ROWS[args.row](arms):
         results[name] = result

@@ -12,9 +12,7 @@ import torch
 Result = dict[str, Any]  # figures, or "error" and why there are none
 Measure = Callable[..., Result]  # (the device, ...)
 
-# Forked from a server that has done the slow imports, and has not touched the GPU.
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._inductor.compile_fx", "attnres_train.engine"])
+_context = multiprocessing.get_context("spawn")  # merely importing the model wakes CUDA, which no fork survives
 
 
 class Arms:
@@ -22,6 +20,10 @@ class Arms:
         self.device, self._deadline = device, time.monotonic() + seconds
         self.is_rehearsal = device.type == "cpu"
         self.one_of_ours_failed = False
+
+    @property
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
 
     def ours(self, measure: Measure, *arguments: Any) -> Result:
         (result,) = self.together([(measure, arguments)], share=1)
@@ -33,7 +35,7 @@ class Arms:
 
     def together(self, calls: Sequence[tuple[Measure, tuple[Any, ...]]], share: float) -> list[Result]:
         """Within this share of the time that is left. Several at once spoil the timing, but warm the caches."""
-        seconds = share * (self._deadline - time.monotonic())
+        seconds = share * self.seconds_left
         deadline, pipes = time.monotonic() + seconds, [_context.Pipe(duplex=False) for _ in calls]
         processes = [
             _context.Process(target=_reply, args=(writer, measure, self.device, *arguments))

@@ -16,8 +16,8 @@ from benchmarks.speed.whole_step import config_for, most_experts_that_fit, time_
 Results = Iterator[tuple[str, Any]]
 
 MAIN_CASE = Case(width=2304, tokens=16384, sublayers=54, block_size=6)
-# Fewer tokens in the last two, so that peers which stack their sources fit too.
-OTHER_CASES = [Case(1168, 16384, 54, 6), Case(7168, 4096, 54, 6), Case(2304, 8192, 32, 1)]
+# Fewer tokens in the last two, so that peers which stack their sources fit too. Only 2048 suits every peer.
+OTHER_CASES = [Case(1168, 16384, 54, 6), Case(7168, 4096, 54, 6), Case(2048, 8192, 32, 1)]
 
 
 def residual(arms: Arms) -> Results:
@@ -26,8 +26,8 @@ def residual(arms: Arms) -> Results:
         found[name] = arms.ours(time_path, name, case)
         yield name, found[name]
     yield "ours / prenorm (at most 2.1)", _ratio(found["ours"], found["prenorm"], "busy_ms")
-    for number, name in enumerate(PEERS):
-        found[name] = arms.peer(time_path, name, case, share=1 / (len(PEERS) - number))
+    for name in ("fla", "liger", "fast-attnres"):  # the fourth needs a width that is a power of two
+        found[name] = arms.peer(time_path, name, case, share=0.8)  # FLA compiles a hundred kernels
         yield name, found[name]
     yield "fla / ours (at least 3)", _ratio(found["fla"], found["ours"], "busy_ms")
 
@@ -56,7 +56,7 @@ def overhead_436m(arms: Arms) -> Results:
 
 
 def throughput(arms: Arms) -> Results:
-    """All with AdamW, which every peer has. Each peer gets the largest microbatch that it has memory for."""
+    """All with AdamW, which every peer has. A peer that runs out of memory has its microbatch halved."""
     config = config_for("436m-gqa", "optim=adamw", arms.device)
     yield "ours, with AttnRes (MFU at least 0.35)", (ours := arms.ours(time_step, config))
     yield "ours, with Muon too", arms.ours(time_step, config_for("436m-gqa", "", arms.device))
@@ -66,15 +66,16 @@ def throughput(arms: Arms) -> Results:
             sized = replace(config, train=replace(config.train, micro_batch=size))
             result, size = arms.peer(time_peer, sized, share=1 / (len(peers.PEERS) - number)), size // 2
         yield name, result
-        yield f"ours / {name} (at least 1.25)", _ratio(ours, result, "tokens_per_second")
+        handicap = ", which lacked Transformer Engine" if result.get("transformer_engine") is False else ""
+        yield f"ours / {name}{handicap} (at least 1.25)", _ratio(ours, result, "tokens_per_second")
 
 
 def idle(arms: Arms) -> Results:
-    """The last two share KDA's kernels, whose compilation takes most of the time."""
-    experts = f"model.moe.experts={most_experts_that_fit('48b', arms.device)}"
-    for model, overrides in {"436m-gqa": "", "436m": "", "48b": experts}.items():
-        yield model, (result := arms.ours(time_step, config_for(model, overrides, arms.device)))
-        yield f"{model}: idle (under 0.05)", result.get("idle")
+    """The overhead rows give it for their models, whose KDA kernels take minutes each to compile."""
+    for size in (4, 2, 1):
+        result = arms.ours(time_step, config_for("436m-gqa", f"train.micro_batch={size}", arms.device))
+        yield f"microbatch {size}", result
+        yield f"microbatch {size}: idle (under 0.05)", result.get("idle")
 
 
 def tiles(arms: Arms) -> Results:
@@ -99,7 +100,9 @@ def _time_tile(device: torch.device, case: Case, tile: int, warps: int, stages: 
 def _twins(arms: Arms, model: str, overrides: str, target: str) -> Results:
     """In the order A B B A, which cancels a steady drift of the card's clock."""
     found: dict[str, list[Result]] = {"block": [], "prenorm": []}
-    for name in ("block", "prenorm", "prenorm", "block"):
+    for number, name in enumerate(("block", "prenorm", "prenorm", "block")):
+        if number == 2 and arms.seconds_left < 150:  # a cold cache has left time for one pair
+            break
         found[name].append(arms.ours(time_step, config_for(model, f"{overrides} residual={name}", arms.device)))
         yield f"{name} {len(found[name])}", found[name][-1]
     for key, limit in {"step_ms": target, "peak_gib": "at most 1.05"}.items():

@@ -20,8 +20,8 @@ PEAK_FLOPS = 989e12  # an H100's, in bf16
 LEARNING_RATE = 1e-5  # so low that the routing stays as even as at the start
 _ONE_RANK = "parallel.pp=1 parallel.vpp=1 parallel.ep=1"
 MODELS = {
-    "48b": f"experiment=paper_48b {_ONE_RANK} train.global_batch=16",
-    "436m": "experiment=paper_436m train.global_batch=16",
+    "48b": f"experiment=paper_48b {_ONE_RANK} train.global_batch=8",
+    "436m": "experiment=paper_436m train.global_batch=8",
     "436m-gqa": "experiment=paper_436m model.attention=[gqa] model.last_attention=null model.kv_heads=4 "
     "train.seq_len=4096 train.micro_batch=4 train.global_batch=32",
 }

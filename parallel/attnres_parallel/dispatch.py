@@ -92,5 +92,6 @@ class _Collect(torch.autograd.Function):
 
 @fusable()
 def _sum_rows(rows: Tensor, places: Tensor) -> Tensor:
-    """[T x K, H] and [T, K] -> [T, H]."""
-    return rows.index_select(0, places.flatten()).view(*places.shape, rows.shape[1]).sum(1)
+    """[T x K, H] and [T, K] -> [T, H]. Term by term: as a reduction it would compile to tiles of a few bytes."""
+    first, *others = (rows.index_select(0, column) for column in places.unbind(1))
+    return sum(others, first.float()).to(rows.dtype)

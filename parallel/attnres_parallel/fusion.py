@@ -21,12 +21,16 @@ Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 _VARIANTS = 256  # of one chain; a sweep over models adds some for each
 _compiler: Compiler | None = None
+_sizes_vary = False
 
 
-def set_compiler(compiler: Compiler | None) -> None:
-    """For the whole process. With None, each operation of a chain is a kernel of its own."""
-    global _compiler
-    _compiler = compiler
+def set_compiler(compiler: Compiler | None, sizes_vary: bool = False) -> None:
+    """For the whole process. With None, each operation of a chain is a kernel of its own.
+
+    Training fixes its sizes, which lets the compiler divide the work by them. Prompts come in all sizes.
+    """
+    global _compiler, _sizes_vary
+    _compiler, _sizes_vary = compiler, sizes_vary
 
 
 def require_compiler(device: torch.device) -> None:
@@ -55,9 +59,9 @@ def fusable(varying_rows: bool = False) -> Callable[[F], F]:
         def run(*arguments: Any) -> Any:
             if _compiler is None or torch.compiler.is_compiling():
                 return chain(*arguments)
-            if not torch.is_grad_enabled():  # prompts come in all sizes
-                arguments = tuple(_with_free_sizes(a.detach()) if isinstance(a, Tensor) else a for a in arguments)
-            elif varying_rows:
+            if not torch.is_grad_enabled():
+                arguments = tuple(a.detach() if isinstance(a, Tensor) else a for a in arguments)
+            if varying_rows or _sizes_vary:
                 arguments = tuple(_with_free_sizes(a) if isinstance(a, Tensor) else a for a in arguments)
             with torch._dynamo.config.patch(recompile_limit=_VARIANTS):
                 return _compiler(chain)(*arguments)

@@ -92,7 +92,7 @@ class GradientReducer:
         self._reductions += bucket.arena.reduce(slice(spans[bucket.members[0]].start, spans[bucket.members[-1]].stop))
 
 
-@fusable(varying_rows=True)
+@fusable()
 def _sum_of_squares(values: Tensor) -> Tensor:
     return values.square().sum()  # on a CPU, `vector_norm` and `dot` lose digits over so many terms
 

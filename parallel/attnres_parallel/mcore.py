@@ -4,6 +4,15 @@ import warnings
 
 import torch
 
+from attnres_parallel.errors import InputError
+
+try:  # megatron-core imports it if it is there, and expects no error but that it is missing
+    import transformer_engine.pytorch  # noqa: F401
+except ImportError:
+    pass
+except (AssertionError, OSError, RuntimeError) as error:
+    raise InputError(f"Transformer Engine is installed, but does not load ({error}). Reinstall or remove it.") from None
+
 with warnings.catch_warnings():
     # It warns that its optimizers and fused layers lack Transformer Engine and Apex. We use neither part.
     warnings.simplefilter("ignore")
