@@ -21,7 +21,7 @@ from typing import NamedTuple
 from attnres_train.cli import main
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["preload"])
+_context.set_forkserver_preload(["precompose", "preload"])
 # Python 3.11 does not hand `sys.path` to the server.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
 

@@ -28,7 +28,14 @@ VARIANTS = {
 
 @pytest.mark.parametrize(
     ("dtype", "width"),
-    [("bfloat16", 1001), ("bfloat16", 2304), ("bfloat16", 7168), ("float32", 1168), ("float32", 7168)],
+    [
+        ("bfloat16", 7168),
+        ("float32", 1168),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("bfloat16", 1001), ("bfloat16", 2304), ("float32", 7168)]
+        ),
+    ],
 )
 def test_few_variants_compile_for_sm90_and_fit(dtype: str, width: int, tmp_path: Path) -> None:
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}

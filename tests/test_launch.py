@@ -99,7 +99,8 @@ def test_a_killed_worker_is_restarted_and_sigterm_waits_for_a_slow_save(launch, 
     newest = max(checkpoints.iterdir())
     assert newest.name == f"step_{status['step']:08}"
     assert json.loads((newest / "manifest.json").read_text())["progress"]["step"] == status["step"]
-    assert {row["step"] for row in metrics_of(tmp_path / name)} == set(range(1, status["step"] + 1))
+    # The killed start may have logged steps beyond the one that the second stopped at.
+    assert {row["step"] for row in metrics_of(tmp_path / name)} >= set(range(1, status["step"] + 1))
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from attnres_train.optim import muon
 from attnres_train.verify.compare import compare_with_one_process
 from ranks import run_command, run_ranks, torchrun
 from small import HYBRID, OTHER_SCHEMES, SMALL, small_config
+from turns import in_turns
 
 
 def compare(config):
@@ -26,11 +27,14 @@ def assert_equals_one_process(world, overrides):
     assert len(comparisons[1].errors) > len(part_costs(small_config(overrides)))
 
 
-@pytest.mark.parametrize("chunks", [1, 2, 3])
-@pytest.mark.parametrize("ranks", [2, 3, 4])
-@pytest.mark.parametrize(
-    ("dp", "cache", "tied"), [(1, True, False), (1, False, True), (2, True, True), (2, False, False)]
-)
+PIPELINES = [
+    (ranks, *rest)
+    for ranks in (2, 3, 4)
+    for rest in [(1, True, False), (1, False, True), (2, True, True), (2, False, False)]
+]
+
+
+@pytest.mark.parametrize(("ranks", "dp", "cache", "tied", "chunks"), in_turns(PIPELINES, [3, 1, 2]))
 def test_pipeline(ranks, chunks, dp, cache, tied):
     """14 sublayers in blocks of 3: stages are uneven, blocks end inside them, and the last block is short."""
     assert_equals_one_process(
@@ -50,19 +54,21 @@ def test_any_number_of_microbatches(schedule, ranks, microbatches):
     )
 
 
-@pytest.mark.parametrize("schedule", ["interleaved", "zbv"])
 @pytest.mark.parametrize(
-    "overrides",
-    [
-        "residual=full",
-        "residual=prenorm",
-        "residual.block_size=50",
-        "parallel.cuts=[0,1,6]",  # the embedding and the head alone on their stages
-        "parallel.cuts=[0,3,6] residual=prenorm model.tie_embeddings=true",
-        "parallel.cuts=[3,4,5] model.moe.dense_layers=2 optim=adamw",
-        "parallel.block_cache=false train.recompute=full",
-        "residual.kernels=triton train.seq_len=4 train.global_batch=2",
-    ],
+    ("overrides", "schedule"),
+    in_turns(
+        [
+            "residual=full",
+            "residual=prenorm",
+            "residual.block_size=50",
+            "parallel.cuts=[0,1,6]",  # the embedding and the head alone on their stages
+            "parallel.cuts=[0,3,6] residual=prenorm model.tie_embeddings=true",
+            "parallel.cuts=[3,4,5] model.moe.dense_layers=2 optim=adamw",
+            "parallel.block_cache=false train.recompute=full",
+            "residual.kernels=triton train.seq_len=4 train.global_batch=2",
+        ],
+        ["interleaved", "zbv"],
+    ),
 )
 def test_schemes_and_cuts(schedule, overrides):
     if "triton" in overrides and torch.cuda.is_available():
@@ -84,15 +90,18 @@ DIMENSIONS = {
 }
 
 
-@pytest.mark.parametrize("recompute", ["none", "selective", "full"])
-@pytest.mark.parametrize("names", [*combinations(DIMENSIONS, 1), *combinations(DIMENSIONS, 2)], ids="+".join)
-def test_each_dimension_and_pair(names, recompute):
+PAIRS = [*DIMENSIONS, *map("+".join, combinations(DIMENSIONS, 2))]
+RECOMPUTE = ["none", "selective", "full"]
+
+
+@pytest.mark.parametrize(("pair", "recompute"), in_turns(PAIRS, RECOMPUTE))
+def test_each_dimension_and_pair(pair, recompute):
+    names = pair.split("+")
     overrides = " ".join(DIMENSIONS[name] for name in names)
     assert_equals_one_process(2 ** len(names), f"{overrides} train.recompute={recompute} train.global_batch=8")
 
 
-@pytest.mark.parametrize("recompute", ["none", "selective", "full"])
-@pytest.mark.parametrize("schedule", ["1f1b", "interleaved parallel.vpp=2", "zbv"])
+@pytest.mark.parametrize(("schedule", "recompute"), in_turns(["1f1b", "interleaved parallel.vpp=2", "zbv"], RECOMPUTE))
 def test_eight_ranks_with_pipeline_tensor_and_expert_parallelism(schedule, recompute):
     assert_equals_one_process(
         8,

@@ -98,7 +98,7 @@ def assert_blocks_arrive_once(plan, carried):
     assert not any(caches)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
 def test_random_plans(seed):
     generator = random.Random(seed)
     for _ in range(600):

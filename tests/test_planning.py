@@ -155,7 +155,10 @@ def test_zbv_needs_the_activations_of_1f1bs_first_rank_and_still_gains_from_reco
         memory = peak_memory(Setup(load_config(f"{MEDIUM} {shape} {overrides}".split()), cluster(8)))
         return [rank.activations for rank in memory]
 
-    limit, (with_head, *others) = activations("parallel.schedule=1f1b")[0], activations("parallel.schedule=zbv")
+    limit = activations("parallel.schedule=1f1b train.compile=false")[0]
+    with_head, *others = activations("parallel.schedule=zbv train.compile=false")
+    # Compiled SwiGLU keeps less for a backward pass, but as much for a weight pass.
+    assert max(activations("parallel.schedule=zbv")[1:]) < min(limit, 1.01 * activations("parallel.schedule=1f1b")[0])
     assert max(others) <= limit
     assert with_head <= limit + 4096 * (2 * 2048 + 2 * 264)  # the head's input and logits
     assert max(activations("parallel.schedule=zbv train.recompute=full")) < limit / 10

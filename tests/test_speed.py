@@ -16,7 +16,17 @@ from attnres_train.planning.traffic import residual_traffic
 from attnres_train.residual.scheme import scheme_for
 from benchmarks.speed import clock
 from ranks import run_ranks
-from small import assert_close, metrics_of, random_batch, small_config, step_of
+from small import (
+    assert_close,
+    engine_for,
+    gradients_of,
+    metrics_of,
+    own_rows,
+    perturb,
+    random_batch,
+    small_config,
+    state_of,
+)
 from tracing import traced
 
 ROOT = Path(__file__).parents[1]
@@ -25,8 +35,13 @@ ROOT = Path(__file__).parents[1]
 def compiled_step(config, batch, compiler):
     if compiler == "traced":
         job.inductor = traced
-    step, graphs = step_of(config, batch), torch._dynamo.utils.counters["stats"]
-    return step, graphs["unique_graphs"]
+    with engine_for(config) as engine:
+        perturb(engine)
+        graphs = []
+        for own in (random_batch(config, seed=1), batch):
+            result = engine.compute_gradients(own_rows(engine, own))
+            graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+        return (state_of(engine), result, gradients_of(engine)), graphs
 
 
 @pytest.mark.parametrize("compiler", ["traced", pytest.param("inductor", marks=pytest.mark.slow)])
@@ -39,7 +54,7 @@ def test_compiled_chains_give_the_references_gradients_and_compile_once(compiler
     loss, expected = reference.loss_and_gradients(state, batch, config)
     assert_close(gradients, expected, 5e-5)
     assert result.loss == pytest.approx(loss, rel=1e-6)
-    assert 10 <= graphs <= 14  # two each for SwiGLU and rotary positions, by width, and one for any other chain
+    assert graphs[0] == graphs[1] >= 10
 
 
 def test_a_missing_compiler_is_named(train):

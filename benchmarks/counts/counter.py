@@ -43,7 +43,7 @@ class Counter(TorchDispatchMode):
 
     @contextmanager
     def counting(self, compiled: bool) -> Iterator[None]:
-        """With `compiled`, each direction of a fusable chain counts as one launch."""
+        """With `compiled`, each direction of a fusable chain counts as one launch; Inductor makes one or two."""
         self.work.clear()
         self.waits = 0
         set_compiler(self._compile if compiled else None)
