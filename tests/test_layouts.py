@@ -114,6 +114,7 @@ def test_eight_ranks_with_pipeline_tensor_and_expert_parallelism(schedule, recom
     ("world", "overrides"),
     [
         (8, "parallel.pp=2 parallel.tp=2 parallel.cp=2 parallel.ep=2 parallel.schedule=zbv train.micro_batch=2"),
+        (3, "parallel.pp=3 parallel.schedule=interleaved train.global_batch=6"),  # with one chunk
         (4, "parallel.cp=4 parallel.ep=4"),  # fewer key heads than ranks
         (3, "parallel.cp=3 model.heads=6 train.seq_len=18 train.micro_batch=2"),  # nor a multiple of them
         (6, "parallel.tp=2 parallel.ep=3 model.moe.experts=6 train.global_batch=6"),

@@ -71,7 +71,7 @@ def test_cuts_against_every_partition():
 def random_case(generator):
     schedule = generator.choice(["1f1b", "interleaved", "zbv"])
     ranks = generator.randint(1, 32) if generator.random() < 0.04 else generator.randint(1, 6)
-    chunks = {"1f1b": 1, "interleaved": generator.randint(2, 4), "zbv": 2}[schedule]
+    chunks = {"1f1b": 1, "interleaved": generator.randint(1, 4), "zbv": 2}[schedule]
     sublayers = ranks * chunks + generator.randint(0, 40)
     cuts = sorted(generator.sample(range(sublayers + 1), ranks * chunks - 1))
     # With a window, blocks also leave the state.

@@ -68,6 +68,13 @@ def test_messages_overlap_compute(schedule, chunks):
     assert lost < 0.5 * (4 * 0.2 * chunks * 32)
 
 
+def test_a_longer_warm_up_leaves_only_the_messages_that_fill_and_drain_the_pipeline_exposed():
+    free = timeline("1f1b", 8, 1, 64).end
+    assert timeline("interleaved", 8, 1, 64).end == free
+    assert timeline("interleaved", 8, 1, 64, transfer=0.2).end == pytest.approx(free + 2 * 7 * 0.2)
+    assert timeline("1f1b", 8, 1, 64, transfer=0.2).end > free + 64 * 0.2
+
+
 @pytest.mark.parametrize(
     ("world", "overrides"),
     [

@@ -16,6 +16,7 @@ from attnres_train.planning.timing import SimulatedStep, least_step_seconds, sim
 
 _SCHEDULES: list[dict[str, Any]] = [
     {"schedule": "1f1b", "vpp": 1},
+    {"schedule": "interleaved", "vpp": 1},
     {"schedule": "interleaved", "vpp": 2},
     {"schedule": "interleaved", "vpp": 4},
     {"schedule": "zbv", "vpp": 2},

@@ -38,11 +38,12 @@ def step_seconds(setup: Setup) -> float:
 
 
 def residual_overhead(setup: Setup, seconds: float) -> dict[str, float] | None:
-    """What AttnRes adds to the step of its PreNorm twin in the same layout. `seconds` is this setup's own step."""
+    """What AttnRes adds to the step of its PreNorm twin with the same layout and cuts. `seconds` is its own step."""
     config = setup.config
     if not setup.pipeline.scheme.is_two_phase:
         return None
-    twin = step_seconds(Setup(replace(config, residual=ResidualConfig("prenorm")), setup.cluster))
+    same_cuts = replace(config.parallel, cuts=tuple(setup.pipeline.plan.cuts))
+    twin = step_seconds(Setup(replace(config, residual=ResidualConfig("prenorm"), parallel=same_cuts), setup.cluster))
     flipped = replace(config, parallel=replace(config.parallel, block_cache=not config.parallel.block_cache))
     other = step_seconds(Setup(flipped, setup.cluster))
     cached, uncached = (seconds, other) if config.parallel.block_cache else (other, seconds)

@@ -32,7 +32,7 @@ def training_order(
     if schedule == "zbv":
         order = _zero_bubble_v(rank, ranks, microbatches)
         return _with_prompt_weight_passes(order) if recomputes else order
-    return _one_forward_one_backward(rank, ranks, chunks, microbatches)
+    return _one_forward_one_backward(rank, ranks, chunks, microbatches, schedule == "interleaved")
 
 
 def evaluation_order(stages: list[int], microbatches: int) -> list[Compute]:
@@ -42,8 +42,8 @@ def evaluation_order(stages: list[int], microbatches: int) -> list[Compute]:
     return sorted(passes, key=lambda compute: compute.stage + compute.microbatch * len(stages))
 
 
-def _one_forward_one_backward(rank: int, ranks: int, chunks: int, microbatches: int) -> list[Compute]:
-    """Plain 1F1B with one chunk, interleaved 1F1B with more."""
+def _one_forward_one_backward(rank: int, ranks: int, chunks: int, microbatches: int, runs_ahead: bool) -> list[Compute]:
+    """Plain 1F1B waits for every message. With twice the warm-up, each has a whole pass in which to arrive."""
     # A round with fewer microbatches than ranks could deadlock, so the remainder is spread over the rounds.
     count = max(1, microbatches // ranks)
     rounds = [range(*ends) for ends in pairwise(i * microbatches // count for i in range(count + 1))]
@@ -52,7 +52,7 @@ def _one_forward_one_backward(rank: int, ranks: int, chunks: int, microbatches: 
     backwards = [Compute(Pass.BACKWARD, stage, m) for round_ in rounds for stage in stages[::-1] for m in round_]
 
     downstream = ranks - 1 - rank
-    warmup = downstream if chunks == 1 else 2 * downstream + (chunks - 1) * max(map(len, rounds))
+    warmup = (1 + runs_ahead) * downstream + (chunks - 1) * max(map(len, rounds))
     steady = [compute for pair in zip(forwards[warmup:], backwards, strict=False) for compute in pair]
     return forwards[:warmup] + steady + backwards[len(steady) // 2 :]
 

@@ -9,10 +9,13 @@ the receiver is expected to be running when the message leaves, so that the two 
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import NamedTuple
 
 from attnres_parallel.pipeline.orders import Compute, Pass
 from attnres_parallel.pipeline.plan import Plan
+
+_TRAVEL = 0.25  # of a forward pass: what a message is taken to need. With none, receives would be posted just too late
 
 
 class Message(NamedTuple):
@@ -91,9 +94,10 @@ def make_programs(plan: Plan, orders: Sequence[Sequence[Compute]], duration: Dur
 
 
 def _end_times(plan: Plan, orders: Sequence[Sequence[Compute]], duration: Duration) -> dict[Compute, float]:
-    """When each pass would end if messages took no time."""
+    """When each pass is expected to end."""
     ends: dict[Compute, float] = {}
     queues, clocks = [deque(order) for order in orders], [0.0] * len(orders)
+    travel = _TRAVEL * fmean(duration(Compute(Pass.FORWARD, stage.index, 0)) for stage in plan.stages)
     awake = list(range(len(orders)))
     while awake:
         rank = awake.pop()
@@ -102,7 +106,8 @@ def _end_times(plan: Plan, orders: Sequence[Sequence[Compute]], duration: Durati
             if prerequisite and prerequisite not in ends:
                 break
             compute = queues[rank].popleft()
-            start = max(clocks[rank], ends[prerequisite] if prerequisite else 0.0)
+            is_remote = prerequisite and plan.stages[prerequisite.stage].rank != rank
+            start = max(clocks[rank], ends[prerequisite] + travel * is_remote if prerequisite else 0.0)
             clocks[rank] = ends[compute] = start + duration(compute)
             if consumer := consumer_of(compute, plan):
                 awake.append(plan.stages[consumer.stage].rank)
