@@ -3,6 +3,7 @@
 import json
 import math
 import zlib
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -77,14 +78,17 @@ class Manifest:
 
 
 def write_shards(path: Path, shards: Sequence[Shard]) -> list[Chunk]:
-    if not shards:
-        return []
-    tensors = {shard.name: shard.values for shard in shards}
-    write_tensors(path, tensors)
-    return [
-        Chunk(name, list(full_shape), list(start), list(values.shape), path.name, _checksum(tensors[name]))
-        for name, full_shape, start, values in shards
-    ]
+    """A file holds one box of a tensor. Further boxes go into files beside it, such as NAME.1.safetensors."""
+    files: defaultdict[Path, dict[str, Tensor]] = defaultdict(dict)
+    chunks, earlier = [], Counter[str]()
+    for name, full_shape, start, values in shards:
+        file = path.with_suffix(f".{earlier[name]}{path.suffix}") if earlier[name] else path
+        files[file][name] = values
+        earlier[name] += 1
+        chunks.append(Chunk(name, list(full_shape), list(start), list(values.shape), file.name, _checksum(values)))
+    for file, tensors in files.items():
+        write_tensors(file, tensors)
+    return chunks
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
