@@ -8,40 +8,24 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from attnres_parallel.holding import Holding, Piece
+from attnres_parallel.matrices import MatrixBatch, joined, on_split_matrices
 from attnres_parallel.roles import Role
-from attnres_parallel.sharding import Declared, Logical, ParameterStore, Shard
+from attnres_parallel.sharding import Declared, ParameterStore, Shard
 
-_ALIGNMENT = 128  # elements; matrix kernels are slower on, or refuse, unaligned weights
-
-
-class Piece(NamedTuple):
-    """Whole rows of one logical tensor's local shard, at `offset` in the arena."""
-
-    logical: Logical
-    offset: int
-    start: tuple[int, ...]
-    shape: tuple[int, ...]
-
-    @property
-    def stop(self) -> int:
-        return self.offset + math.prod(self.shape)
-
-    def shard(self, values: Tensor, first: int, prefix: str = "") -> Shard:
-        """`values` is laid out like the arena from its element `first` on."""
-        view = values[self.offset - first : self.stop - first].view(self.shape)
-        return Shard(prefix + self.logical.name, self.logical.shape, self.start, view)
+ALIGNMENT = 128  # elements; matrix kernels are slower on, or refuse, unaligned weights
 
 
-class Arena:
+class Arena(Holding):
     def __init__(self, members: Sequence[Declared], store: ParameterStore) -> None:
-        self.members = members
+        self.members, self._tensor_group = members, store.groups.tensor
         self.role, self.replicas, self.tied = members[0].role, members[0].replicas, members[0].tied
         # The last stage's copy of tied embeddings is trained alike, but counted and saved only once.
         self.is_copy = self.tied and store.groups.ends.rank() > 0
@@ -53,7 +37,7 @@ class Arena:
             for part in member.parts:
                 pieces.append(Piece(part, size, store.local_start(part), store.local_shape(part)))
                 size = pieces[-1].stop
-            size += -size % _ALIGNMENT
+            size += -size % ALIGNMENT
 
         self.weights = torch.zeros(size, dtype=store.dtype, device=store.groups.device)
         self.gradients = torch.zeros(size, dtype=torch.float32, device=store.groups.device)
@@ -71,8 +55,16 @@ class Arena:
     def owned_gradients(self) -> Tensor:
         return self.gradients[self.owned]
 
-    def shards(self, owned_values: Tensor, prefix: str = "") -> list[Shard]:
-        return [piece.shard(owned_values, self.owned.start, prefix) for piece in self.pieces]
+    def matrix_batches(self, elements: int) -> list[MatrixBatch]:
+        alike, batches, origin = defaultdict(list), [], self.owned.start
+        for piece in self.pieces:
+            span = slice(piece.offset - origin, piece.stop - origin)
+            alike[piece.logical.shape, piece.shape, piece.logical.split_axis].append(span)
+        for (whole, local, axis), spans in alike.items():
+            count = max(self._tensor_group.size(), elements // math.prod(local))
+            apply = partial(on_split_matrices, local, axis, self._tensor_group)
+            batches += [MatrixBatch(whole, joined(spans[i : i + count]), apply) for i in range(0, len(spans), count)]
+        return batches
 
     def parameter_shards(self) -> list[Shard]:
         """The weights that this rank computes with, owned or not."""
