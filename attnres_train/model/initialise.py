@@ -1,19 +1,22 @@
 """Initial weights depend on the seed and each tensor's global name, and never on the layout or the device."""
 
 import hashlib
+from itertools import groupby
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from attnres_parallel.arena import Arena
+from attnres_parallel.holding import Holding
 from attnres_parallel.sharding import Logical
 
 
-def initialise(arena: Arena, seed: int) -> None:
+def initialise(arena: Holding, seed: int) -> None:
     """Fills the master weights that this rank owns."""
-    for piece, shard in zip(arena.pieces, arena.shards(arena.master), strict=True):
-        shard.values.copy_(_draw(piece.logical, seed)[shard.box])
+    for logical, pieces in groupby(arena.pieces, key=lambda piece: piece.logical):
+        whole = _draw(logical, seed)
+        for shard in (piece.shard(arena.master, arena.owned.start) for piece in pieces):
+            shard.values.copy_(whole[shard.box])
 
 
 def _draw(logical: Logical, seed: int) -> Tensor:
