@@ -1,5 +1,6 @@
 """One rank's share of the model and optimizer, and the steps that all ranks take together."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import cast
@@ -10,12 +11,14 @@ from torch import Tensor, nn
 from attnres_parallel.arena import make_arenas
 from attnres_parallel.gradients import GradientReducer
 from attnres_parallel.groups import Groups, all_reduce
+from attnres_parallel.holding import Holding
 from attnres_parallel.layout import Layout
 from attnres_parallel.pipeline.check import check_programs
 from attnres_parallel.pipeline.executor import Executor, StageFunction
 from attnres_parallel.pipeline.state import DepthState
 from attnres_parallel.pipeline.transport import Transport
 from attnres_parallel.sharding import ParameterStore, Shard
+from attnres_parallel.zero.engine import Zero
 from attnres_train.backend.choice import make_backend
 from attnres_train.config.schema import Config
 from attnres_train.data.batch import UNSCORED, Batch
@@ -60,9 +63,6 @@ class Engine:
         self.backend.adopt(store)
         self.routers = [module for module in self.stages.modules() if isinstance(module, Router)]
         self._attentions = [module for module in self.stages.modules() if isinstance(module, SoftmaxAttention)]
-        self.arenas = make_arenas(store)
-        self.reducer = GradientReducer(self.arenas, groups)
-        self.optimizer = Optimizer(self.arenas, config.optim, config.residual.query_lr_multiplier, groups)
 
         training = self.pipeline.training_programs(self.pipeline.microbatches)
         evaluation = self.pipeline.evaluation_programs()
@@ -70,8 +70,19 @@ class Engine:
         check_programs(plan, evaluation)
         self._training, self._evaluation = training[rank], evaluation[rank]
         self._transport = Transport(groups, self.pipeline.message_shape, self.dtype)
-        self._executor = Executor(plan, self._transport, self.backend.linear.queue)
         self._tally = self.new_tally()
+
+        self.arenas: Sequence[Holding]
+        self.reducer: GradientReducer | Zero
+        self._executor: Executor | Zero
+        if layout.config.engine == "deepspeed":
+            zero = Zero(self.stages, store, layout.config)
+            self.arenas, self.reducer, self._executor = zero.partitions, zero, zero
+        else:
+            arenas = make_arenas(store)
+            self.arenas, self.reducer = arenas, GradientReducer(arenas, groups)
+            self._executor = Executor(plan, self._transport, self.backend.linear.queue)
+        self.optimizer = Optimizer(self.arenas, self.reducer.publish, config, self.dtype, groups.device)
 
     def initialise(self) -> None:
         for arena in self.arenas:

@@ -13,6 +13,7 @@ from attnres_parallel.groups import Groups, make_groups
 from attnres_parallel.layout import Layout
 from attnres_parallel.watchdog import Watchdog
 from attnres_parallel.world import choose_device, joined, world_size
+from attnres_parallel.zero.package import load_deepspeed
 from attnres_train.backend.choice import describe_backend, require_backend
 from attnres_train.config.schema import Config
 from attnres_train.config.typed import as_plain, flatten
@@ -60,6 +61,8 @@ def usable_device(configs: Sequence[Config]) -> torch.device:
     require(not others, "The runs of a sweep must share their run.device. Start one sweep for each.")
     for config in configs:
         require_backend(config, device)
+        if config.parallel.engine == "deepspeed":
+            load_deepspeed(device)
         if config.train.compiles_on(device.type):
             require_compiler(device)
         _describe_device(config, device)  # fails if another kernel is missing

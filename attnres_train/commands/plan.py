@@ -41,6 +41,11 @@ def run(args: argparse.Namespace) -> None:
         f"--timeline {args.timeline} must end in .png, .svg or .pdf.",
     )
     config = config_from(args)
+    require(
+        config.parallel.engine == "megatron",
+        "plan has no estimates for parallel.engine=deepspeed, whose memory and traffic are not the default engine's. "
+        "To plan for that one, leave out parallel.engine, parallel.zero and parallel.offload.",
+    )
 
     from attnres_train.planning import summary
     from attnres_train.planning.search import best_layouts

@@ -121,10 +121,16 @@ class Config:
             "model.backend=te multiplies float32 as TF32, and train.dtype=float32 promises float32 everywhere. "
             "Set train.dtype=bfloat16, or model.backend=torch.",
         )
+        require(
+            model.backend != "te" or self.parallel.engine != "deepspeed",
+            "model.backend=te does not work with parallel.engine=deepspeed. Set model.backend=torch, or use "
+            "parallel.engine=megatron.",
+        )
 
     def on_torch(self) -> "Config":
-        """The same model without Transformer Engine, which only training uses."""
-        return replace(self, model=replace(self.model, backend="torch", fp8=None))
+        """The same model without Transformer Engine and DeepSpeed, which only training uses."""
+        parallel = replace(self.parallel, engine="megatron", zero=None, offload="none")
+        return replace(self, model=replace(self.model, backend="torch", fp8=None), parallel=parallel)
 
     def layout(self, world: int) -> Layout:
         """The layout on `world` ranks, once the model and the batch are known to fit it."""

@@ -35,6 +35,9 @@ def describe_model(config: Config) -> str:
 
 
 def describe_layout(layout: Layout) -> str:
+    if (config := layout.config).engine == "deepspeed":
+        engine = f"DeepSpeed ZeRO stage {config.zero_stage}, offload={config.offload}"
+        return f"Layout: {layout.world} rank(s) as dp={layout.dp}, cp={config.cp}; {engine}"
     sizes = ", ".join(f"{key}={getattr(layout.config, key)}" for key in ("tp", "cp", "ep", "pp"))
     return f"Layout: {layout.world} rank(s) as dp={layout.dp}, {sizes} x {layout.chunks} chunk(s), {layout.schedule}"
 

@@ -1,15 +1,15 @@
-"""AdamW over one arena's owned range, as a single fused call."""
+"""AdamW over one owned range, as a single fused call."""
 
 import torch
 from torch.optim.adamw import adamw
 
-from attnres_parallel.arena import Arena
+from attnres_parallel.holding import Holding
 from attnres_parallel.roles import Role
 from attnres_train.optim.config import OptimConfig
 
 
 class AdamW:
-    def __init__(self, arena: Arena, config: OptimConfig) -> None:
+    def __init__(self, arena: Holding, config: OptimConfig) -> None:
         self.arena, self._config = arena, config
         self.state = {name: torch.zeros_like(arena.master) for name in ("adam_mean", "adam_square")}
 

@@ -5,74 +5,40 @@ share a learning rate. Shapes: M matrices, R rows, C columns.
 """
 
 import math
-from collections import defaultdict
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
-from attnres_parallel.arena import Arena, Piece
-from attnres_parallel.collectives import exchange_rows
+from attnres_parallel.holding import Holding
 from attnres_train.optim.config import MUON_BATCH_ELEMENTS, OptimConfig
 
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 _ADAMW_RMS = 0.2
 
-_Run = list[Piece]  # matrices that lie back to back, so that one kernel serves all of a layer's experts
-
 
 class Muon:
-    def __init__(self, arena: Arena, config: OptimConfig, tensor_group: ProcessGroup) -> None:
-        self.arena, self._config, self._tensor_group = arena, config, tensor_group
+    """It orthogonalises in `dtype` on `device`, even if its state is offloaded."""
+
+    def __init__(self, arena: Holding, config: OptimConfig, dtype: torch.dtype, device: torch.device) -> None:
+        self.arena, self._config, self._dtype, self._device = arena, config, dtype, device
         self.state = {"muon_momentum": torch.zeros_like(arena.master)}
-        alike = defaultdict(list)
-        for piece in arena.pieces:
-            alike[piece.logical.shape, piece.logical.split_axis].append(piece)
-        self._batches: list[list[_Run]] = []
-        for pieces in alike.values():
-            size = max(tensor_group.size(), MUON_BATCH_ELEMENTS // math.prod(pieces[0].shape))
-            self._batches += [_runs(pieces[first : first + size]) for first in range(0, len(pieces), size)]
+        self._batches = arena.matrix_batches(MUON_BATCH_ELEMENTS)
 
     def step(self, lr: float, earlier_updates: int) -> None:
-        arena, config, momentum = self.arena, self._config, self.state["muon_momentum"]
-        torch.add(arena.owned_gradients, momentum, alpha=config.momentum, out=momentum)
-        arena.master.mul_(1 - lr * config.weight_decay)
+        master, gradients = self.arena.master, self.arena.owned_gradients
+        config, momentum = self._config, self.state["muon_momentum"]
+        torch.add(gradients, momentum, alpha=config.momentum, out=momentum)
+        master.mul_(1 - lr * config.weight_decay)
         for batch in self._batches:
-            first, counts = batch[0][0], [len(run) for run in batch]
-            directions = arena.weights.new_empty(sum(counts), *first.shape)
-            for run, part in zip(batch, directions.split(counts), strict=True):
-                gradients = self._view(arena.owned_gradients, run)
-                torch.add(gradients, self._view(momentum, run), alpha=config.momentum, out=part)
-            updates = self._orthogonalise_shards(directions, first.logical.split_axis)
-            rate = lr * _ADAMW_RMS * math.sqrt(max(first.logical.shape))
-            for run, part in zip(batch, updates.split(counts), strict=True):
-                self._view(arena.master, run).sub_(part, alpha=rate)
-
-    def _view(self, owned_values: Tensor, run: _Run) -> Tensor:
-        origin = self.arena.owned.start
-        return owned_values[run[0].offset - origin : run[-1].stop - origin].view(len(run), *run[0].shape)
-
-    def _orthogonalise_shards(self, shards: Tensor, split_axis: int | None) -> Tensor:
-        """Tensor-parallel ranks own the same matrices. They deal them out, so that each is done once."""
-        group, ranks = self._tensor_group, self._tensor_group.size()
-        if split_axis is None or ranks == 1:
-            return orthogonalise(shards)
-        dealt = [len(range(rank, len(shards), ranks)) for rank in range(ranks)]
-        mine = [dealt[group.rank()]] * ranks
-        whole = torch.cat(exchange_rows(shards, group, dealt, mine).split(mine), dim=1 + split_axis)
-        parts = orthogonalise(whole).chunk(ranks, dim=1 + split_axis)
-        return exchange_rows(torch.cat(parts), group, mine, dealt)
-
-
-def _runs(pieces: list[Piece]) -> list[_Run]:
-    runs: list[_Run] = []
-    for piece in pieces:
-        if runs and runs[-1][-1].stop == piece.offset:
-            runs[-1].append(piece)
-        else:
-            runs.append([piece])
-    return runs
+            sizes = [span.stop - span.start for span in batch.spans]
+            directions = master.new_empty(sum(sizes), dtype=self._dtype)
+            for span, part in zip(batch.spans, directions.split(sizes), strict=True):
+                torch.add(gradients[span], momentum[span], alpha=config.momentum, out=part)
+            updates = batch.apply(orthogonalise, directions.to(self._device)).to(master.device)
+            rate = lr * _ADAMW_RMS * math.sqrt(max(batch.shape))
+            for span, part in zip(batch.spans, updates.split(sizes), strict=True):
+                master[span].sub_(part, alpha=rate)
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:

@@ -1,30 +1,36 @@
 """The sharded optimizer: each rank updates what it owns, and the replicas get the result."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from attnres_parallel.arena import Arena
-from attnres_parallel.groups import Groups
+from attnres_parallel.holding import Holding
 from attnres_parallel.roles import Role
 from attnres_parallel.sharding import Shard
+from attnres_train.config.schema import Config
 from attnres_train.optim.adamw import AdamW
-from attnres_train.optim.config import OptimConfig
 from attnres_train.optim.muon import Muon
 
 
 class Optimizer:
     def __init__(
-        self, arenas: Sequence[Arena], config: OptimConfig, query_lr_multiplier: float, groups: Groups
+        self,
+        arenas: Sequence[Holding],
+        publish: Callable[[], None],
+        config: Config,
+        dtype: torch.dtype,
+        device: torch.device,
     ) -> None:
-        self._arenas, self._clip_norm, self._query_lr_multiplier = arenas, config.clip_norm, query_lr_multiplier
+        self._arenas, self._publish = arenas, publish
+        self._clip_norm, self._query_lr_multiplier = config.optim.clip_norm, config.residual.query_lr_multiplier
         self._rules = [
-            Muon(arena, config, groups.tensor)
-            if config.name == "muon" and arena.role is Role.MATRIX
-            else AdamW(arena, config)
+            Muon(arena, config.optim, dtype, device)
+            if config.optim.name == "muon" and arena.role is Role.MATRIX
+            else AdamW(arena, config.optim)
             for arena in arenas
-            if arena.pieces
+            if len(arena.master)  # with padding alone, a rank may still have to join Muon's exchanges
         ]
 
     def step(self, lr: float, gradient_norm: float, earlier_updates: int) -> None:
@@ -39,12 +45,11 @@ class Optimizer:
         for arena in self._arenas:
             for shard in arena.shards(arena.master):
                 if shard.name in scales:
-                    shard.values.mul_(scales[shard.name][shard.box[0]].unsqueeze(1))
+                    shard.values.mul_(scales[shard.name][shard.box[0]].unsqueeze(1).to(shard.values.device))
 
     def publish(self) -> None:
         with record_function("publish weights"):
-            for broadcast in [broadcast for arena in self._arenas for broadcast in arena.publish()]:
-                broadcast.wait()
+            self._publish()
 
     def shards(self, with_copies: bool) -> list[Shard]:
         """Views of the master weights and the state. Without copies, the job holds each value once."""

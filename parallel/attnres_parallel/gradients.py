@@ -14,7 +14,8 @@ from torch.profiler import record_function
 from attnres_parallel.arena import Arena
 from attnres_parallel.fusion import fusable
 from attnres_parallel.groups import Groups, all_reduce
-from attnres_parallel.sharding import Declared
+from attnres_parallel.holding import Holding
+from attnres_parallel.sharding import Declared, Shard
 
 BUCKET_ELEMENTS = 2**25
 
@@ -66,13 +67,15 @@ class GradientReducer:
                 all_reduce(arena.owned_gradients, self._groups.ends)
 
     def norm(self) -> float:
-        """The L2 norm of the whole model's gradient: the same number on every rank."""
-        total = torch.zeros((), dtype=torch.float64, device=self._groups.device)
-        for arena in self._arenas:
-            if not arena.is_copy:
-                for chunk in arena.owned_gradients.split(BUCKET_ELEMENTS):
-                    total += _sum_of_squares(chunk)
-        return all_reduce(total, self._groups.world).sqrt().item()
+        return gradient_norm(self._arenas, self._groups)
+
+    def publish(self) -> None:
+        """Makes the master weights those that every replica computes with."""
+        for broadcast in [broadcast for arena in self._arenas for broadcast in arena.publish()]:
+            broadcast.wait()
+
+    def parameter_shards(self) -> list[Shard]:
+        return [shard for arena in self._arenas for shard in arena.parameter_shards()]
 
     def _accumulate(self, bucket: _Bucket, total: Tensor, parameter: Tensor) -> None:
         if parameter.grad is None:  # it was queued, and arrives with the weight pass
@@ -90,6 +93,16 @@ class GradientReducer:
     def _start(self, bucket: _Bucket) -> None:
         spans, bucket.started = bucket.arena.spans, True
         self._reductions += bucket.arena.reduce(slice(spans[bucket.members[0]].start, spans[bucket.members[-1]].stop))
+
+
+def gradient_norm(holdings: Sequence[Holding], groups: Groups) -> float:
+    """The L2 norm of the whole model's gradient: the same number on every rank."""
+    total = torch.zeros((), dtype=torch.float64, device=groups.device)
+    for holding in holdings:
+        if not holding.is_copy:
+            for chunk in holding.owned_gradients.split(BUCKET_ELEMENTS):
+                total += _sum_of_squares(chunk.to(groups.device))
+    return all_reduce(total, groups.world).sqrt().item()
 
 
 @fusable(varying_rows=True)

@@ -18,7 +18,38 @@ class ParallelConfig:
     schedule: Literal["auto", "1f1b", "interleaved", "zbv"] = "auto"
     block_cache: bool = True
     cuts: tuple[int, ...] | None = None
-    engine: Literal["megatron"] = "megatron"
+    engine: Literal["megatron", "deepspeed"] = "megatron"
+    zero: int | None = None
+    offload: Literal["none", "optimizer", "all"] = "none"
+
+    def __post_init__(self) -> None:
+        if self.engine == "megatron":
+            for key, unset in {"zero": "null", "offload": "none"}.items():
+                require(
+                    getattr(self, key) in (None, "none"),
+                    f"parallel.{key}={getattr(self, key)} is DeepSpeed's, but parallel.engine=megatron, which always "
+                    "shards its optimizer and offloads nothing. Set parallel.engine=deepspeed, or "
+                    f"parallel.{key}={unset}.",
+                )
+            return
+        require(self.zero_stage in (1, 2, 3), f"parallel.zero={self.zero} must be 1, 2 or 3.")
+        require(
+            self.offload != "all" or self.zero_stage == 3,
+            f"parallel.offload=all offloads the weights too, which ZeRO stage {self.zero_stage} keeps whole on every "
+            "rank. Set parallel.zero=3, or parallel.offload=optimizer.",
+        )
+        served: dict[str, list[object]] = {"tp": [1], "ep": [1], "pp": [1], "vpp": [1], "schedule": ["auto", "1f1b"]}
+        for key, values in served.items():
+            require(
+                getattr(self, key) in values,
+                f"parallel.{key}={getattr(self, key)} does not work with parallel.engine=deepspeed, where every rank "
+                f"runs the whole model. Set parallel.{key}={values[0]}, or use parallel.engine=megatron.",
+            )
+
+    @property
+    def zero_stage(self) -> int:
+        """With DeepSpeed."""
+        return 2 if self.zero is None else self.zero
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,8 @@ def choose_device(choice: DeviceChoice, share_gpus: bool) -> "torch.device":
         f"run.device=cuda, but torch {torch.__version__} sees no GPU. Check the driver, or set run.device=cpu.",
     )
     gpus, local_rank = torch.cuda.device_count(), _launcher_number("LOCAL_RANK", 0)
-    local_ranks = _launcher_number("LOCAL_WORLD_SIZE", local_rank + 1)
+    # By torchrun's name, or else by that of DeepSpeed's launcher.
+    local_ranks = _launcher_number("LOCAL_WORLD_SIZE", _launcher_number("LOCAL_SIZE", local_rank + 1))
     if local_ranks > gpus:
         require(
             share_gpus,

@@ -1,0 +1,108 @@
+"""DeepSpeed in the place of both `Executor` and `GradientReducer`.
+
+It partitions, gathers, accumulates, reduces and offloads. The update is the caller's, on its float32 partitions.
+"""
+
+import math
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.profiler import record_function
+
+from attnres_parallel.gradients import gradient_norm
+from attnres_parallel.layout import ParallelConfig
+from attnres_parallel.pipeline.executor import StageFunction
+from attnres_parallel.pipeline.orders import Compute, Pass
+from attnres_parallel.pipeline.program import Action
+from attnres_parallel.pipeline.state import DepthState
+from attnres_parallel.sharding import ParameterStore, Shard
+from attnres_parallel.zero.package import load_deepspeed
+from attnres_parallel.zero.partitions import find_partitions
+from attnres_parallel.zero.start import start_engine
+
+
+class Zero:
+    """All ranks call each method together."""
+
+    def __init__(self, model: nn.Module, store: ParameterStore, config: ParallelConfig) -> None:
+        self._store, self._groups, self._stage = store, store.groups, config.zero_stage
+        self._deepspeed = load_deepspeed(store.groups.device)
+        self._engine = start_engine(self._deepspeed, model, store, config)
+        self.partitions = find_partitions(self._engine.optimizer, store.declared, store.groups.world)
+        self._awaited = 0  # backward passes still to come in this step
+        self._has_gradients = False
+        # Its hooks make cycles through C++, which would keep a finished run's memory for ever.
+        weakref.finalize(self, self._engine.destroy).atexit = False
+
+    def run(self, program: Sequence[Action], stage_function: StageFunction) -> None:
+        """The program of a single stage, in which a backward pass directly follows its forward pass."""
+        loss = None
+        for action in program:
+            assert isinstance(action, Compute)
+            with record_function(f"{action.kind.name.lower()}: stage {action.stage}, microbatch {action.microbatch}"):
+                if action.kind is Pass.FORWARD:
+                    loss = self._engine(partial(_loss_of, stage_function, action))
+                else:
+                    self._backward(loss)
+
+    @contextmanager
+    def accumulating(self, microbatches: int) -> Iterator[None]:
+        """After the body's backward passes, every partition's `owned_gradients` are the job's sums."""
+        if self._has_gradients:  # of a step that was skipped; only its own step makes DeepSpeed drop them
+            self.publish()
+        for partition in self.partitions:
+            partition.forget_gradients()
+        self._awaited = microbatches
+        yield
+        if self._groups.device.type == "cuda":
+            torch.cuda.synchronize()  # copies to the host, and reductions on its own streams, may be under way
+        for partition in self.partitions:
+            partition.collect_gradients()
+        self._has_gradients = True
+
+    def norm(self) -> float:
+        return gradient_norm(self.partitions, self._groups)
+
+    @torch.no_grad()
+    def publish(self) -> None:
+        """Makes the master weights those that every rank computes with."""
+        if self._has_gradients:
+            self._has_gradients = False
+            self._engine.step()
+            if self._engine.was_step_applied():  # it holds back when it finds the gradients not finite
+                return
+        optimizer = self._engine.optimizer
+        if self._stage < 3:
+            optimizer.update_lp_params()
+            return
+        optimizer.empty_partition_cache()  # or gathered copies would outlive the change
+        for weights, partition in zip(optimizer.fp16_partitioned_groups_flat, self.partitions, strict=True):
+            weights.copy_(partition.master)
+
+    def parameter_shards(self) -> list[Shard]:
+        """Copies of all the weights that this rank computes with: for small models."""
+        shards = []
+        for declared in self._store.declared:
+            with self._deepspeed.zero.GatheredParameters(declared.parameter):
+                whole = declared.parameter.detach().flatten().clone()
+            sizes = [math.prod(part.shape) for part in declared.parts]
+            for part, values in zip(declared.parts, whole.split(sizes), strict=True):
+                shards.append(Shard(part.name, part.shape, (0,) * len(part.shape), values.view(part.shape)))
+        return shards
+
+    def _backward(self, loss: Tensor | None) -> None:
+        self._awaited -= 1
+        self._engine.set_gradient_accumulation_boundary(self._awaited == 0)
+        # Recomputation leaves a module by an exception, and stage 3 then never takes it off this list.
+        entered = self._deepspeed.runtime.zero.parameter_offload.FWD_MODULE_STACK
+        depth = len(entered)
+        self._engine.backward(loss, scale_wrt_gas=False)
+        del entered[depth:]
+
+
+def _loss_of(stage_function: StageFunction, compute: Compute) -> Tensor | None:
+    return stage_function(compute.stage, compute.microbatch, DepthState())[1]

@@ -1,0 +1,43 @@
+"""The one place that imports DeepSpeed. A package that cannot run is an error, never a reason for another engine."""
+
+import logging
+import os
+import re
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from attnres_parallel.errors import InputError, require
+
+_SERIES, _FIRST_PATCH = "0.20", 3  # `partitions.py` knows where these releases keep their tensors
+_WAY_OUT = "Run pip install 'attnres-train[deepspeed]', or use parallel.engine=megatron."
+# The first is about an optimizer that does nothing, the second about arguments that hold no tensor to follow.
+_HARMLESS = ("ZeRO with an untested optimizer", "unknown inputs or outputs type")
+
+
+def load_deepspeed(device: torch.device) -> Any:
+    _require_release()
+    os.environ["DS_ACCELERATOR"] = device.type  # or it would take a GPU in spite of run.device=cpu
+    try:
+        import deepspeed
+    except Exception as error:  # its import probes compilers, and raises types of its own
+        raise InputError(f"parallel.engine=deepspeed, but DeepSpeed does not load ({error}). {_WAY_OUT}") from None
+    # On a CPU it would spend over a minute compiling an all-reduce of its own.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.utils.logger.addFilter(_is_news)
+    return deepspeed
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not any(words in record.getMessage() for words in _HARMLESS)
+
+
+def _require_release() -> None:
+    needs = f"parallel.engine=deepspeed needs DeepSpeed {_SERIES}.{_FIRST_PATCH} or a later {_SERIES}"
+    try:
+        version = metadata.version("deepspeed")
+    except metadata.PackageNotFoundError:
+        raise InputError(f"{needs}, which is not installed. {_WAY_OUT}") from None
+    patch = re.match(rf"{re.escape(_SERIES)}\.(\d+)", version)
+    require(patch and int(patch[1]) >= _FIRST_PATCH, f"{needs}, not {version}. {_WAY_OUT}")
