@@ -8,8 +8,10 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.profiler import record_function
 
@@ -35,8 +37,7 @@ class Zero:
         self.partitions = find_partitions(self._engine.optimizer, store.declared, store.groups.world)
         self._awaited = 0  # backward passes still to come in this step
         self._has_gradients = False
-        # Its hooks make cycles through C++, which would keep a finished run's memory for ever.
-        weakref.finalize(self, self._engine.destroy).atexit = False
+        weakref.finalize(self, _destroy, self._engine).atexit = False
 
     def run(self, program: Sequence[Action], stage_function: StageFunction) -> None:
         """The program of a single stage, in which a backward pass directly follows its forward pass."""
@@ -102,6 +103,12 @@ class Zero:
         depth = len(entered)
         self._engine.backward(loss, scale_wrt_gas=False)
         del entered[depth:]
+
+
+def _destroy(engine: Any) -> None:
+    """Its hooks make cycles through C++, which would keep a finished run's memory for the rest of a sweep."""
+    if dist.is_initialized():  # it needs the job, and without one no run follows
+        engine.destroy()
 
 
 def _loss_of(stage_function: StageFunction, compute: Compute) -> Tensor | None:
