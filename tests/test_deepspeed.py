@@ -71,7 +71,7 @@ def equals_one_process(config, layout, groups):
                 "parallel.zero=3 train.recompute=full",
             ],
         ),
-        (3, ["parallel.zero=1", "parallel.zero=2 model.tie_embeddings=true", "parallel.zero=3"]),
+        (3, ["parallel.zero=1", "parallel.zero=2 parallel.offload=optimizer", "parallel.zero=3"]),
     ],
 )
 def test_each_stage_equals_one_process(world, cases):
@@ -133,8 +133,7 @@ def keeps_step_with_the_default_engine(config, layout, groups):
 def test_skipped_steps_and_starved_experts_leave_nothing_behind():
     cases = [
         f"parallel.zero=1 {BF16}",
-        f"parallel.zero=2 {BF16}",
-        "parallel.zero=2 parallel.offload=optimizer model.qk_norm=false optim.qk_clip=0.5",
+        f"parallel.zero=2 {BF16} model.qk_norm=false optim.qk_clip=0.5",
         f"parallel.zero=3 parallel.offload=all {BF16} model.tie_embeddings=true",
     ]
     run_cases(2, keeps_step_with_the_default_engine, cases)

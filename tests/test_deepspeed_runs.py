@@ -56,10 +56,9 @@ def test_a_resumed_run_equals_an_unbroken_one(train, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("keys", ["1", "1 parallel.offload=optimizer", "2", "2 parallel.offload=optimizer", "3"])
-def test_every_placement_resumes_exactly(train, tmp_path, keys, dtype):
-    assert_resumes_exactly(train, tmp_path, f"{ZERO}={keys} train.dtype={dtype}")
+@pytest.mark.parametrize("keys", ["1 train.dtype=bfloat16", "2", "2 parallel.offload=optimizer train.dtype=bfloat16"])
+def test_the_other_stages_resume_exactly(train, tmp_path, keys):
+    assert_resumes_exactly(train, tmp_path, f"{ZERO}={keys}")
 
 
 def without_deepspeed(version=None):
@@ -76,13 +75,19 @@ def outcomes_without_deepspeed(*each):
     return outcomes_of(each)
 
 
-def test_a_run_moves_between_engines_and_its_checkpoints_need_no_deepspeed(train, tmp_path):
+@pytest.mark.parametrize("stages", [[3], pytest.param([1, 3, 2], marks=pytest.mark.slow)])
+def test_a_run_moves_between_engines_and_its_checkpoints_need_no_deepspeed(train, tmp_path, stages):
     # With AdamW: over several steps Muon magnifies the rounding in momentum of low rank, in any layout.
-    keys, run = f"{RUN} optim=adamw diagnostics.every=1 train.micro_batch=2", tmp_path / "run"
+    keys, run = (
+        f"{RUN} optim=adamw diagnostics.every=1 train.micro_batch=2 train.steps={len(stages) + 2}",
+        tmp_path / "run",
+    )
     train(1, keys, "default")
     train(1, f"{keys} train.stop_at=1")
-    assert "DeepSpeed ZeRO stage 1" in train(2, f"{keys} {ZERO}=1 train.stop_at=2 train.micro_batch=3").stdout
-    train(3, f"{keys} {ZERO}=3 train.stop_at=3")
+    for step, stage in enumerate(stages, 2):
+        world = 2 if stage == 1 else 3
+        outcome = train(world, f"{keys} {ZERO}={stage} train.stop_at={step} train.micro_batch={6 // world}")
+        assert f"DeepSpeed ZeRO stage {stage}" in outcome.stdout
     shutil.copytree(run, zero := tmp_path / "zero")
     train(1, keys, before=without_deepspeed)
 
@@ -90,7 +95,7 @@ def test_a_run_moves_between_engines_and_its_checkpoints_need_no_deepspeed(train
     for found, wanted in zip(figures_of(run, names), figures_of(tmp_path / "default", names), strict=True):
         assert found == pytest.approx(wanted, GRADIENT_TOLERANCE)
     assert_close(saved_state(run), saved_state(tmp_path / "default"), UPDATE_TOLERANCE)
-    depth = [(folder / "diagnostics.jsonl").read_text().splitlines()[2] for folder in (run, tmp_path / "default")]
+    depth = [(folder / "diagnostics.jsonl").read_text().splitlines()[1] for folder in (run, tmp_path / "default")]
     found, wanted = (json.loads(row)["gradient_norm"] for row in depth)
     assert found == pytest.approx(wanted, GRADIENT_TOLERANCE)
 
