@@ -105,7 +105,7 @@ def gradient_norm(holdings: Sequence[Holding], groups: Groups) -> float:
     return all_reduce(total, groups.world).sqrt().item()
 
 
-@fusable(varying_rows=True)
+@fusable()
 def _sum_of_squares(values: Tensor) -> Tensor:
     return values.square().sum()  # on a CPU, `vector_norm` and `dot` lose digits over so many terms
 
