@@ -2,6 +2,7 @@
 
 import gc
 import math
+import os
 import weakref
 from dataclasses import replace
 
@@ -39,6 +40,8 @@ STARVED = "layers.1.mlp.experts.3.up"
 
 
 def for_each(check, configs):
+    if os.environ["WORLD_SIZE"] == "1":  # as without a launcher
+        del os.environ["LOCAL_RANK"]
     with join_job(list(configs.values())) as job:
         for name, config in configs.items():
             try:

@@ -3,8 +3,7 @@
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -45,26 +44,25 @@ def start_engine(deepspeed: Any, model: nn.Module, store: ParameterStore, config
         alike[declared.role].append(declared.parameter)
     optimizer = _Idle([{"params": parameters} for parameters in alike.values()], {"lr": 0.0})
 
-    with _local_rank(store.groups.device.index or 0):
-        deepspeed.init_distributed()  # it adopts torch's
-        for declared in store.declared:
-            declared.parameter.data = torch.zeros(
-                declared.parameter.shape, dtype=store.dtype, device=store.groups.device
+    # It takes this for its GPU's number, in passes too. Ranks may share a GPU, and a lone process has no such name.
+    os.environ["LOCAL_RANK"] = str(store.groups.device.index or 0)
+    deepspeed.init_distributed()  # it adopts torch's
+    for declared in store.declared:
+        declared.parameter.data = torch.zeros(declared.parameter.shape, dtype=store.dtype, device=store.groups.device)
+        if config.zero_stage == 3:  # cut at once, so that no rank ever holds the whole model
+            deepspeed.zero.Init(
+                module=nn.ParameterList([declared.parameter]),
+                data_parallel_group=store.groups.world,
+                config_dict_or_path=settings,
+                dtype=store.dtype,
+                mpu=ranks,
             )
-            if config.zero_stage == 3:  # cut at once, so that no rank ever holds the whole model
-                deepspeed.zero.Init(
-                    module=nn.ParameterList([declared.parameter]),
-                    data_parallel_group=store.groups.world,
-                    config_dict_or_path=settings,
-                    dtype=store.dtype,
-                    mpu=ranks,
-                )
-        if config.zero_stage == 3:
-            # It gathers a module's parameters when the module is called, which a container never is.
-            for container in (module for module in model.modules() if isinstance(module, nn.ParameterDict)):
-                for parameter in container.values():
-                    deepspeed.zero.register_external_parameter(root, parameter)
-        return deepspeed.initialize(model=root, optimizer=optimizer, config=settings, mpu=ranks)[0]
+    if config.zero_stage == 3:
+        # It gathers a module's parameters when the module is called, which a container never is.
+        for container in (module for module in model.modules() if isinstance(module, nn.ParameterDict)):
+            for parameter in container.values():
+                deepspeed.zero.register_external_parameter(root, parameter)
+    return deepspeed.initialize(model=root, optimizer=optimizer, config=settings, mpu=ranks)[0]
 
 
 def _settings(store: ParameterStore, config: ParallelConfig) -> dict[str, Any]:
@@ -109,17 +107,3 @@ def _as_mpu(groups: Groups) -> SimpleNamespace:
         get_model_parallel_world_size=groups.tensor.size,
         get_model_parallel_rank=groups.tensor.rank,
     )
-
-
-@contextmanager
-def _local_rank(gpu: int) -> Iterator[None]:
-    """DeepSpeed takes LOCAL_RANK for its GPU's number. Ranks may share a GPU, and a lone process has no such name."""
-    before = os.environ.get("LOCAL_RANK")
-    os.environ["LOCAL_RANK"] = str(gpu)
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ["LOCAL_RANK"]
-        else:
-            os.environ["LOCAL_RANK"] = before
