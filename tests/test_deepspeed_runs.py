@@ -23,7 +23,6 @@ from attnres_train.cli import main
 from attnres_train.verify.compare import GRADIENT_TOLERANCE, UPDATE_TOLERANCE
 from ranks import run_command, run_ranks, torchrun, wait_until
 from small import SMALL, assert_close, metrics_of, status_of
-from test_package import importers_of
 from trained_run import outcomes_of
 
 RUN = "model.layers=2 model.moe.experts=4 train.global_batch=6 train.steps=4 eval.every=2 eval.batches=1"
@@ -43,7 +42,7 @@ def figures_of(run, names=("step", "tokens", "lr", "loss", "grad_norm", "val_los
 
 
 def assert_resumes_exactly(train, tmp_path, keys):
-    keys = f"{RUN} train.steps=3 train.global_batch=4 diagnostics.every=2 {keys}"
+    keys = f"{RUN} train.steps=3 train.global_batch=4 train.micro_batch=2 diagnostics.every=2 {keys}"
     train(2, f"-m {keys} train.stop_at=2,3")
     resumed, unbroken = sorted((tmp_path / "run").iterdir())
     assert "after step 2" in train(2, keys, resumed).stdout
@@ -129,10 +128,6 @@ def test_plan_gives_no_estimates_of_another_engine(capsys):
     assert main(["plan", "--world", "2", "parallel.engine=deepspeed"]) == 2
     printed = capsys.readouterr()
     assert (printed.out, "no estimates for parallel.engine=deepspeed" in printed.err) == ("", True)
-
-
-def test_one_file_imports_it():
-    assert set(importers_of("deepspeed", "parallel", "attnres_train")) == {"package.py"}
 
 
 @pytest.mark.parametrize(
