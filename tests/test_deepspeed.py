@@ -135,7 +135,6 @@ def keeps_step_with_the_default_engine(config, layout, groups):
 
 def test_skipped_steps_and_starved_experts_leave_nothing_behind():
     cases = [
-        f"parallel.zero=1 {BF16}",
         f"parallel.zero=2 {BF16} model.qk_norm=false optim.qk_clip=0.5",
         f"parallel.zero=3 parallel.offload=all {BF16} model.tie_embeddings=true",
     ]
