@@ -315,3 +315,12 @@ def test_a_failed_save_stops_all_ranks_and_keeps_the_last_checkpoint(train, tmp_
     assert status_of(tmp_path / "run")["state"] == "failed"
     assert "after step 2" in train(2, "checkpoint.keep=1").stdout
     assert names_in(tmp_path / "run") == ["step_00000006"]
+
+
+def test_check_looks_at_the_weights_to_start_from(train, tmp_path):
+    train(1, "train.steps=1", name="first")
+    words = f"--check checkpoint.init_from={tmp_path / 'first'}"
+    train(1, words)
+    assert "model.layers=3" in train(1, f"{words} model.layers=2", code=2).stderr
+    assert "Correct the path" in train(1, f"{words}/nothing", code=2).stderr
+    train(1, f"{words}/nothing", name="first")  # a run that resumes has no use for them

@@ -47,3 +47,4 @@ def importers_of(package, *folders):
 def test_the_packages_keep_their_boundaries():
     assert set(importers_of("attnres_train", "parallel")) == set()
     assert set(importers_of("megatron", "parallel", "attnres_train")) == {"mcore.py"}
+    assert set(importers_of("deepspeed", "parallel", "attnres_train")) == {"package.py"}

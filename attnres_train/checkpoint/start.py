@@ -7,10 +7,11 @@ import torch
 
 from attnres_parallel.errors import InputError, require
 from attnres_parallel.sharding import Shard
-from attnres_train.checkpoint.folder import Checkpoints, load
+from attnres_train.checkpoint.folder import Checkpoints, load, newest_first
 from attnres_train.checkpoint.resume import changed_keys, check_can_start_from, check_resumable, gains_attnres
 from attnres_train.checkpoint.storage import DamagedCheckpointError, Manifest
 from attnres_train.checkpoint.trained import find_checkpoint
+from attnres_train.config.schema import Config
 from attnres_train.data.corpus import Corpus
 from attnres_train.engine import Engine
 from attnres_train.huggingface.importer import ModelFolder
@@ -46,20 +47,35 @@ def resume_or_start(engine: Engine, corpus: Corpus) -> Progress:
     return Progress()
 
 
+def check_init_from(config: Config) -> None:
+    """What one process can tell beforehand. A run that has a checkpoint of its own ignores the key."""
+    if not config.checkpoint.init_from or newest_first(Path(config.run.dir, "checkpoints")):
+        return
+    if checkpoint := _checkpoint_at(origin := Path(config.checkpoint.init_from)):
+        check_can_start_from(Manifest.read(checkpoint), config)
+    else:
+        ModelFolder(origin, config)
+
+
+def _checkpoint_at(origin: Path) -> Path | None:
+    """None for a Hugging Face folder."""
+    checkpoint = find_checkpoint(origin)
+    require(
+        checkpoint or (origin / CONFIG).is_file(),
+        f"checkpoint.init_from={origin} is neither a checkpoint, nor a run with one, nor a Hugging Face folder "
+        f"with a {CONFIG}. Correct the path.",
+    )
+    return checkpoint
+
+
 def _take_weights(engine: Engine, corpus: Corpus, origin: Path) -> None:
     """The optimizer's state, the step and the data start afresh."""
     control = engine.groups.control
     with control.together():
-        found = (find_checkpoint(origin), (origin / CONFIG).is_file()) if control.rank == 0 else (None, False)
-    checkpoint, is_model_folder = control.from_rank(0, found)
-    if checkpoint:
+        found = _checkpoint_at(origin) if control.rank == 0 else None
+    if checkpoint := control.from_rank(0, found):
         _take_checkpoint(engine, corpus, checkpoint)
     else:
-        require(
-            is_model_folder,
-            f"checkpoint.init_from={origin} is neither a checkpoint, nor a run with one, nor a Hugging Face folder "
-            f"with a {CONFIG}. Correct the path.",
-        )
         _take_model_folder(engine, origin)
     engine.optimizer.publish()
 

@@ -41,6 +41,10 @@ class Trained:
             found = f"names the tokenizers {json.dumps(names)}" if names else "does not name its tokenizer"
             require(len(names) == 1, f"The training data of {self.path} {found}. Give one with --tokenizer.")
             (choice,) = names
+            require(
+                not choice.startswith("/") or Path(choice).exists(),
+                f"The training data of {self.path} was made with {choice}, which is gone. Give --tokenizer a copy.",
+            )
         tokenizer, size = load_tokenizer(choice), self.config.model.vocab_size
         for metadata in files:
             require(

@@ -64,11 +64,13 @@ def _train(configs: list[Config], is_sweep: bool) -> None:
 
 
 def _check_with_torch(configs: list[Config]) -> None:
+    from attnres_train.checkpoint.start import check_init_from
     from attnres_train.data.corpus import Corpus
     from attnres_train.job import usable_device
 
     for config in configs:
         Corpus(config)
+        check_init_from(config)
     usable_device(configs)
 
 

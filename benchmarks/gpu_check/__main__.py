@@ -11,7 +11,7 @@ from importlib.util import find_spec
 import torch
 
 DEFAULT_PARTS = ("kernels", "experts", "attention", "layouts", "training")
-PARTS = (*DEFAULT_PARTS, "generation", "kda")  # these would not fit into nine minutes with a cold cache
+PARTS = (*DEFAULT_PARTS, "generation", "zero", "kda")  # these would not fit into nine minutes with a cold cache
 NEEDED = {
     "megatron": "megatron-core",
     "hydra": "hydra-core",

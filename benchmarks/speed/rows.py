@@ -61,7 +61,8 @@ def throughput(arms: Arms) -> Results:
     yield "ours, with AttnRes (MFU at least 0.35)", (ours := arms.ours(time_step, config))
     yield "ours, with Muon too", arms.ours(time_step, config_for("436m-gqa", "", arms.device))
     for number, (name, time_peer) in enumerate(peers.PEERS.items()):
-        size, result = config.train.micro_batch, {"error": "OutOfMemoryError"}
+        size = config.train.micro_batch
+        result: Result = {"error": "OutOfMemoryError"}
         while size and "OutOfMemory" in result.get("error", ""):
             sized = replace(config, train=replace(config.train, micro_batch=size))
             result, size = arms.peer(time_peer, sized, share=1 / (len(peers.PEERS) - number)), size // 2

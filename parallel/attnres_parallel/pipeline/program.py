@@ -106,7 +106,7 @@ def _end_times(plan: Plan, orders: Sequence[Sequence[Compute]], duration: Durati
             if prerequisite and prerequisite not in ends:
                 break
             compute = queues[rank].popleft()
-            is_remote = prerequisite and plan.stages[prerequisite.stage].rank != rank
+            is_remote = prerequisite is not None and plan.stages[prerequisite.stage].rank != rank
             start = max(clocks[rank], ends[prerequisite] + travel * is_remote if prerequisite else 0.0)
             clocks[rank] = ends[compute] = start + duration(compute)
             if consumer := consumer_of(compute, plan):

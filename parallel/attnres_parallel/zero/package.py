@@ -11,7 +11,7 @@ import torch
 from attnres_parallel.errors import InputError, require
 
 _SERIES, _FIRST_PATCH = "0.20", 3  # `partitions.py` knows where these releases keep their tensors
-_WAY_OUT = "Run pip install 'attnres-train[deepspeed]', or use parallel.engine=megatron."
+_WAY_OUT = "Run pip install '.[deepspeed]' in a checkout, or use parallel.engine=megatron."
 # The first is about an optimizer that does nothing, the second about arguments that hold no tensor to follow.
 _HARMLESS = ("ZeRO with an untested optimizer", "unknown inputs or outputs type")
 
