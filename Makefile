@@ -6,7 +6,7 @@ STDLIB = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('s
 # Only what gets imported is compiled, and only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test gpu-check
+.PHONY: train test docs gpu-check
 
 # More keys go in ARGS: make train ARGS="residual=prenorm run.dir=runs/prenorm"
 train: .venv/installed runs/data/stdlib.idx
@@ -18,6 +18,9 @@ test: .venv/installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
+
+docs: .venv/installed
+	$(BIN)/python -m attnres_train.config.reference > docs/keys.md
 
 # It installs nothing, so that it checks the torch and Triton that the machine trains with.
 gpu-check:

@@ -4,6 +4,7 @@ import pytest
 
 from attnres_parallel.errors import InputError
 from attnres_train.config.compose import SHIPPED, load_config, to_yaml
+from attnres_train.config.reference import reference
 from attnres_train.config.schema import Config
 from attnres_train.config.typed import key_types
 
@@ -20,8 +21,9 @@ def test_every_shipped_config_composes_and_survives_saving(path, tmp_path):
     assert load_config(name=write(tmp_path / "config.yaml", to_yaml(config))) == config
 
 
-def test_every_key_is_documented():
-    page = (Path(__file__).parents[1] / "docs" / "configuration.md").read_text()
+def test_the_page_of_keys_is_current():
+    page = (Path(__file__).parents[1] / "docs" / "keys.md").read_text()
+    assert page == reference() + "\n", "run `make docs`"
     assert [key for key in key_types(Config) if f"`{key}`" not in page] == []
 
 

@@ -16,15 +16,25 @@ from attnres_train.residual.config import ResidualConfig
 @dataclass(frozen=True)
 class TrainConfig:
     steps: Count = 200
+    """The length of the run and of its schedule."""
     stop_at: Count | None = None
+    """Save and stop after this step, without changing the schedule."""
     global_batch: Count = 16
+    """Sequences a step: a multiple of micro_batch x data-parallel ranks."""
     micro_batch: Count = 2
+    """Sequences a pass."""
     seq_len: Count = 128
+    """Tokens a sequence."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`auto` is `bfloat16` on a GPU and `float32` on a CPU. `float32` means everywhere, Muon too."""
     recompute: Recompute = "none"
-    compile: bool | None = None  # by default, on a GPU
+    """See [recomputation](layouts.md#recomputation)."""
+    compile: bool | None = None
+    """[Fuse memory-bound chains](performance.md#what-makes-a-step-fast) with `torch.compile`; by default on a GPU."""
     max_skipped_steps: Natural = 5
+    """More [bad steps](recovery.md#bad-steps) in a row than this fail the run."""
     spike_sigmas: Positive | None = 6.0
+    """What counts as a loss spike; null is off."""
 
     @property
     def last_step(self) -> int:
@@ -42,52 +52,77 @@ class TrainConfig:
 @dataclass(frozen=True)
 class RunConfig:
     dir: str = "runs/default"
+    """The [run folder](monitoring.md#the-run-folder). The same one again resumes."""
     seed: Natural = 0
+    """Of the initial weights and the order of samples."""
     device: DeviceChoice = "auto"
+    """`auto` is `cuda` if torch sees a GPU."""
     share_gpus: bool = False
+    """Allow more ranks than GPUs on a node. They talk over sockets, so it is for trials only."""
     time_limit_minutes: Positive | None = None
-    timeout_seconds: Positive = 600.0  # for a step
-    slow_timeout_seconds: Positive = 3600.0  # for the start with its first step, validation and saving
+    """Save and stop once this process is that old."""
+    timeout_seconds: Positive = 600.0
+    """A step that takes longer [ends the job](recovery.md#dead-and-stuck-ranks)."""
+    slow_timeout_seconds: Positive = 3600.0
+    """The same for the start with its first step, for validation and for saving."""
 
 
 @dataclass(frozen=True)
 class LogConfig:
     every: Natural = 10
+    """Steps between rows; 0 is off. Each start's first and last steps are always logged."""
     peak_tflops: Positive | None = None
+    """One rank's peak, for MFU. Known for A100, H100 and H200."""
 
 
 @dataclass(frozen=True)
 class EvalConfig:
     every: Natural = 100
+    """Steps between validations; 0 is off. Otherwise the last step is validated too."""
     batches: Count = 8
+    """Global batches, shared among the held-out sources; the same each time."""
 
 
 @dataclass(frozen=True)
 class DiagnosticsConfig:
     every: Natural = 100
+    """Steps between [depth diagnostics](monitoring.md#depth-diagnostics); 0 is off. Otherwise the last step has them
+    too."""
 
 
 @dataclass(frozen=True)
 class ProfileConfig:
     steps: tuple[Count, ...] = ()
+    """Write a [trace](performance.md#profiling-a-run) of each."""
     ranks: tuple[Natural, ...] = (0,)
+    """The ranks that write one."""
 
 
 @dataclass(frozen=True)
 class CheckpointConfig:
     every: Natural = 100
+    """Steps between saves; 0 is off. The last step is always saved."""
     keep: Natural = 3
+    """The newest ones; 0 keeps all."""
     keep_every: Natural = 0
+    """Also save at multiples of this step, and keep those for good."""
     background: bool = True
+    """Write while training goes on."""
     init_from: str | None = None
+    """A run, checkpoint or [Hugging Face folder](export.md#starting-a-run-from-a-folder) whose weights a new run starts
+    from."""
 
 
 @dataclass(frozen=True)
 class WandbConfig:
     mode: Literal["online", "offline", "disabled"] = "online"
+    """See [W&B](monitoring.md#wb)."""
     project: str = "attnres"
+    """Of the W&B run."""
     entity: str | None = None
+    """By default the login's."""
     name: str | None = None
+    """By default the run folder's."""
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,22 @@ class Phase:
 
 @dataclass(frozen=True)
 class DataConfig:
-    paths: tuple[str, ...] = ()  # the sources: each a prefix, or a pattern for several
-    weights: tuple[NonNegative, ...] | None = None  # by default, in proportion to their sizes
+    paths: tuple[str, ...] = ()
+    """The [sources](data.md): each the prefix of a `.bin`/`.idx` pair, or a pattern for several."""
+    weights: tuple[NonNegative, ...] | None = None
+    """One for each source; by default their sizes."""
     phases: tuple[Phase, ...] = ()
+    """Later weights: `[{first_step: 1000, weights: [1, 3]}]`."""
     val_paths: tuple[str, ...] = ()
-    val_fraction: BelowOne = 0.01  # of each source's end; unused when there are `val_paths`
+    """Sources to validate on."""
+    val_fraction: BelowOne = 0.01
+    """Without those, this much of each source's end is held out, and at least one sequence."""
     separate_documents: bool = False
+    """Attention and KDA's state do not cross a document's start."""
     skip_steps: tuple[tuple[Count, ...], ...] = ()
+    """[Windows of data to leave out](recovery.md#going-back): `[[1001,1050]]`."""
     allow_changes: bool = False
+    """Resume although a source has changed or gone."""
 
     def __post_init__(self) -> None:
         named = {f"data.phases[{i}].weights": phase.weights for i, phase in enumerate(self.phases)}

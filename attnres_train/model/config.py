@@ -15,49 +15,77 @@ _ROW_ALIGNMENT = 8  # grouped matrix products need rows of whole 16-byte words, 
 
 @dataclass(frozen=True)
 class MoEConfig:
-    experts: Natural = 0  # 0 makes every layer dense
+    experts: Natural = 0
+    """Routed experts; 0 makes every layer dense."""
     top_k: Count = 2
+    """Routed experts for each token."""
     expert_hidden: Count = 64
+    """One expert's width, a multiple of 8."""
     shared_experts: Natural = 1
+    """Experts that every token takes."""
     dense_layers: Natural = 1
+    """Leading layers without experts."""
     route_scale: Positive = 1.0
+    """What a token's expert weights sum to."""
     bias_rate: NonNegative = 1e-3
+    """Step of the balancing bias; 0 is off."""
     balance_weight: NonNegative = 1e-4
+    """Of the sequence-wise balance loss; 0 is off."""
 
 
 @dataclass(frozen=True)
 class MLAConfig:
     kv_rank: Count = 512
+    """Width of the latent."""
     shared_key_dim: Count = 64
+    """Width of the key part that all heads share."""
     rope: bool = False
+    """Rotary positions on that part."""
 
 
 @dataclass(frozen=True)
 class KDAConfig:
     conv_size: Count = 4
+    """Taps of KDA's short convolution."""
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     layers: Count
+    """Each is two sublayers: attention, then an MLP or MoE."""
     hidden: Count
+    """The width of the residual path: a multiple of 8 if there are experts."""
     vocab_size: Count
+    """Above the largest token id."""
     heads: Count
+    """For every kind of attention."""
     head_dim: Count
+    """Times `heads`, it need not equal `hidden`."""
     mlp_hidden: Count
+    """Width of a dense MLP."""
     moe: MoEConfig
     mla: MLAConfig
     kda: KDAConfig
-    attention: tuple[AttentionKind, ...] = ("gqa",)  # repeated over the layers
-    last_attention: AttentionKind | None = None  # overrides the pattern in the last layer
+    attention: tuple[AttentionKind, ...] = ("gqa",)
+    """The kinds of attention, repeated over the layers."""
+    last_attention: AttentionKind | None = None
+    """The last layer's kind, whatever the pattern."""
     kv_heads: Count | None = None
+    """GQA's key heads; by default as many as heads."""
     qk_norm: bool = False
+    """RMSNorm on GQA's queries and keys."""
     rope_base: Positive = 10000.0
+    """Of the rotary positions."""
     tie_embeddings: bool = False
+    """The head is the embedding."""
     norm_eps: Positive = 1e-5
+    """Of every RMSNorm but MLA's latent one."""
     init_std: Positive = 0.02
+    """Of every matrix."""
     backend: Literal["torch", "te"] = "torch"
+    """Where products and attention come from; see [Transformer Engine](transformer-engine.md)."""
     fp8: Fp8 | None = None
+    """With `te`, the [kind of scaling](transformer-engine.md#fp8)."""
 
     def __post_init__(self) -> None:
         require(self.attention, "model.attention=[] names no kind of attention. Set it to [gqa], say.")

@@ -10,18 +10,31 @@ MUON_BATCH_ELEMENTS = 2**26  # of the matrices that are orthogonalised at once; 
 @dataclass(frozen=True)
 class OptimConfig:
     name: Literal["muon", "adamw"] = "muon"
+    """Set by the group."""
     lr: NonNegative = 3e-3
+    """The peak, for Muon and AdamW alike."""
     weight_decay: NonNegative = 0.1
-    momentum: BelowOne = 0.95  # Muon's
+    """Decoupled; not for gains and depth queries."""
+    momentum: BelowOne = 0.95
+    """Muon's."""
     beta1: BelowOne = 0.9
+    """AdamW's."""
     beta2: BelowOne = 0.95
+    """AdamW's."""
     eps: Positive = 1e-8
-    clip_norm: NonNegative = 1.0  # 0 is off
-    qk_clip: Positive | None = None  # the attention logit above which a head's weights are scaled down
+    """AdamW's."""
+    clip_norm: NonNegative = 1.0
+    """Of the whole gradient; 0 is off."""
+    qk_clip: Positive | None = None
+    """The attention logit above which [QK-clip](model.md#qk-clip) acts; 100 is usual."""
     schedule: Literal["cosine", "wsd"] = "cosine"
+    """`wsd` is warm-up, stable, linear decay."""
     warmup_steps: Natural = 20
-    decay_fraction: Fraction = 0.2  # of all steps, for wsd
+    """Linear."""
+    decay_fraction: Fraction = 0.2
+    """The share of `train.steps` in which `wsd` decays."""
     min_lr_ratio: Fraction = 0.1
+    """The last step's rate, against the peak."""
 
     def learning_rate(self, step: int, steps: int) -> float:
         """For `step`, counted from 1, of a run of `steps`."""

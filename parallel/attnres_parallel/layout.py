@@ -11,16 +11,28 @@ from attnres_parallel.pipeline.orders import Schedule, placement
 @dataclass(frozen=True)
 class ParallelConfig:
     tp: int = 1
+    """Tensor parallelism; see [layouts](layouts.md)."""
     pp: int = 1
+    """Pipeline ranks."""
     vpp: int = 1
+    """Stages on each pipeline rank. `zbv` always has two."""
     ep: int = 1
+    """Expert parallelism."""
     cp: int = 1
+    """Context parallelism."""
     schedule: Literal["auto", "1f1b", "interleaved", "zbv"] = "auto"
+    """`auto` is `1f1b` with one stage a rank, and `interleaved` with more."""
     block_cache: bool = True
+    """False sends every block over every hop, as a baseline."""
     cuts: tuple[int, ...] | None = None
+    """The sublayers ahead of each hop, such as `[8,16,22]`. By default they are balanced by cost."""
     engine: Literal["megatron", "deepspeed"] = "megatron"
+    """See [DeepSpeed](deepspeed.md)."""
     zero: int | None = None
+    """DeepSpeed's ZeRO stage: 1, 2 or 3. Null means 2."""
     offload: Literal["none", "optimizer", "all"] = "none"
+    """With DeepSpeed, `optimizer` keeps master weights and optimizer state on the host. `all` adds the weights, and
+    needs stage 3."""
 
     def __post_init__(self) -> None:
         if self.engine == "megatron":
