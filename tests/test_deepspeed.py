@@ -11,6 +11,7 @@ import torch
 
 from attnres_parallel.linear import Product
 from attnres_parallel.sharding import ParameterStore
+from attnres_parallel.zero import start
 from attnres_train.engine import Engine
 from attnres_train.job import join_job
 from attnres_train.model.cost import part_costs
@@ -213,6 +214,53 @@ def test_a_finished_run_frees_its_memory():
 
 def test_a_parameter_without_a_gradient_gets_zero():
     run_cases(1, gives_zero_to_an_unused_parameter, ["parallel.zero=3"])
+
+
+def aligns_its_matrices(config, layout, groups):
+    """A GPU's grouped product refuses other weights. A CPU's takes any."""
+    engine, addresses, forward = Engine(config, layout, groups), [], Product.forward
+    engine.initialise()
+
+    def note(self, rows, weight, experts):
+        addresses.append(weight.data_ptr())
+        return forward(self, rows, weight, experts)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Product, "forward", note)
+        engine.compute_gradients(random_batch(config))
+    assert {address % 16 for address in addresses} == {0}
+
+
+@pytest.mark.slow
+def test_odd_vectors_misalign_no_matrix():
+    model = f"{BF16} residual=rezero model.hidden=128"  # gains of a width as round as the matrices'
+    run_cases(1, aligns_its_matrices, [f"{placement} {model}" for placement in PLACEMENTS])
+
+
+def starts_under_mpirun(config, layout, groups):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMPI_COMM_WORLD_LOCAL_RANK", "1")
+        Engine(config, layout, groups)
+
+
+@pytest.mark.slow
+def test_the_local_rank_of_an_outer_mpirun_is_ignored():
+    run_cases(1, starts_under_mpirun, ["parallel.zero=2"])
+
+
+def keeps_step_in_many_partitions(config, layout, groups):
+    """As with a model of real size, whose matrices stage 3 spreads over several."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(start, "BUCKET_ELEMENTS", 500)
+        roles = [partition.role for partition in Engine(config, layout, groups).arenas]
+        assert len(roles) > len(set(roles))
+        keeps_step_with_the_default_engine(config, layout, groups)
+
+
+@pytest.mark.slow
+def test_stage_3_with_several_partitions_of_a_role():
+    cases = [f"parallel.zero=3 parallel.offload={offload} {BF16}" for offload in ("none", "all")]
+    run_cases(2, keeps_step_in_many_partitions, cases)
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""DeepSpeed beside the default engine: `attnres verify` at each stage, then bf16 runs with offload that are resumed."""
+"""DeepSpeed beside the default engine: `attnres verify` at each stage, then bf16 runs, resumed if they offload."""
 
 import json
 import sysconfig
@@ -24,6 +24,8 @@ MODEL = (
 TRAINED = {
     "default": "",
     "stage 1": f"{ZERO}=1",
+    "stage 2": f"{ZERO}=2",
+    "stage 3": f"{ZERO}=3",
     "stage 2, optimizer offloaded": f"{ZERO}=2 parallel.offload=optimizer",
     "stage 3, all offloaded": f"{ZERO}=3 parallel.offload=all",
 }
@@ -67,7 +69,7 @@ def check(device: torch.device) -> bool:
 
 def _train(folder: Path, name: str, device: torch.device) -> Rows:
     """No rows if it failed. Runs with offload stop half way, and resume."""
-    run = folder / name.partition(",")[0].replace(" ", "")
+    run = folder / name.replace(",", "").replace(" ", "-")
     words = (
         f"train {MODEL if device.type == 'cuda' else 'model.layers=2 train.seq_len=32'} {TRAINED[name]} "
         f"train.dtype=bfloat16 train.steps={STEPS} train.global_batch=8 optim.warmup_steps=2 log.every=1 "

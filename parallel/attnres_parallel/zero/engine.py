@@ -59,8 +59,7 @@ class Zero:
             partition.forget_gradients()
         self._awaited = microbatches
         yield
-        if self._groups.device.type == "cuda":
-            torch.cuda.synchronize()  # copies to the host, and reductions on its own streams, may be under way
+        self._wait_for_device()  # copies to the host, and reductions on its own streams, may be under way
         for partition in self.partitions:
             partition.collect_gradients()
         self._has_gradients = True
@@ -83,6 +82,7 @@ class Zero:
         optimizer.empty_partition_cache()  # or gathered copies would outlive the change
         for weights, partition in zip(optimizer.fp16_partitioned_groups_flat, self.partitions, strict=True):
             weights.copy_(partition.master)
+        self._wait_for_device()  # it gathers on a stream of its own, which would not wait for these copies
 
     def parameter_shards(self) -> list[Shard]:
         """Copies of all the weights that this rank computes with: for small models."""
@@ -103,6 +103,10 @@ class Zero:
         depth = len(entered)
         self._engine.backward(loss, scale_wrt_gas=False)
         del entered[depth:]
+
+    def _wait_for_device(self) -> None:
+        if self._groups.device.type == "cuda":
+            torch.cuda.synchronize()
 
 
 def _destroy(engine: Any) -> None:

@@ -21,10 +21,11 @@ def load_deepspeed(device: torch.device) -> Any:
     os.environ["DS_ACCELERATOR"] = device.type  # or it would take a GPU in spite of run.device=cpu
     try:
         import deepspeed
-    except Exception as error:  # its import probes compilers, and raises types of its own
+    except Exception as error:  # it raises types of its own
         raise InputError(f"parallel.engine=deepspeed, but DeepSpeed does not load ({error}). {_WAY_OUT}") from None
-    # On a CPU it would spend over a minute compiling an all-reduce of its own.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if device.type == "cpu":  # reading this table probes the compilers, which a GPU job does not need
+        # It would spend over a minute compiling an all-reduce of its own.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.utils.logger.addFilter(_is_news)
     return deepspeed
 

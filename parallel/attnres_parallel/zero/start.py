@@ -2,18 +2,19 @@
 
 import math
 import os
-from collections import defaultdict
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from attnres_parallel.arena import ALIGNMENT
 from attnres_parallel.gradients import BUCKET_ELEMENTS
 from attnres_parallel.groups import Groups
 from attnres_parallel.layout import ParallelConfig
+from attnres_parallel.roles import Role
 from attnres_parallel.sharding import ParameterStore
 
 
@@ -38,14 +39,11 @@ class _Idle(torch.optim.Optimizer):
 def start_engine(deepspeed: Any, model: nn.Module, store: ParameterStore, config: ParallelConfig) -> Any:
     """All ranks call this together. The weights are zero until their owners fill the master weights."""
     root, settings, ranks = _Root(model), _settings(store, config), _as_mpu(store.groups)
-    alike = defaultdict(list)
-    # DeepSpeed lays them end to end, where one of an odd size would misalign all after it.
-    for declared in sorted(store.declared, key=lambda each: -math.gcd(each.parameter.numel(), ALIGNMENT)):
-        alike[declared.role].append(declared.parameter)
-    optimizer = _Idle([{"params": parameters} for parameters in alike.values()], {"lr": 0.0})
+    optimizer = _Idle([{"params": parameters} for parameters in _by_role(store)], {"lr": 0.0})
 
     # It takes this for its GPU's number, in passes too. Ranks may share a GPU, and a lone process has no such name.
     os.environ["LOCAL_RANK"] = str(store.groups.device.index or 0)
+    os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)  # it demands that they agree, though mpirun started torchrun
     deepspeed.init_distributed()  # it adopts torch's
     for declared in store.declared:
         declared.parameter.data = torch.zeros(declared.parameter.shape, dtype=store.dtype, device=store.groups.device)
@@ -62,7 +60,20 @@ def start_engine(deepspeed: Any, model: nn.Module, store: ParameterStore, config
         for container in (module for module in model.modules() if isinstance(module, nn.ParameterDict)):
             for parameter in container.values():
                 deepspeed.zero.register_external_parameter(root, parameter)
+        # It calls barriers on the default group. Unless that has been used, NCCL guesses the GPU from the global rank.
+        dist.all_reduce(torch.zeros(1, device=store.groups.device))
     return deepspeed.initialize(model=root, optimizer=optimizer, config=settings, mpu=ranks)[0]
+
+
+def _by_role(store: ParameterStore) -> list[list[nn.Parameter]]:
+    """DeepSpeed lays parameters end to end, where one of an odd size would misalign all after it.
+
+    Stage 3 joins the roles too, and a lone rank computes on that very memory. So matrices come first.
+    """
+    alike: dict[Role, list[nn.Parameter]] = {Role.MATRIX: [], Role.TABLE: []}
+    for declared in sorted(store.declared, key=lambda each: -math.gcd(each.parameter.numel(), ALIGNMENT)):
+        alike.setdefault(declared.role, []).append(declared.parameter)
+    return [parameters for parameters in alike.values() if parameters]
 
 
 def _settings(store: ParameterStore, config: ParallelConfig) -> dict[str, Any]:
@@ -92,6 +103,7 @@ def _settings(store: ParameterStore, config: ParallelConfig) -> dict[str, Any]:
         "communication_data_type": "fp32",
         "gradient_allreduce_op": "mean" if config.zero_stage == 3 else "sum",
         "gradient_clipping": 0.0,
+        "timers": {"throughput": {"enabled": False}},  # it would wait for the GPU ahead of every microbatch
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
     }
