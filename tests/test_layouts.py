@@ -147,6 +147,7 @@ def test_kda_and_mla(world, overrides):
     assert_equals_one_process(world, f"{HYBRID} train.seq_len=20 train.micro_batch=2 {overrides}")
 
 
+@pytest.mark.slow
 def test_verify_under_torchrun():
     outcome = torchrun(4, "verify", "parallel.pp=2", "parallel.vpp=2", "model.tie_embeddings=true", "run.device=cpu")
     assert outcome.code == 0, outcome.stderr
