@@ -71,7 +71,7 @@ def time_torchtitan(device: torch.device, config: Config) -> dict[str, Any]:
         moe_enabled=True, moe_inter_dim=moe.expert_hidden,
         moe_args=MoEArgs(moe.experts, moe.shared_experts, route_norm=True, top_k=moe.top_k, score_before_experts=False),
     )  # fmt: skip
-    with device:
+    with device, torch.no_grad():
         qwen = Qwen3Model(arguments)
         qwen.init_weights(buffer_device=device)
     if device.type == "cuda":
