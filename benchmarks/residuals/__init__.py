@@ -1,1 +1,1 @@
-"""The experiment of docs/results.md."""
+"""Our own comparison of PreNorm, Block and Full AttnRes."""
