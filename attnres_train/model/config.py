@@ -1,9 +1,9 @@
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 from attnres_parallel.errors import require
 from attnres_parallel.layout import ParallelConfig
-from attnres_train.config.typed import Count, Natural, NonNegative, Positive
+from attnres_train.config.typed import Count, Natural, NonNegative, Positive, Range
 
 Recompute = Literal["none", "selective", "full"]
 AttentionKind = Literal["gqa", "mla", "kda"]
@@ -15,7 +15,7 @@ _ROW_ALIGNMENT = 8  # grouped matrix products need rows of whole 16-byte words, 
 
 @dataclass(frozen=True)
 class MoEConfig:
-    experts: Natural = 0
+    experts: Annotated[int, Range(0, 2**15)] = 0  # tokens are sorted by 16-bit keys
     """Routed experts; 0 makes every layer dense."""
     top_k: Count = 2
     """Routed experts for each token."""

@@ -24,7 +24,7 @@ class Sorting(NamedTuple):
 
     @classmethod
     def by(cls, keys: Tensor) -> "Sorting":
-        order = keys.flatten().argsort(stable=True)
+        order = keys.flatten().short().argsort(stable=True)  # a GPU's sort takes a pass for each byte
         inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
         return cls(order, inverse, keys.shape[1])
 
