@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 import time
 from functools import partial
 
@@ -88,6 +90,27 @@ def stall_wandb(home):
 def test_a_stalled_wandb_never_stops_training(train, tmp_path):
     assert "stopped taking rows" in train(1, "wandb.mode=offline", before=partial(stall_wandb, tmp_path)).stdout
     assert status_of(tmp_path / "run")["state"] == "finished"
+
+
+# As in a sweep whose last run finishes, though an earlier one has failed. Forked ranks run no exit hooks.
+FAILS_AFTER_A_STALL = """
+import atexit, sys, time, wandb
+from attnres_train.config.compose import load_config
+from attnres_train.monitor import wandb_run
+
+wandb.Run.finish, wandb_run.FINISH_SECONDS = lambda *_, **__: time.sleep(600), 0.5
+run = wandb_run.WandbRun(load_config(["wandb.mode=offline", "run.dir=."]), "stalled")
+atexit.register(time.sleep, 600)  # as W&B's own hook would wait
+run.finish(failed=False)
+sys.exit(1)
+"""
+
+
+def test_a_stalled_wandb_neither_holds_up_the_exit_nor_changes_its_code(tmp_path):
+    command, environment = [sys.executable, "-c", FAILS_AFTER_A_STALL], os.environ | {"HOME": str(tmp_path)}
+    process = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=60)
+    assert "W&B did not finish" in process.stderr and "Traceback" not in process.stderr
+    assert process.returncode == 1
 
 
 def break_wandb(home):

@@ -54,7 +54,7 @@ class WandbRun:
         self._thread.join(FINISH_SECONDS)
         if self._thread.is_alive():
             log.warning("W&B did not finish. The run folder has every row.")
-            atexit.register(os._exit, int(failed))  # ahead of W&B's own hook, which would wait for ever
+            atexit._clear()  # W&B's hook would wait for ever, and there is no way to remove it alone
 
     def _submit(self, call: Callable[[Any], object] | None) -> None:
         try:
