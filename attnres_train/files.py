@@ -1,11 +1,17 @@
-"""Writing that survives a crash, and that fails with a clear message."""
+"""Writing that survives a crash, keeps out a rival process, and fails with a clear message."""
 
+import fcntl
+import logging
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, Any
 
-from attnres_parallel.errors import RunError
+from attnres_parallel.errors import RunError, require
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -42,3 +48,27 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def try_to_lock(file: IO[Any]) -> bool:
+    """False if another process has it. The kernel holds it until the file is closed, so a dead process leaves none."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:  # some cluster file systems have no locks, and that must not keep anyone from working
+        folder = Path(file.name).parent
+        log.warning(f"{folder} cannot be locked ({error.strerror}), so nothing keeps a second job out of it.")
+    return True
+
+
+@contextmanager
+def staging(folder: Path, output: object) -> Iterator[None]:
+    """A folder for the drafts of `output`, removed on leaving. One that a killed process left is taken over."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("wb") as lock:
+        require(try_to_lock(lock), f"another process is writing {output}. Wait for it, or give another --out.")
+        try:
+            yield
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)

@@ -1,7 +1,5 @@
 """Claims a run folder for one job."""
 
-import fcntl
-import logging
 import os
 import socket
 import time
@@ -13,16 +11,14 @@ from typing import TextIO
 
 from attnres_parallel.control import Control
 from attnres_parallel.errors import require
-from attnres_train.files import writing
-
-log = logging.getLogger(__name__)
+from attnres_train.files import try_to_lock, writing
 
 PATIENCE_SECONDS = 10.0  # for a failed job to finish dying, and for a network file system to show a new file
 
 
 @contextmanager
 def claimed(folder: Path, control: Control) -> Iterator[None]:
-    """The kernel holds the lock, so a job that dies leaves none behind. All ranks must see the same folder."""
+    """All ranks call this together, and must see the same folder."""
     marker = folder / control.from_rank(0, f".seen-{uuid.uuid4().hex}")
     with ExitStack() as held:
         with control.together(), writing(folder):
@@ -43,16 +39,7 @@ def claimed(folder: Path, control: Control) -> Iterator[None]:
 
 
 def _lock(file: TextIO, folder: Path) -> None:
-    def try_to_lock() -> bool:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        except OSError as error:
-            log.warning(f"{folder} cannot be locked ({error.strerror}), so nothing keeps a second job out of it.")
-        return True
-
-    is_mine = _soon(try_to_lock)
+    is_mine = _soon(lambda: try_to_lock(file))
     file.seek(0)
     require(is_mine, f"run.dir={folder} is in use by {file.read() or 'another job'}. Stop that job, or choose another.")
     file.truncate(0)

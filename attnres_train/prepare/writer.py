@@ -7,10 +7,8 @@ megatron-core's builder writes the same bytes, but keeps the index in Python lis
 """
 
 import errno
-import fcntl
 import hashlib
 import os
-import shutil
 import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,6 +19,7 @@ import numpy as np
 
 from attnres_parallel.errors import InputError, RunError, require
 from attnres_train.data.metadata import Metadata, metadata_path
+from attnres_train.files import staging
 from attnres_train.prepare.tokenizer import TokenBatch, Tokenizer
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, document starts
@@ -114,29 +113,15 @@ class DatasetWriter:
 @contextmanager
 def open_dataset(prefix: str, tokenizer: Tokenizer) -> Iterator[DatasetWriter]:
     """Until `commit`, everything is in a hidden folder beside the output, which is removed on leaving."""
-    # The name is fixed, so that the next run clears what a killed one left.
-    staging = Path(prefix).with_name(f".{Path(prefix).name}.partial")
+    hidden = Path(prefix).with_name(f".{Path(prefix).name}.partial")
     try:
-        with ExitStack() as stack:
-            staging.mkdir(parents=True, exist_ok=True)
-            _lock(stack.enter_context((staging / "lock").open("wb")), prefix)
-            stack.callback(shutil.rmtree, staging, ignore_errors=True)
-            staged = dataset_paths(str(staging / "dataset"))
-            yield DatasetWriter(staged, dataset_paths(prefix), tokenizer, stack)
+        with staging(hidden, prefix), ExitStack() as files:
+            yield DatasetWriter(dataset_paths(str(hidden / "dataset")), dataset_paths(prefix), tokenizer, files)
     except OSError as error:
         problem = f"cannot write {prefix}.bin and .idx: {error.strerror}."
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO):
             raise RunError(f"{problem} Free some space, or give --out on another disk.") from error
         raise InputError(f"{problem} Give --out in a folder that you can write to.") from error
-
-
-def _lock(file: BinaryIO, prefix: str) -> None:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise InputError(f"another process is writing {prefix}. Wait for it, or give another --out.") from None
-    except OSError:
-        pass  # some cluster file systems have no locks, and that must not keep anyone from working
 
 
 def _flush_to_disk(file: BinaryIO) -> None:
