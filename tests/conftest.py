@@ -45,3 +45,11 @@ def train(train_words):
         return outcomes[0]
 
     return run
+
+
+@pytest.fixture(scope="session")
+def exports(tmp_path_factory):
+    from exported import exports_in  # it needs the hf extra, which other tests do without
+
+    base = tmp_path_factory.getbasetemp()
+    return exports_in(base.parent if "PYTEST_XDIST_WORKER" in os.environ else base)  # made once for all workers
