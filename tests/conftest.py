@@ -12,7 +12,7 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 
 from attnres_train.cli import main
 from ranks import run_command
-from small import SMALL
+from small import HYBRID, SMALL
 
 
 @pytest.fixture(scope="session")
@@ -44,6 +44,18 @@ def train(train_words):
         assert len({outcome.stderr for outcome in outcomes}) == 1 or code == 0
         return outcomes[0]
 
+    return run
+
+
+@pytest.fixture(scope="session")
+def trained_run(corpus, tmp_path_factory):
+    """Saved by a pipeline, a layout that inference never has."""
+    run = tmp_path_factory.mktemp("trained") / "run"
+    keys = (
+        f"{SMALL} {HYBRID} parallel.pp=2 train.steps=8 train.micro_batch=4 optim.warmup_steps=1 optim.lr=0.01 "
+        f"eval.batches=2 diagnostics.every=0 data.val_fraction=0.02 data.paths=[{corpus}] run.dir={run}"
+    )
+    assert [outcome.code for outcome in run_command(2, "train", *keys.split())] == [0, 0]
     return run
 
 

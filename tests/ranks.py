@@ -97,7 +97,16 @@ def wait_until(condition, timeout=60):
 
 def run_command(world, *words, before=None, timeout=120):
     """`attnres WORDS` on each rank. `before()` may first plant a fault in the rank's process."""
-    return run_ranks(world, _command, [str(word) for word in words], before, timeout=timeout)
+    return run_ranks(world, outcome_of, words, before, timeout=timeout)
+
+
+def outcome_of(words, before=None):
+    """Inside a rank."""
+    if before:
+        before()
+    with contextlib.redirect_stdout(io.StringIO()) as stdout, contextlib.redirect_stderr(io.StringIO()) as stderr:
+        code = main([str(word) for word in words])
+    return Outcome(code, stdout.getvalue(), stderr.getvalue())
 
 
 def torchrun(world, *words, timeout=240):
@@ -132,11 +141,3 @@ def _exit_with_command(words, before, logs):
     if before:
         before()
     sys.exit(main(words))
-
-
-def _command(words, before):
-    if before:
-        before()
-    with contextlib.redirect_stdout(io.StringIO()) as stdout, contextlib.redirect_stderr(io.StringIO()) as stderr:
-        code = main(words)
-    return Outcome(code, stdout.getvalue(), stderr.getvalue())

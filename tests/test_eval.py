@@ -24,7 +24,7 @@ from attnres_train.cli import main
 from attnres_train.config.compose import SHIPPED
 from ranks import run_command, run_ranks
 from small import metrics_of
-from trained_run import commands, logits_of, outcomes_of, trained_run  # noqa: F401
+from trained_run import commands, logits_of, outcomes_of
 
 DOCUMENTS = ["def wrap(text):\n    return text", "naïve 日本語, and so on"]
 
@@ -56,7 +56,7 @@ def nats_of_windows(run, each):
         return [sum(float(losses(logits(w[:-1]), torch.tensor(w[1:]), reduction="sum")) for w in own) for own in each]
 
 
-def test_the_loss_is_trainings_and_counts_every_token_and_byte(trained_run, prepared, corpus, tmp_path):  # noqa: F811
+def test_the_loss_is_trainings_and_counts_every_token_and_byte(trained_run, prepared, corpus, tmp_path):
     apart = edited(trained_run, tmp_path / "apart", data={"separate_documents": True})
     own_data = ["--data", prepared, "--seq-len", 21, "--json"]
     default, more, whole, separate, both, table = commands(
@@ -96,7 +96,7 @@ def without_the_harness():
     sys.modules["lm_eval"] = None
 
 
-def test_bad_input(trained_run, prepared, tmp_path):  # noqa: F811
+def test_bad_input(trained_run, prepared, tmp_path):
     foreign = tmp_path / "foreign"
     for ending in (".bin", ".idx", ".meta.json"):
         shutil.copy(f"{prepared}{ending}", f"{foreign}{ending}")
@@ -250,7 +250,7 @@ def free_ports(count):
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
-def test_the_harness_scores_a_run_as_its_own_back_end_scores_the_export(trained_run, tmp_path):  # noqa: F811
+def test_the_harness_scores_a_run_as_its_own_back_end_scores_the_export(trained_run, tmp_path):
     (folder := tmp_path / "tasks").mkdir()
     tasks = [tmp_path / "group.yaml", [write_task(folder, kind, kind) for kind in KINDS][-1]]
     tasks[0].write_text("group: mine\ntask: [{task: choice}, written]")

@@ -22,7 +22,7 @@ from attnres_train.inference.model import Model
 from attnres_train.inference.sampling import Sampling
 from attnres_train.prepare.tokenizer import Tokenizer, load_tokenizer
 from ranks import exit_codes, run_command, run_ranks, started_command
-from trained_run import commands, logits_of, outcomes_of, trained_run  # noqa: F401
+from trained_run import commands, logits_of, outcomes_of
 
 TEXT = "naïve 日本語 🙂 words, and more words"
 PROMPTS = ["def wrap(text, ", "", "日本", "    return"]
@@ -44,7 +44,7 @@ def continuations_in(outcome):
     return [json.loads(line)["continuation"] for line in outcome.stdout.splitlines()]
 
 
-def test_continuations_depend_on_neither_batch_nor_chunk_nor_layout(trained_run, tmp_path):  # noqa: F811
+def test_continuations_depend_on_neither_batch_nor_chunk_nor_layout(trained_run, tmp_path):
     (file := tmp_path / "prompts.jsonl").write_text("".join(json.dumps({"prompt": p}) + "\n\n" for p in PROMPTS))
     common = ["generate", trained_run, "--max-tokens", 8]
     greedy, sampled = ([*common, "--prompt-file", file, "--temperature", value] for value in (0, 0.8))
@@ -83,7 +83,7 @@ def chatter():
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
-def test_stdout_holds_only_the_continuation(trained_run, tmp_path):  # noqa: F811
+def test_stdout_holds_only_the_continuation(trained_run, tmp_path):
     words = ["generate", trained_run, "--prompt", PROMPTS[0], "--max-tokens", 5]
     with started_command(2, words, tmp_path, before=chatter) as processes:
         assert exit_codes(processes) == [0, 0]
@@ -99,7 +99,7 @@ def close_the_reader():
     sys.stdout = sys.__stdout__ = os.fdopen(1, "w", closefd=False)
 
 
-def test_a_reader_that_leaves_ends_all_ranks(trained_run, tmp_path):  # noqa: F811
+def test_a_reader_that_leaves_ends_all_ranks(trained_run, tmp_path):
     words = ["generate", trained_run, "--prompt", PROMPTS[0], "--max-tokens", 3, "--temperature", 0]
     with started_command(2, words, tmp_path, before=close_the_reader) as processes:
         assert exit_codes(processes) == [1, 1]
@@ -122,7 +122,7 @@ def while_it_trains(run):
     return outcomes + outcomes_of(both[:1])
 
 
-def test_the_run_may_replace_its_checkpoint_while_a_command_starts(trained_run, tmp_path):  # noqa: F811
+def test_the_run_may_replace_its_checkpoint_while_a_command_starts(trained_run, tmp_path):
     shutil.copytree(Trained.at(str(trained_run)).path, tmp_path / "step_00000008")
     ((generated, evaluated, too_late),) = run_ranks(1, while_it_trains, tmp_path)
     assert (generated.code, evaluated.code, too_late.code) == (0, 0, 1)
@@ -142,13 +142,13 @@ def bias_logits(biases):
         (([65], torch.nan), 1, "not finite"),
     ],
 )
-def test_padding_ids_are_never_sampled_and_nan_is_an_error(trained_run, biases, code, printed):  # noqa: F811
+def test_padding_ids_are_never_sampled_and_nan_is_an_error(trained_run, biases, code, printed):
     (outcome,) = run_command(1, "generate", trained_run, *["--prompt", "a"] * 8, before=partial(bias_logits, biases))
     assert outcome.code == code
     assert (outcome.stdout + outcome.stderr).count(printed) == (1 if code else 8)
 
 
-def test_bad_input(trained_run, tmp_path, capsys):  # noqa: F811
+def test_bad_input(trained_run, tmp_path, capsys):
     damaged = shutil.copytree(Trained.at(str(trained_run)).path, tmp_path / "damaged")
     (weights := damaged / "rank_00001.safetensors").write_bytes(weights.read_bytes()[:-100])
     (tmp_path / "bad.jsonl").write_text('{"prompt": "a"}\n{"text": "b"}')
