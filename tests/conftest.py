@@ -24,6 +24,11 @@ def corpus(tmp_path_factory):
 
 
 @pytest.fixture
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
 def train_words(corpus, tmp_path):
     """The words of an `attnres train` command that writes to `tmp_path / name`."""
 
