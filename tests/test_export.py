@@ -23,7 +23,7 @@ from exported import (
     tensors_in,
     with_bytes,
 )
-from ranks import run_ranks
+from ranks import exit_codes, run_ranks, started_command
 from small import assert_close
 
 
@@ -194,3 +194,34 @@ def test_a_folder_that_appears_meanwhile_is_not_overwritten(exports, tmp_path, m
     assert export(exports.root / "full", tmp_path / "out") == 1
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["config.json", "out"]
     assert (tmp_path / "out" / "config.json").read_text() == "theirs"
+
+
+def die_in_the_second_shard():
+    exporter.SHARD_BYTES, write = 30_000, exporter.write_tensors
+
+    def dying(path, *rest):
+        write(path, *rest)
+        if path.name.startswith("model-00002"):
+            signal.raise_signal(signal.SIGKILL)
+
+    exporter.write_tensors = dying
+
+
+def test_the_next_export_clears_what_a_killed_one_left(exports, tmp_path):
+    (home := tmp_path / "home").mkdir()
+    words = ["export", exports.root / "full", "--out", home / "out"]
+    with started_command(1, words, tmp_path, die_in_the_second_shard) as processes:
+        assert exit_codes(processes) == [-signal.SIGKILL]
+    assert len(list(home.rglob("*.safetensors"))) == 2
+    assert export(exports.root / "full", home / "out") == 0
+    assert [path.name for path in home.iterdir()] == ["out"]
+    assert [path.name for path in home.rglob("*.safetensors")] == ["model-00001-of-00001.safetensors"]
+
+
+def test_only_an_export_to_the_same_folder_has_to_wait(exports, tmp_path, capsys):
+    with exporter._new_folder(tmp_path / "a" / "model") as draft:
+        (draft / "mine").touch()
+        assert export(exports.root / "full", tmp_path / "a" / "model") == 2
+        assert "another process is writing" in capsys.readouterr().err
+        assert export(exports.root / "full", tmp_path / "b" / "model") == 0
+    assert (tmp_path / "a" / "model" / "mine").exists()

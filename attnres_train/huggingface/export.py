@@ -5,8 +5,9 @@ import math
 import os
 import secrets
 import shutil
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from attnres_parallel.errors import InputError, require
 from attnres_parallel.sharding import Shard
 from attnres_train.checkpoint.storage import Chunk, is_finite, read_shards, write_tensors
 from attnres_train.checkpoint.trained import Trained
-from attnres_train.files import sync, writing
+from attnres_train.files import staging, sync, writing
 from attnres_train.huggingface.names import Entry, entries
 from attnres_train.huggingface.notes import checksum_note, query_note
 from attnres_train.huggingface.settings import CONFIG, block_size, require_exportable, settings_for
@@ -110,23 +111,20 @@ def _assemble(checkpoint: Path, chunks: Mapping[str, list[Chunk]], entry: Entry)
 
 @contextmanager
 def _new_folder(out: Path) -> Iterator[Path]:
-    """A draft that becomes `out` once it is whole and on disk. A rename cannot replace a folder with files in it."""
+    """A draft that becomes `out` once it is whole and on disk."""
     target = Path(os.path.realpath(out))
-    try:
-        home = next(folder for folder in target.parents if folder.exists()) if target.name else target
-        require(
-            not target.exists() or (target.is_dir() and not any(target.iterdir())),
-            f"--out {out} exists, and is not an empty folder. Choose a new one, or delete it first.",
-        )
-        require(
-            not (target.is_mount() or target == Path.cwd()),
-            f"--out {out} is a mount point or the current folder, and cannot be replaced. Use {out / 'model'}.",
-        )
-        draft = home / f".export-{secrets.token_hex(4)}.partial"
-        draft.mkdir()
-    except OSError as error:
-        raise InputError(f"--out {out} cannot be written: {error.strerror}. Choose another folder.") from None
-    try:
+    with ExitStack() as stack:
+        try:
+            _require_replaceable(target, out)
+            home = next(folder for folder in target.parents if folder.exists())
+            hidden = home / f".export-{zlib.crc32(bytes(target)):08x}.partial"
+            stack.enter_context(staging(hidden, out))
+            for leftover in hidden.glob("draft-*"):
+                shutil.rmtree(leftover, ignore_errors=True)
+            draft = hidden / f"draft-{secrets.token_hex(4)}"  # even without locks, two exports must not mix
+            draft.mkdir()
+        except OSError as error:
+            raise InputError(f"--out {out} cannot be written: {error.strerror}. Choose another folder.") from None
         with writing(out):
             yield draft
             for path in (*draft.iterdir(), draft):
@@ -134,5 +132,15 @@ def _new_folder(out: Path) -> Iterator[Path]:
             target.parent.mkdir(parents=True, exist_ok=True)
             draft.rename(target)
             sync(target.parent)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _require_replaceable(target: Path, out: Path) -> None:
+    """By a rename, which cannot replace a folder with files in it."""
+    require(
+        not target.exists() or (target.is_dir() and not any(target.iterdir())),
+        f"--out {out} exists, and is not an empty folder. Choose a new one, or delete it first.",
+    )
+    require(
+        not (target.is_mount() or target == Path.cwd()),
+        f"--out {out} is a mount point or the current folder, and cannot be replaced. Use {out / 'model'}.",
+    )
