@@ -40,5 +40,6 @@ class DelayedScales:
         self._history.copy_(torch.cat([seen.nan_to_num(0.0, 0.0), self._history[:, :, :-1]], dim=2))
 
     def shards(self) -> list[Shard]:
+        """A run may take up delayed scaling when it resumes."""
         pairs = zip(self._names, self._history, strict=True)
-        return [Shard(f"fp8/{name}", (3, HISTORY), (0, 0), history) for name, history in pairs]
+        return [Shard(f"fp8/{name}", (3, HISTORY), (0, 0), history, is_optional=True) for name, history in pairs]

@@ -102,8 +102,6 @@ def load(path: Path, shards: Sequence[Shard], check: Callable[[Manifest], None],
     with control.together():
         manifest = Manifest.read(path)
         check(manifest)
-        if not any(chunk.name.startswith("fp8/") for chunk in manifest.chunks):  # delayed scaling begins here
-            shards = [shard for shard in shards if not shard.name.startswith("fp8/")]
         read_shards(path, manifest.chunks, shards)
     wanted = set().union(*control.gather_on_first_rank({shard.name for shard in shards}))
     kinds = tuple({name.partition("/")[0] + "/" for name in wanted})

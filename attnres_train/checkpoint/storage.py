@@ -81,7 +81,7 @@ def write_shards(path: Path, shards: Sequence[Shard]) -> list[Chunk]:
     """A file holds one box of a tensor. Further boxes go into files beside it, such as NAME.1.safetensors."""
     files: defaultdict[Path, dict[str, Tensor]] = defaultdict(dict)
     chunks, earlier = [], Counter[str]()
-    for name, full_shape, start, values in shards:
+    for name, full_shape, start, values, _ in shards:
         file = path.with_suffix(f".{earlier[name]}{path.suffix}") if earlier[name] else path
         files[file][name] = values
         earlier[name] += 1
@@ -114,6 +114,8 @@ def read_shards(folder: Path, chunks: Iterable[Chunk], shards: Sequence[Shard]) 
         by_name.setdefault(chunk.name, []).append(chunk)
     files: dict[str, Any] = {}
     for shard in shards:
+        if shard.is_optional and shard.name not in by_name:
+            continue
         filled = 0
         for chunk in by_name.get(shard.name, []):
             require(

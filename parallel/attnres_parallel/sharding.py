@@ -32,6 +32,7 @@ class Shard(NamedTuple):
     full_shape: tuple[int, ...]
     start: tuple[int, ...]
     values: Tensor
+    is_optional: bool = False  # a checkpoint may lack it, and the values then stay
 
     @property
     def box(self) -> tuple[slice, ...]:
