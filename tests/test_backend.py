@@ -5,6 +5,7 @@ import inspect
 import subprocess
 import sys
 import zipfile
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -43,9 +44,11 @@ def test_without_the_package_nothing_trains(train, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(("version", "complaint"), [("2.2.0", "not 2.2.0"), ("2.21.0", "needs an NVIDIA GPU")])
+@pytest.mark.parametrize(
+    ("version", "complaint"), [("2.2.0", "not 2.2.0"), ("2.22.0", "not 2.22.0"), ("2.21.0", "needs an NVIDIA GPU")]
+)
 def test_another_release_or_a_cpu_is_refused(version, complaint, monkeypatch):
-    monkeypatch.setattr(choice.metadata, "version", lambda _: version)
+    monkeypatch.setattr(metadata, "version", lambda _: version)
     with pytest.raises(InputError, match=complaint):
         choice.require_backend(small_config("model.backend=te"), torch.device("cpu"))
 

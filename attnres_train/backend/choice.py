@@ -1,10 +1,9 @@
 """Chooses the back end. One that cannot run is an error, and never a reason to take the other."""
 
-from importlib import metadata
-
 import torch
 
 from attnres_parallel.errors import InputError, require
+from attnres_parallel.releases import require_release
 from attnres_train.backend.plain import Backend
 from attnres_train.config.schema import Config
 from attnres_train.kernels.attention import require_attention_kernel
@@ -25,7 +24,9 @@ def require_backend(config: Config, device: torch.device) -> None:
     require_attention_kernel(config.model, config.train.dtype_on(device.type), device)
     if config.model.backend == "torch":
         return
-    _require_release()
+    needs = "model.backend=te needs Transformer Engine " + " or ".join(f"{a}.{b}" for a, b in TE_RELEASES)
+    way_out = f"Use the CUDA image or the te extra, {_WAY_OUT}"
+    require_release("transformer-engine", TE_RELEASES[0], TE_RELEASES[-1], needs, way_out)
     require(
         device.type == "cuda", f"model.backend=te needs an NVIDIA GPU, but this run is on the CPU. Use one, {_WAY_OUT}"
     )
@@ -45,18 +46,3 @@ def describe_backend(config: Config) -> str:
         return ""
     fp8 = f", FP8 with {config.model.fp8} scaling" if config.model.fp8 else ""
     return f"\nBack end: Transformer Engine{fp8}. It is unverified on hardware: run tests/test_te.py on this GPU first."
-
-
-def _require_release() -> None:
-    releases = " or ".join(f"{major}.{minor}" for major, minor in TE_RELEASES)
-    try:
-        version = metadata.version("transformer-engine")
-    except metadata.PackageNotFoundError:
-        raise InputError(
-            f"model.backend=te needs Transformer Engine {releases}, which is not installed. Use the CUDA image or "
-            f"the te extra, {_WAY_OUT}"
-        ) from None
-    require(
-        version.startswith(tuple(f"{major}.{minor}." for major, minor in TE_RELEASES)),
-        f"model.backend=te needs Transformer Engine {releases}, not {version}. Install one of those, {_WAY_OUT}",
-    )

@@ -2,22 +2,22 @@
 
 import logging
 import os
-import re
-from importlib import metadata
 from typing import Any
 
 import torch
 
-from attnres_parallel.errors import InputError, require
+from attnres_parallel.errors import InputError
+from attnres_parallel.releases import require_release
 
-_SERIES, _FIRST_PATCH = "0.20", 3  # `partitions.py` knows where these releases keep their tensors
+_OLDEST, _NEWEST = (0, 20, 3), (0, 20)  # `partitions.py` knows where these releases keep their tensors
+_NEEDS = "parallel.engine=deepspeed needs DeepSpeed 0.20.3 or a later 0.20"
 _WAY_OUT = "Run pip install '.[deepspeed]' in a checkout, or use parallel.engine=megatron."
 # The first is about an optimizer that does nothing, the second about arguments that hold no tensor to follow.
 _HARMLESS = ("ZeRO with an untested optimizer", "unknown inputs or outputs type")
 
 
 def load_deepspeed(device: torch.device) -> Any:
-    _require_release()
+    require_release("deepspeed", _OLDEST, _NEWEST, _NEEDS, _WAY_OUT)
     os.environ["DS_ACCELERATOR"] = device.type  # or it would take a GPU in spite of run.device=cpu
     try:
         import deepspeed
@@ -32,13 +32,3 @@ def load_deepspeed(device: torch.device) -> Any:
 
 def _is_news(record: logging.LogRecord) -> bool:
     return not any(words in record.getMessage() for words in _HARMLESS)
-
-
-def _require_release() -> None:
-    needs = f"parallel.engine=deepspeed needs DeepSpeed {_SERIES}.{_FIRST_PATCH} or a later {_SERIES}"
-    try:
-        version = metadata.version("deepspeed")
-    except metadata.PackageNotFoundError:
-        raise InputError(f"{needs}, which is not installed. {_WAY_OUT}") from None
-    patch = re.match(rf"{re.escape(_SERIES)}\.(\d+)", version)
-    require(patch and int(patch[1]) >= _FIRST_PATCH, f"{needs}, not {version}. {_WAY_OUT}")
