@@ -1,7 +1,5 @@
 """The training modules as one stage, with memory for their weights and nothing else. Shapes: T tokens, H hidden."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -40,12 +38,8 @@ class Model:
 
     def shards(self) -> list[Shard]:
         """Views of all that this rank computes with, under a checkpoint's names."""
-        shards, store = [], self.store
-        for declared in store.declared:
-            shapes = [store.local_shape(part) for part in declared.parts]
-            pieces = declared.parameter.detach().view(-1).split([math.prod(shape) for shape in shapes])
-            for part, shape, piece in zip(declared.parts, shapes, pieces, strict=True):
-                shards.append(Shard(f"weight/{part.name}", part.shape, store.local_start(part), piece.view(shape)))
+        store = self.store
+        shards = [shard for each in store.declared for shard in store.shards(each, each.parameter, "weight/")]
         routers = [module for module in self.stage.modules() if isinstance(module, Router)]
         return shards + [Shard(f"buffer/{each.name}_bias", tuple(each.bias.shape), (0,), each.bias) for each in routers]
 

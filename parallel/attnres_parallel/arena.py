@@ -25,7 +25,7 @@ ALIGNMENT = 128  # elements; matrix kernels are slower on, or refuse, unaligned 
 
 class Arena(Holding):
     def __init__(self, members: Sequence[Declared], store: ParameterStore) -> None:
-        self.members, self._tensor_group = members, store.groups.tensor
+        self.members, self._store, self._tensor_group = members, store, store.groups.tensor
         self.role, self.replicas, self.tied = members[0].role, members[0].replicas, members[0].tied
         # The last stage's copy of tied embeddings is trained alike, but counted and saved only once.
         self.is_copy = self.tied and store.groups.ends.rank() > 0
@@ -44,10 +44,9 @@ class Arena(Holding):
         for member, span in self.spans.items():
             member.parameter.data = self.weights[span].view(member.parameter.shape)
 
-        owners = self.replicas.size()
+        owners, rank = self.replicas.size(), self.replicas.rank()
         self._bounds = [0, *(self._cut_near(size * i // owners, pieces) for i in range(1, owners)), size]
-        self.owned = slice(*self._bounds[self.replicas.rank() :][:2])
-        self._all_pieces = pieces
+        self.owned = slice(self._bounds[rank], self._bounds[rank + 1])
         self.pieces = [owned for piece in pieces if (owned := _within(piece, self.owned))]
         self.master = self.weights[self.owned].float()  # in float32 training, the weights themselves
 
@@ -68,7 +67,7 @@ class Arena(Holding):
 
     def parameter_shards(self) -> list[Shard]:
         """The weights that this rank computes with, owned or not."""
-        return [piece.shard(self.weights, 0) for piece in self._all_pieces]
+        return [shard for member in self.members for shard in self._store.shards(member, member.parameter)]
 
     def reduce(self, span: slice) -> list[dist.Work]:
         """Starts to sum a range of gradients onto its owners. Elsewhere the range is then undefined."""

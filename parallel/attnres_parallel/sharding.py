@@ -5,6 +5,7 @@ A parameter is this rank's shards of one or more of them, back to back: a fused 
 stack of experts many. Initialisation, gradient reduction, the norm, Muon and checkpoints all read this.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -89,6 +90,15 @@ class ParameterStore:
     def local_start(self, logical: Logical) -> tuple[int, ...]:
         rank, shape = self.groups.tensor.rank(), self.local_shape(logical)
         return tuple(rank * size if axis == logical.split_axis else 0 for axis, size in enumerate(shape))
+
+    def shards(self, declared: Declared, values: Tensor, prefix: str = "") -> list[Shard]:
+        """Views of `values`, which is laid out like the parameter: one for each of its logical tensors."""
+        shapes = [self.local_shape(part) for part in declared.parts]
+        pieces = values.detach().view(-1).split([math.prod(shape) for shape in shapes])
+        return [
+            Shard(prefix + part.name, part.shape, self.local_start(part), piece.view(shape))
+            for part, shape, piece in zip(declared.parts, shapes, pieces, strict=True)
+        ]
 
     def check_complete(self, module: nn.Module) -> None:
         known = {id(declared.parameter) for declared in self.declared}

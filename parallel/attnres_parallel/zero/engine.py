@@ -3,7 +3,6 @@
 It partitions, gathers, accumulates, reduces and offloads. The update is the caller's, on its float32 partitions.
 """
 
-import math
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -89,10 +88,7 @@ class Zero:
         shards = []
         for declared in self._store.declared:
             with self._deepspeed.zero.GatheredParameters(declared.parameter):
-                whole = declared.parameter.detach().flatten().clone()
-            sizes = [math.prod(part.shape) for part in declared.parts]
-            for part, values in zip(declared.parts, whole.split(sizes), strict=True):
-                shards.append(Shard(part.name, part.shape, (0,) * len(part.shape), values.view(part.shape)))
+                shards += self._store.shards(declared, declared.parameter.detach().clone())
         return shards
 
     def _backward(self, loss: Tensor | None) -> None:
