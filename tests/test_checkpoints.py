@@ -13,8 +13,8 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from attnres_parallel.errors import InputError
+from attnres_train import tensor_files
 from attnres_train.checkpoint import folder as folder_module
-from attnres_train.checkpoint import storage
 from attnres_train.checkpoint.folder import Checkpoints
 from attnres_train.checkpoint.storage import Manifest
 from attnres_train.cli import main
@@ -177,7 +177,7 @@ def fail_to_read():
     def failing(*_):
         raise OSError(errno.EIO, "Input/output error")
 
-    storage.safe_open = failing
+    tensor_files.safe_open = failing
 
 
 def test_a_read_error_is_no_damage_and_missing_checkpoints_are_no_new_run(train, tmp_path):

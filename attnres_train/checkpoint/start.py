@@ -9,7 +9,7 @@ from attnres_parallel.errors import InputError, require
 from attnres_parallel.sharding import Shard
 from attnres_train.checkpoint.folder import Checkpoints, load, newest_first
 from attnres_train.checkpoint.resume import changed_keys, check_can_start_from, check_resumable, gains_attnres
-from attnres_train.checkpoint.storage import DamagedCheckpointError, Manifest
+from attnres_train.checkpoint.storage import MODEL_KINDS, DamagedCheckpointError, Manifest
 from attnres_train.checkpoint.trained import find_checkpoint
 from attnres_train.config.schema import Config
 from attnres_train.data.corpus import Corpus
@@ -110,7 +110,7 @@ def _take_model_folder(engine: Engine, path: Path) -> None:
 def _shards_to_fill(engine: Engine, adds_attnres: bool) -> list[Shard]:
     """If a PreNorm model goes on with AttnRes, the new weights get their first values here, and are left out."""
     config = engine.config
-    shards = [shard for shard in engine.shards(with_copies=True) if shard.name.startswith(("weight/", "buffer/"))]
+    shards = [shard for shard in engine.shards(with_copies=True) if shard.name.startswith(MODEL_KINDS)]
     if not adds_attnres:
         return shards
     require(

@@ -10,17 +10,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import SafetensorError
 from torch import Tensor
 
 from attnres_parallel.errors import InputError, require
 from attnres_parallel.sharding import Shard
-from attnres_train.files import replace_text, sync, unreadable, writing
+from attnres_train.files import replace_text, unreadable
 from attnres_train.progress import DataPosition, Progress
+from attnres_train.tensor_files import checksum, open_tensors, write_tensors
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+MODEL_KINDS = ("weight/", "buffer/")  # the tensors that make the model; the others serve its training
 
 
 class UnusableCheckpointError(InputError):
@@ -52,8 +53,8 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         content = vars(self) | {"progress": asdict(self.progress), "chunks": [vars(chunk) for chunk in self.chunks]}
-        checksum = zlib.crc32(json.dumps(content).encode())
-        replace_text(folder / MANIFEST, json.dumps({"format_version": FORMAT_VERSION, "crc32": checksum} | content))
+        crc32 = zlib.crc32(json.dumps(content).encode())
+        replace_text(folder / MANIFEST, json.dumps({"format_version": FORMAT_VERSION, "crc32": crc32} | content))
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -85,26 +86,10 @@ def write_shards(path: Path, shards: Sequence[Shard]) -> list[Chunk]:
         file = path.with_suffix(f".{earlier[name]}{path.suffix}") if earlier[name] else path
         files[file][name] = values
         earlier[name] += 1
-        chunks.append(Chunk(name, list(full_shape), list(start), list(values.shape), file.name, _checksum(values)))
+        chunks.append(Chunk(name, list(full_shape), list(start), list(values.shape), file.name, checksum(values)))
     for file, tensors in files.items():
         write_tensors(file, tensors)
     return chunks
-
-
-def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    with writing(path):
-        try:
-            save_file(tensors, path, metadata)
-        except SafetensorError as error:
-            raise OSError(str(error)) from None
-        # safetensors makes its files private. Whoever may read the folder should be able to read them.
-        path.chmod(path.parent.stat().st_mode & 0o666)
-        sync(path)
-
-
-def is_finite(values: Tensor) -> bool:
-    """By its extremes, which NaN spoils too. `isfinite` would make copies of the tensor."""
-    return all(end.isfinite() for end in values.aminmax())
 
 
 def read_shards(folder: Path, chunks: Iterable[Chunk], shards: Sequence[Shard]) -> None:
@@ -135,21 +120,16 @@ def _read_chunk(folder: Path, chunk: Chunk, files: dict[str, Any]) -> Tensor:
     path = folder / Path(chunk.file).name
     try:
         if chunk.file not in files:
-            path.open("rb").close()  # safetensors calls every file that it cannot open missing
-            files[chunk.file] = safe_open(path, "pt")
+            files[chunk.file] = open_tensors(path)
         values: Tensor = files[chunk.file].get_tensor(chunk.name)
     except (FileNotFoundError, SafetensorError) as error:
         raise DamagedCheckpointError(f"{path} cannot be read ({error})") from None
     except OSError as error:
         raise unreadable(path, error) from None
-    if (list(values.shape), values.dtype, _checksum(values)) != (chunk.shape, torch.float32, chunk.crc32):
+    if (list(values.shape), values.dtype, checksum(values)) != (chunk.shape, torch.float32, chunk.crc32):
         raise DamagedCheckpointError(f"{chunk.name} in {path} does not match its checksum")
     return values
 
 
 def _box(low: Sequence[int], high: Sequence[int], origin: Sequence[int]) -> tuple[slice, ...]:
     return tuple(slice(a - at, b - at) for a, b, at in zip(low, high, origin, strict=True))
-
-
-def _checksum(values: Tensor) -> int:
-    return zlib.crc32(values.view(torch.uint8).numpy().data)

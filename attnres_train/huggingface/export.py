@@ -16,7 +16,7 @@ from torch import Tensor
 
 from attnres_parallel.errors import InputError, require
 from attnres_parallel.sharding import Shard
-from attnres_train.checkpoint.storage import Chunk, is_finite, read_shards, write_tensors
+from attnres_train.checkpoint.storage import MODEL_KINDS, Chunk, read_shards
 from attnres_train.checkpoint.trained import Trained
 from attnres_train.files import staging, sync, writing
 from attnres_train.huggingface.names import Entry, entries
@@ -25,6 +25,7 @@ from attnres_train.huggingface.settings import CONFIG, block_size, require_expor
 from attnres_train.huggingface.stored import INDEX
 from attnres_train.huggingface.tokenizer import tokenizer_files
 from attnres_train.inference.weights import reading
+from attnres_train.tensor_files import is_finite, write_tensors
 
 SHARD_BYTES = 4 * 10**9  # a larger tensor gets a shard to itself
 
@@ -51,7 +52,7 @@ def _write_weights(trained: Trained, tensors: Sequence[Entry], dtype: torch.dtyp
     """Returns the index."""
     chunks: dict[str, list[Chunk]] = {}
     for chunk in trained.manifest.chunks:
-        if chunk.name.startswith(("weight/", "buffer/")):
+        if chunk.name.startswith(MODEL_KINDS):
             chunks.setdefault(chunk.name, []).append(chunk)
     if extra := chunks.keys() - {name for entry in tensors for name in entry.parts}:
         raise InputError(f"{trained.path} holds {min(extra)}, which an export has no place for. Upgrade attnres-train.")

@@ -8,7 +8,6 @@ import torch
 
 from attnres_parallel.errors import require
 from attnres_parallel.sharding import Shard
-from attnres_train.checkpoint.storage import is_finite
 from attnres_train.config.schema import Config
 from attnres_train.data.metadata import read_metadata
 from attnres_train.data.paths import find_prefixes
@@ -18,6 +17,7 @@ from attnres_train.huggingface.notes import unscaled_query
 from attnres_train.huggingface.settings import as_overrides
 from attnres_train.huggingface.stored import COPY_AGAIN, StoredTensors
 from attnres_train.huggingface.tokenizer import ids_in
+from attnres_train.tensor_files import is_finite
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,5 @@
 """What an export notes about each tensor in its file's metadata. Other readers ignore it, and saving again drops it."""
 
-import zlib
 from base64 import b64decode, b64encode
 from collections.abc import Mapping
 
@@ -8,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attnres_train.tensor_files import checksum
+
 
 def checksum_note(name: str, stored: Tensor) -> dict[str, str]:
-    return {f"crc32/{name}": str(zlib.crc32(stored.view(torch.uint8).numpy().data))}
+    return {f"crc32/{name}": str(checksum(stored))}
 
 
 def matches_checksum(name: str, stored: Tensor, notes: Mapping[str, str]) -> bool:

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
 from attnres_parallel.errors import InputError, require
 from attnres_train.files import unreadable
 from attnres_train.huggingface.names import Entry, Shape
 from attnres_train.huggingface.notes import matches_checksum
+from attnres_train.tensor_files import open_tensors
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 COPY_AGAIN = "Copy or export the folder again."
@@ -81,8 +82,7 @@ class StoredTensors:
         if file != self._open_file:
             path = self.folder / file
             try:
-                path.open("rb").close()  # safetensors calls every file that it cannot open missing
-                reader: Any = safe_open(path, "pt")
+                reader = open_tensors(path)
             except (FileNotFoundError, IsADirectoryError):
                 raise InputError(f"{path} is missing. {COPY_AGAIN}") from None
             except SafetensorError as error:
