@@ -1,4 +1,4 @@
-"""Writing that survives a crash, keeps out a rival process, and fails with a clear message."""
+"""Files that survive a crash and keep out a rival process, and clear errors for reading and writing them."""
 
 import fcntl
 import logging
@@ -29,6 +29,13 @@ def unreadable(path: Path, error: OSError) -> RunError:
     """For errors that say nothing about the file's content, and may pass."""
     return RunError(
         f"Cannot read {path}: {error.strerror or error}. Check the file system, and run the same command again."
+    )
+
+
+def require_format(path: Path, version: int, newest: int) -> None:
+    require(
+        version <= newest,
+        f"{path} has format version {version}, and this release reads up to {newest}. Upgrade attnres-train.",
     )
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from attnres_parallel.errors import InputError, require
 from attnres_parallel.sharding import Shard
-from attnres_train.files import replace_text, unreadable
+from attnres_train.files import replace_text, require_format, unreadable
 from attnres_train.progress import DataPosition, Progress
 from attnres_train.tensor_files import checksum, open_tensors, write_tensors
 
@@ -61,12 +61,7 @@ class Manifest:
         path = folder / MANIFEST
         try:
             content = json.loads(path.read_bytes())
-            version = content.pop("format_version")
-            require(
-                version <= FORMAT_VERSION,
-                f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-                "Upgrade attnres-train.",
-            )
+            require_format(path, content.pop("format_version"), FORMAT_VERSION)
             if content.pop("crc32") != zlib.crc32(json.dumps(content).encode()):
                 raise DamagedCheckpointError(f"{path} does not match its checksum")
             chunks = [Chunk(**chunk) for chunk in content["chunks"]]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from attnres_parallel.errors import InputError
+from attnres_train.files import require_format
 
 FORMAT_VERSION = 1
 
@@ -46,12 +47,8 @@ def read_metadata(prefix: str) -> Metadata | None:
     if not isinstance(stored, dict):
         raise _damaged(path, "it is not a JSON object")
 
-    version = stored.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade attnres-train, or run `attnres prepare` again."
-        )
+    if isinstance(version := stored.get("format_version"), int):
+        require_format(path, version, FORMAT_VERSION)
     fields = dataclasses.fields(Metadata)
     for field in fields:
         if field.name not in stored:

@@ -9,6 +9,7 @@ from typing import Any
 from attnres_parallel.errors import InputError, require
 from attnres_train.config.schema import Config
 from attnres_train.config.typed import as_plain, flatten
+from attnres_train.files import require_format
 from attnres_train.huggingface.settings import CONFIG, FORMAT_VERSION, VERSION_KEY, block_size, unusual_options
 from attnres_train.huggingface.stored import read_object
 
@@ -41,12 +42,8 @@ class Description:
     def __init__(self, folder: Path) -> None:
         self._path = folder / CONFIG
         self._settings = flatten(read_object(self._path))
-        version, kind = self._number(VERSION_KEY, default=FORMAT_VERSION), self._settings.get("model_type")
-        require(
-            version <= FORMAT_VERSION,
-            f"{self._path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade attnres-train.",
-        )
+        require_format(self._path, self._number(VERSION_KEY, default=FORMAT_VERSION), FORMAT_VERSION)
+        kind = self._settings.get("model_type")
         require(
             kind in ("kimi_linear", "attnres"),
             f"{self._path} has model_type={kind}. A run starts only from `attnres export` or from a kimi_linear model.",

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from attnres_parallel.errors import InputError, RunError, require
-from attnres_train.files import replace_text, writing
+from attnres_train.files import replace_text, require_format, writing
 
 FORMAT_VERSION = 1
 
@@ -70,10 +70,7 @@ class RunFolder:
             replace_text(path, json.dumps({"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex[:12]}) + "\n")
         try:
             identity = json.loads(path.read_bytes())
-            require(
-                identity["format_version"] <= FORMAT_VERSION,
-                f"{path} is from a newer release, with format version {identity['format_version']}. Upgrade.",
-            )
+            require_format(path, identity["format_version"], FORMAT_VERSION)
             return str(identity["id"])
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{path} is damaged. Delete it, and the run goes on as a new one in W&B.") from None
