@@ -12,6 +12,7 @@ from attnres_parallel.control import Control
 from attnres_parallel.errors import InputError, require
 from attnres_parallel.sharding import Shard
 from attnres_train.checkpoint.storage import (
+    MANIFEST,
     DamagedCheckpointError,
     Manifest,
     UnusableCheckpointError,
@@ -22,12 +23,14 @@ from attnres_train.files import replace_text, sync, unreadable, writing
 
 log = logging.getLogger(__name__)
 
+FOLDER = "checkpoints"  # in `run.dir`
+
 
 class Checkpoints:
     """All ranks call each method together, and get the same result or the same error."""
 
     def __init__(self, run_dir: Path, control: Control) -> None:
-        self._folder, self._control = run_dir / "checkpoints", control
+        self._folder, self._control = run_dir / FOLDER, control
         self._marker = run_dir / "last_checkpoint"  # tells a new run from one that has lost its checkpoints
 
     def save(self, manifest: Manifest, shards: Sequence[Shard]) -> Path:
@@ -54,10 +57,10 @@ class Checkpoints:
     def prune(self, keep: int, keep_every: int) -> None:
         """Spares the newest `keep`, or all at 0, and the first at or after each multiple of `keep_every`."""
         with self._control.together():
-            found = newest_first(self._folder) if keep and self._control.rank == 0 else []
-            milestones = {_step_of(path) // keep_every: path for path in found} if keep_every else {}
-            for path in set(found[keep:]) - {path for multiple, path in milestones.items() if multiple}:
-                _delete(path)
+            if keep and self._control.rank == 0:
+                found = newest_first(self._folder)
+                for path in set(found[keep:]) - _milestones(found, keep_every):
+                    _delete(path)
 
     def load_newest(self, shards: Sequence[Shard], check: Callable[[Manifest], None]) -> Manifest | None:
         """Fills `shards` from the newest checkpoint that is whole and that `check` lets pass. None for a new run."""
@@ -90,11 +93,11 @@ class Checkpoints:
     def _set_aside(self, passed_over: dict[Path, UnusableCheckpointError]) -> None:
         """Under their old names they would count among those to keep, and block saves of their steps."""
         with self._control.together(), writing(self._folder):
-            for path, error in passed_over.items() if self._control.rank == 0 else ():
-                label = "damaged" if isinstance(error, DamagedCheckpointError) else "abandoned"
-                aside = next(name for n in count() if not (name := path.with_suffix(f".{label}{n or ''}")).exists())
-                path.rename(aside)
-                log.warning(f"Passed over {path.name}, now {aside.name}: {error}.")
+            if self._control.rank == 0:
+                for path, error in passed_over.items():
+                    aside = _unused_name(path, "damaged" if isinstance(error, DamagedCheckpointError) else "abandoned")
+                    path.rename(aside)
+                    log.warning(f"Passed over {path.name}, now {aside.name}: {error}.")
 
 
 def load(path: Path, shards: Sequence[Shard], check: Callable[[Manifest], None], control: Control) -> Manifest:
@@ -111,6 +114,13 @@ def load(path: Path, shards: Sequence[Shard], check: Callable[[Manifest], None],
     return manifest
 
 
+def find_checkpoint(origin: Path) -> Path | None:
+    """`origin` itself, or the newest of a run or of its `checkpoints` folder."""
+    if (origin / MANIFEST).exists():
+        return origin
+    return next(iter(newest_first(origin / FOLDER) or newest_first(origin)), None)
+
+
 def newest_first(folder: Path) -> list[Path]:
     try:
         found = [path for path in folder.iterdir() if re.fullmatch(r"step_\d+", path.name)]
@@ -119,6 +129,18 @@ def newest_first(folder: Path) -> list[Path]:
     except OSError as error:
         raise unreadable(folder, error) from None
     return sorted(found, key=_step_of, reverse=True)
+
+
+def _milestones(checkpoints: list[Path], every: int) -> set[Path]:
+    """Of those, newest first, the oldest at or after each multiple of `every`."""
+    if not every:
+        return set()
+    return set({_step_of(path) // every: path for path in checkpoints if _step_of(path) >= every}.values())
+
+
+def _unused_name(checkpoint: Path, label: str) -> Path:
+    names = (checkpoint.with_suffix(f".{label}{number or ''}") for number in count())
+    return next(name for name in names if not name.exists())
 
 
 def _delete(checkpoint: Path) -> None:

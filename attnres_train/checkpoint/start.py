@@ -7,10 +7,9 @@ import torch
 
 from attnres_parallel.errors import InputError, require
 from attnres_parallel.sharding import Shard
-from attnres_train.checkpoint.folder import Checkpoints, load, newest_first
+from attnres_train.checkpoint.folder import FOLDER, Checkpoints, find_checkpoint, load, newest_first
 from attnres_train.checkpoint.resume import changed_keys, check_can_start_from, check_resumable, gains_attnres
 from attnres_train.checkpoint.storage import MODEL_KINDS, DamagedCheckpointError, Manifest
-from attnres_train.checkpoint.trained import find_checkpoint
 from attnres_train.config.schema import Config
 from attnres_train.data.corpus import Corpus
 from attnres_train.engine import Engine
@@ -49,7 +48,7 @@ def resume_or_start(engine: Engine, corpus: Corpus) -> Progress:
 
 def check_init_from(config: Config) -> None:
     """What one process can tell beforehand. A run that has a checkpoint of its own ignores the key."""
-    if not config.checkpoint.init_from or newest_first(Path(config.run.dir, "checkpoints")):
+    if not config.checkpoint.init_from or newest_first(Path(config.run.dir, FOLDER)):
         return
     if checkpoint := _checkpoint_at(origin := Path(config.checkpoint.init_from)):
         check_can_start_from(Manifest.read(checkpoint), config)

@@ -1,14 +1,22 @@
-"""A checkpoint as the commands that use a model see it: weights, configuration and tokenizer, and no job."""
+"""A checkpoint as the commands that use a model see it: weights, configuration and tokenizer, and no optimizer.
+
+Its run may go on meanwhile, saving checkpoints and deleting them.
+"""
 
 import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from os.path import expanduser
 from pathlib import Path
+from typing import Any
 
-from attnres_parallel.errors import require
-from attnres_train.checkpoint.folder import newest_first
-from attnres_train.checkpoint.storage import MANIFEST, Manifest
+from attnres_parallel.control import Control
+from attnres_parallel.errors import InputError, RunError, require
+from attnres_parallel.sharding import Shard
+from attnres_train.checkpoint.folder import find_checkpoint, load
+from attnres_train.checkpoint.storage import DamagedCheckpointError, Manifest
 from attnres_train.config.schema import Config
 from attnres_train.config.typed import build
 from attnres_train.prepare.tokenizer import Tokenizer, load_tokenizer
@@ -25,19 +33,25 @@ class Trained:
         folder = Path(expanduser(origin))
         require(folder.is_dir(), f"{origin} is no folder. Give a run.dir, or one of its checkpoints.")
         path = find_checkpoint(folder)
-        require(path, f"{origin} holds no checkpoint. Give a run.dir that has saved one, or one of its checkpoints.")
-        assert path
+        if path is None:
+            raise InputError(
+                f"{origin} holds no checkpoint. Give a run.dir that has saved one, or one of its checkpoints."
+            )
         return cls(path, Manifest.read(path))
 
     @cached_property
     def config(self) -> Config:
         return build(Config, self.manifest.config).on_torch()
 
+    @property
+    def data_metadata(self) -> list[dict[str, Any]]:
+        """Of each file of the training data that has any."""
+        return [metadata for source in self.manifest.data for metadata in source["metadata"] if metadata]
+
     def tokenizer(self, choice: str | None) -> Tokenizer:
         """That of the training data, unless `choice` names another."""
-        files = [metadata for source in self.manifest.data for metadata in source["metadata"] if metadata]
         if choice is None:
-            names = sorted({metadata["tokenizer"] for metadata in files})
+            names = sorted({metadata["tokenizer"] for metadata in self.data_metadata})
             found = f"names the tokenizers {json.dumps(names)}" if names else "does not name its tokenizer"
             require(len(names) == 1, f"The training data of {self.path} {found}. Give one with --tokenizer.")
             (choice,) = names
@@ -46,7 +60,7 @@ class Trained:
                 f"The training data of {self.path} was made with {choice}, which is gone. Give --tokenizer a copy.",
             )
         tokenizer, size = load_tokenizer(choice), self.config.model.vocab_size
-        for metadata in files:
+        for metadata in self.data_metadata:
             require(
                 (tokenizer.vocab_size, tokenizer.eod_id) == (metadata["vocab_size"], metadata["eod_id"]),
                 f"The tokenizer {choice} has {tokenizer.vocab_size} ids and ends documents with {tokenizer.eod_id}, "
@@ -60,8 +74,23 @@ class Trained:
         return tokenizer
 
 
-def find_checkpoint(origin: Path) -> Path | None:
-    """`origin` itself, or the newest of a run or of its `checkpoints` folder."""
-    if (origin / MANIFEST).exists():
-        return origin
-    return next(iter(newest_first(origin / "checkpoints") or newest_first(origin)), None)
+def load_weights(origin: str, shards: Sequence[Shard], control: Control) -> Trained:
+    """All ranks call this together. Rank 0 chooses now: each saw the run at another time when it started."""
+    with control.together():
+        newest = Trained.at(origin).path if control.rank == 0 else Path()
+    path = control.from_rank(0, newest)
+    with reading(path):
+        return Trained(path, load(path, shards, lambda manifest: None, control))
+
+
+@contextmanager
+def reading(checkpoint: Path) -> Iterator[None]:
+    try:
+        yield
+    except DamagedCheckpointError as error:
+        if checkpoint.exists():
+            raise InputError(f"{error}. Restore it from a copy, or name an earlier checkpoint.") from None
+        raise RunError(
+            f"{checkpoint} was deleted while it was being read, as a training run does beyond checkpoint.keep. "
+            "Try again, or name a copy of a checkpoint."
+        ) from None

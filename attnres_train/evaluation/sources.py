@@ -78,7 +78,7 @@ def whole_files(trained: Trained, entries: Sequence[str], length: int, limit: in
 
 
 def _require_same_tokenizer(trained: Trained, prefixes: Sequence[str]) -> None:
-    known = next((each for source in trained.manifest.data for each in source["metadata"] if each), None)
+    known = next(iter(trained.data_metadata), None)
     for prefix in prefixes:
         if known and (own := read_metadata(prefix)):
             require(

@@ -17,14 +17,13 @@ from torch import Tensor
 from attnres_parallel.errors import InputError, require
 from attnres_parallel.sharding import Shard
 from attnres_train.checkpoint.storage import MODEL_KINDS, Chunk, read_shards
-from attnres_train.checkpoint.trained import Trained
+from attnres_train.checkpoint.trained import Trained, reading
 from attnres_train.files import staging, sync, writing
 from attnres_train.huggingface.names import Entry, entries
 from attnres_train.huggingface.notes import checksum_note, query_note
 from attnres_train.huggingface.settings import CONFIG, block_size, require_exportable, settings_for
 from attnres_train.huggingface.stored import INDEX
 from attnres_train.huggingface.tokenizer import tokenizer_files
-from attnres_train.inference.weights import reading
 from attnres_train.tensor_files import is_finite, write_tensors
 
 SHARD_BYTES = 4 * 10**9  # a larger tensor gets a shard to itself

@@ -7,9 +7,8 @@ from attnres_parallel.collectives import gather_rows
 from attnres_parallel.groups import Groups
 from attnres_parallel.sharding import ParameterStore, Shard
 from attnres_train.backend.plain import Backend
-from attnres_train.checkpoint.trained import Trained
+from attnres_train.checkpoint.trained import Trained, load_weights
 from attnres_train.config.schema import Config
-from attnres_train.inference.weights import load_weights
 from attnres_train.model.builder import Builder
 from attnres_train.model.router import Router
 from attnres_train.model.stage import DecoderStage
