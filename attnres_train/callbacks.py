@@ -40,11 +40,12 @@ class Validate:
     def __init__(self, engine: Engine, corpus: Corpus, rows: range) -> None:
         self._engine, config = engine, engine.config
         sources = corpus.validation if config.eval.every else {}
-        each = -(-config.eval.batches // max(1, len(sources)))
         self._sizes = {name: samples.tokens for name, samples in sources.items()}
         with engine.groups.control.together():
             self._batches = {
-                name: validation_batches(samples, each, config.train.global_batch, rows)
+                name: validation_batches(
+                    samples, config.eval.batches_each(len(sources)), config.train.global_batch, rows
+                )
                 for name, samples in sources.items()
             }
 

@@ -8,6 +8,7 @@ from attnres_parallel.errors import require
 from attnres_train.checkpoint.storage import Manifest, UnusableCheckpointError
 from attnres_train.config.schema import Config
 from attnres_train.config.typed import as_plain, defaults, flatten
+from attnres_train.data.corpus import same_tokens
 
 # The keys of these two sections that do not change what the weights mean.
 _TRAINING_KEYS = (
@@ -76,13 +77,10 @@ def _require_same_model(manifest: Manifest, config: Config, checkpoint: str, fre
 
 def _require_old_sources(manifest: Manifest, config: Config, data: list[dict[str, Any]], checkpoint: str) -> None:
     """By content, so that the files may move. New sources are no danger: they start at their beginning."""
-    current, now = {source["key"]: source for source in data}, config.data
+    now = config.data
     for old in manifest.data:
-        new = current.get(old["key"])
-        # The key comes from a sample of the tokens. Prepared data also has a checksum of them all.
-        pairs = zip(old["metadata"], new["metadata"], strict=True) if new else ()
         require(
-            new and all(a["checksum"] == b["checksum"] for a, b in pairs if a and b),
+            any(same_tokens(old, new) for new in data),
             f"data.paths={list(now.paths)} with data.val_fraction={now.val_fraction} and data.val_paths="
             f"{list(now.val_paths)} no longer gives the training tokens that {old['entry']}.bin gave for {checkpoint}. "
             "Restore the files and keys, or set data.allow_changes=true: a changed source then starts anew, "

@@ -1,5 +1,6 @@
 """The whole configuration, and the rules that span its sections. Nothing here imports torch."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -81,6 +82,9 @@ class EvalConfig:
     """Steps between validations; 0 is off. Otherwise the last step is validated too."""
     batches: Count = 8
     """Global batches, shared among the held-out sources; the same each time."""
+
+    def batches_each(self, sources: int) -> int:
+        return math.ceil(self.batches / sources)
 
 
 @dataclass(frozen=True)

@@ -121,6 +121,13 @@ class Corpus:
         return samples
 
 
+def same_tokens(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Of two sources as `Corpus.description` gives them."""
+    # The key comes from a sample of the tokens. Prepared data also has a checksum of them all.
+    pairs = zip(one["metadata"], other["metadata"], strict=True)
+    return bool(one["key"] == other["key"]) and all(a["checksum"] == b["checksum"] for a, b in pairs if a and b)
+
+
 def _tokens(files: list[TokenFile]) -> int:
     return sum(file.tokens for file in files)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from attnres_parallel.errors import InputError, require
 from attnres_train.checkpoint.trained import Trained
-from attnres_train.data.corpus import Corpus, Samples
+from attnres_train.data.corpus import Corpus, Samples, same_tokens
 from attnres_train.data.metadata import read_metadata
 from attnres_train.data.paths import find_prefixes
 from attnres_train.data.token_file import TokenFile
@@ -49,15 +49,14 @@ def held_out(trained: Trained, limit: int | None) -> list[Selection]:
             f"Cannot open the run's held-out data: {error}\nOr work in the folder that training ran in, or {way_out}."
         ) from None
     for now, then in zip(corpus.description(), trained.manifest.data, strict=False):
-        pairs = zip(now["metadata"], then["metadata"], strict=False)
         require(
-            now["key"] == then["key"] and all(a["checksum"] == b["checksum"] for a, b in pairs if a and b),
+            same_tokens(now, then),
             f"{now['entry']}.bin has changed since {trained.path} was trained on it, so its end may not be held out. "
             f"Restore it, or {way_out}.",
         )
     for entry in data.val_paths:
         _require_same_tokenizer(trained, find_prefixes("data.val_paths", entry))
-    limit = limit or -(-config.eval.batches // len(corpus.validation)) * config.train.global_batch
+    limit = limit or config.eval.batches_each(len(corpus.validation)) * config.train.global_batch
     return [Selection(name, [samples], limit, samples.tokens) for name, samples in corpus.validation.items()]
 
 
