@@ -1,5 +1,6 @@
 """The pipeline's plan and programs for a configuration, without processes or memory."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 from attnres_parallel.layout import Layout
@@ -8,12 +9,13 @@ from attnres_parallel.pipeline.orders import Compute, Pass, evaluation_order, tr
 from attnres_parallel.pipeline.plan import Plan, make_plan
 from attnres_parallel.pipeline.program import Action, make_programs
 from attnres_train.config.schema import Config
-from attnres_train.model.cost import part_costs
+from attnres_train.model.cost import Cost, part_costs
 from attnres_train.residual.scheme import scheme_for
 
 
 class Pipeline:
-    def __init__(self, config: Config, layout: Layout) -> None:
+    def __init__(self, config: Config, layout: Layout, costs: Sequence[Cost] | None = None) -> None:
+        """`costs` are `part_costs(config)`. No layout changes them, so a search of layouts counts them once."""
         model, train = config.model, config.train
         self._layout, self._recompute = layout, train.recompute
         self.microbatches = train.global_batch // (train.micro_batch * layout.dp)
@@ -24,7 +26,8 @@ class Pipeline:
 
         self.scheme = scheme_for(config.residual, model)
         carried = self.scheme.carried
-        flops = [cost.flops for cost in part_costs(config)]
+        self.costs = costs or part_costs(config)
+        flops = [cost.flops for cost in self.costs]
         flops[0] = model.hidden  # the lookup has no products: it copies one row
         cuts = layout.config.cuts
         if cuts is None:

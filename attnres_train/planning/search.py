@@ -10,6 +10,7 @@ from typing import Any, get_args
 from attnres_parallel.errors import InputError
 from attnres_train.config.schema import Config
 from attnres_train.model.config import Recompute
+from attnres_train.model.cost import part_costs
 from attnres_train.planning.memory import fits, peak_memory
 from attnres_train.planning.setup import Cluster, Setup
 from attnres_train.planning.timing import SimulatedStep, least_step_seconds, simulate_step, step_seconds
@@ -42,14 +43,14 @@ def overrides_of(config: Config) -> str:
 
 
 def _candidates(config: Config, cluster: Cluster) -> Iterator[Setup]:
-    train = replace(config.train, recompute="none")
+    train, costs = replace(config.train, recompute="none"), part_costs(config)
     within_a_node = [size for size in _divisors(cluster.world) if size <= cluster.node_gpus]
     depths = [size for size in _divisors(cluster.world) if size <= config.model.layers]
     for tp, cp, ep, pp in product(within_a_node, within_a_node, _divisors(config.model.moe.experts or 1), depths):
-        for schedule in _SCHEDULES[: 1 if pp == 1 else None]:
+        for schedule in _SCHEDULES if pp > 1 else _SCHEDULES[:1]:
             parallel = replace(config.parallel, tp=tp, cp=cp, ep=ep, pp=pp, cuts=None, **schedule)
             with suppress(InputError):  # the sizes do not go together
-                yield Setup(replace(config, parallel=parallel, train=train), cluster)
+                yield Setup(replace(config, parallel=parallel, train=train), cluster, costs)
 
 
 def _with_least_recomputation(candidate: Setup) -> Setup | None:

@@ -1,9 +1,10 @@
 """A configuration placed on a cluster."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from attnres_train.config.schema import Config
-from attnres_train.model.cost import Cost, part_costs
+from attnres_train.model.cost import Cost
 from attnres_train.pipelines import Pipeline
 
 
@@ -24,16 +25,16 @@ class Cluster:
 
 
 class Setup:
-    def __init__(self, config: Config, cluster: Cluster) -> None:
+    def __init__(self, config: Config, cluster: Cluster, costs: Sequence[Cost] | None = None) -> None:
         self.config, self.cluster, self.layout = config, cluster, config.layout(cluster.world)
-        self.pipeline = Pipeline(config, self.layout)
+        self.pipeline = Pipeline(config, self.layout, costs)
         device_type = "cpu" if config.run.device == "cpu" else "cuda"
         self.dtype, self.is_compiled = config.train.dtype_on(device_type), config.train.compiles_on(device_type)
         self.element_bytes = 2 if self.dtype == "bfloat16" else 4
         self.tokens = self.pipeline.message_shape[0]  # of one microbatch on one rank
         self.tensor_bytes = self.tokens * config.model.hidden * self.element_bytes
 
-        costs, stages = part_costs(config), self.pipeline.plan.stages
+        costs, stages = list(self.pipeline.costs), self.pipeline.plan.stages
         if stages[0].rank != stages[-1].rank:  # tied or not, the last rank holds a head
             costs[-1] += Cost(tables=costs[0].tables - costs[-1].tables)
         self.stage_costs = [sum(costs[part], Cost()) for part in self.pipeline.parts]

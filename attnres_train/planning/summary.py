@@ -5,7 +5,7 @@ from dataclasses import asdict
 from itertools import pairwise
 from typing import Any
 
-from attnres_train.model.cost import part_costs, training_flops_per_token
+from attnres_train.model.cost import training_flops_per_token
 from attnres_train.monitor.console import describe_layout, describe_model, format_bytes
 from attnres_train.planning.memory import USABLE, fits, peak_memory
 from attnres_train.planning.search import overrides_of
@@ -14,7 +14,7 @@ from attnres_train.planning.timing import SimulatedStep, residual_overhead
 
 
 def summarise(setup: Setup, step: SimulatedStep) -> dict[str, Any]:
-    pipeline, plan, costs, memory = setup.pipeline, setup.pipeline.plan, part_costs(setup.config), peak_memory(setup)
+    pipeline, plan, costs, memory = setup.pipeline, setup.pipeline.plan, setup.pipeline.costs, peak_memory(setup)
     return {
         "parameters": sum(cost.parameters for cost in costs),
         "active_parameters": sum(cost.active for cost in costs),
