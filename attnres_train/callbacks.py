@@ -2,7 +2,7 @@
 
 import statistics
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 from attnres_parallel.groups import Groups
 from attnres_train.checkpoint.saver import Saver
@@ -32,11 +32,25 @@ class Step:
     def is_last(self) -> bool:
         return self.is_planned_end or self.stop_reason is not None
 
+    @property
+    def was_skipped(self) -> bool:
+        return self.progress.skipped_in_a_row > 0
+
     def is_multiple_of(self, every: int) -> bool:
         return every > 0 and self.progress.step % every == 0
 
 
+class Callback(Protocol):
+    may_be_slow: ClassVar[bool]  # and so gets `run.slow_timeout_seconds`
+
+    def is_due(self, step: Step) -> bool: ...
+
+    def run(self, step: Step) -> None: ...
+
+
 class Validate:
+    may_be_slow: ClassVar = True
+
     def __init__(self, engine: Engine, corpus: Corpus, rows: range) -> None:
         self._engine, config = engine, engine.config
         sources = corpus.validation if config.eval.every else {}
@@ -65,6 +79,8 @@ class Validate:
 
 @dataclass(frozen=True)
 class Diagnose:
+    may_be_slow: ClassVar = True
+
     engine: Engine
     monitor: Monitor | None  # on the first rank
 
@@ -83,16 +99,17 @@ class Diagnose:
 
 @dataclass(frozen=True)
 class Report:
+    may_be_slow: ClassVar = False
+
     monitor: Monitor | None  # on the first rank
     groups: Groups
     every: int
     first_step: int  # of this start
 
     def is_due(self, step: Step) -> bool:
-        is_notable = step.progress.skipped_in_a_row or "val_loss" in step.metrics or step.gradient_norms is not None
-        return (
-            bool(is_notable) or step.progress.step == self.first_step or step.is_last or step.is_multiple_of(self.every)
-        )
+        is_an_end = step.progress.step == self.first_step or step.is_last
+        has_news = step.was_skipped or "val_loss" in step.metrics or step.gradient_norms is not None
+        return is_an_end or has_news or step.is_multiple_of(self.every)
 
     def run(self, step: Step) -> None:
         step.metrics["memory_gib"] = self.groups.control.largest(peak_memory_bytes(self.groups.device)) / 2**30
@@ -102,6 +119,8 @@ class Report:
 
 @dataclass
 class Save:
+    may_be_slow: ClassVar = True
+
     saver: Saver
     config: Config
     data: list[dict[str, Any]]
@@ -112,15 +131,15 @@ class Save:
         # Weights that have just given a bad step must not push a good checkpoint out, so the save is put off.
         checkpoint = self.config.checkpoint
         self._is_owed |= step.is_multiple_of(checkpoint.every) or step.is_multiple_of(checkpoint.keep_every)
-        return step.is_last or (self._is_owed and not step.progress.skipped_in_a_row)
+        return step.is_last or (self._is_owed and not step.was_skipped)
 
     def run(self, step: Step) -> None:
         if step.progress.step == self._saved_step:
             return
-        self._is_owed, self._saved_step, checkpoint = False, step.progress.step, self.config.checkpoint
+        self._is_owed, self._saved_step = False, step.progress.step
+        checkpoint = self.config.checkpoint
+        keep = 0 if step.was_skipped else checkpoint.keep  # 0 keeps all
         manifest = Manifest(step.progress, as_plain(self.config), self.data, chunks=[])
-        self.saver.start(
-            manifest, 0 if step.progress.skipped_in_a_row else checkpoint.keep, checkpoint.keep_every, step.is_last
-        )
+        self.saver.start(manifest, keep, checkpoint.keep_every, step.is_last)
         if step.is_last or not checkpoint.background:
             self.saver.wait()

@@ -11,7 +11,7 @@ from torch.profiler import record_function
 
 from attnres_parallel.errors import InputError, RunError, require
 from attnres_train.bad_steps import accept_step
-from attnres_train.callbacks import Diagnose, Report, Save, Step, Validate
+from attnres_train.callbacks import Callback, Diagnose, Report, Save, Step, Validate
 from attnres_train.checkpoint.folder import Checkpoints
 from attnres_train.checkpoint.saver import Saver
 from attnres_train.checkpoint.start import resume_or_start
@@ -63,7 +63,7 @@ class Trainer:
         try:
             stop_reason = self._loop(monitor)
         except (InputError, RunError) as error:  # raised by all ranks together; the watchdog sees to the others
-            self.job.watchdog.expect_progress_within(self.config.run.slow_timeout_seconds)
+            self._be_patient()
             with suppress(RunError):
                 self._saver.wait()
             if monitor:
@@ -77,13 +77,13 @@ class Trainer:
         return stop_reason
 
     def _loop(self, monitor: Monitor | None) -> str | None:
-        config, progress, watchdog = self.config, self.progress, self.job.watchdog
-        report = Report(monitor, self.engine.groups, config.log.every, progress.step + 1)
-        callbacks: list[Validate | Diagnose | Report | Save] = [
+        config, progress = self.config, self.progress
+        save = Save(self._saver, config, self.corpus.description())
+        callbacks: list[Callback] = [
             Validate(self.engine, self.corpus, self._rows),
             Diagnose(self.engine, monitor),
-            report,
-            save := Save(self._saver, config, self.corpus.description()),
+            Report(monitor, self.engine.groups, config.log.every, progress.step + 1),
+            save,
         ]
         batches = training_batches(self.corpus.sources, config, self._rows, progress.step + 1, progress.data)
 
@@ -95,19 +95,19 @@ class Trainer:
                     batch, position = next(batches)
             except InputError:  # the data is at fault, and the steps so far are worth keeping
                 if step:
-                    watchdog.expect_progress_within(config.run.slow_timeout_seconds)
+                    self._be_patient()
                     save.run(step)
                 raise
             with traced_if_chosen(config, progress.step + 1, self.job.control.rank):
                 step = self._take_step(batch, position, started)
             for callback in callbacks:
                 if callback.is_due(step):
-                    if callback is not report:
-                        watchdog.expect_progress_within(config.run.slow_timeout_seconds)
+                    if callback.may_be_slow:
+                        self._be_patient()
                     callback.run(step)
             if step.is_last:
                 return step.stop_reason
-            watchdog.expect_progress_within(config.run.timeout_seconds)
+            self.job.watchdog.expect_progress_within(config.run.timeout_seconds)
             self._saver.check()
         return None
 
@@ -137,6 +137,9 @@ class Trainer:
         progress.seconds += seconds
         metrics = self._metrics.of(progress, result, lr, seconds)
         return Step(progress, batch, metrics, norms, is_planned_end, stop_reason)
+
+    def _be_patient(self) -> None:
+        self.job.watchdog.expect_progress_within(self.config.run.slow_timeout_seconds)
 
 
 def _require_same_data(job: Job, corpus: Corpus) -> None:
