@@ -27,34 +27,47 @@ Work = Callable[[Generator, Sequence[Any]], list[Any]]  # a batch -> its results
 
 def run_tasks(generator: Generator, tasks: Tasks | None, batch: int, limit: int | None) -> dict[str, Any]:
     """All ranks call this together. Rank 0 alone has the tasks, and gets the harness's results."""
-    control, results, failure = generator.model.groups.control, {}, None
+    control, results = generator.model.groups.control, {}
+    failure: Exception | None = None
     if tasks:
-        adapter = Adapter(generator, batch, tasks.length)
         try:
-            results = simple_evaluate(
-                adapter,
-                tasks=tasks.specs,
-                task_manager=tasks,
-                limit=limit,
-                log_samples=False,
-                confirm_run_unsafe_code=tasks.allows_code,
-            )
+            results = _evaluate(Adapter(generator, batch, tasks.length), tasks, limit)
         except (InputError, RunError) as error:
             failure = error
-        except Exception as error:  # a task's templates, filters and metrics raise anything
-            if adapter.is_running_the_model:  # no fault of the task, and the other ranks are not listening
-                raise
-            failure = tasks.failure("run", error, "Check the task's file against its data.")
-        control.from_rank(0, None)
+        control.from_rank(0, None)  # no more work
     else:
-        job: tuple[Work, list[Sequence[Any]]] | None = None
-        while job := control.from_rank(0, job):
-            with suppress(InputError, RunError):  # rank 0 has got the same error, and hands it out below
-                share(generator.model.groups, job[1], partial(job[0], generator))
+        _serve(generator)
     with control.together():
         if failure:
             raise failure
     return results
+
+
+def _evaluate(adapter: "Adapter", tasks: Tasks, limit: int | None) -> dict[str, Any]:
+    try:
+        results: dict[str, Any] = simple_evaluate(
+            adapter,
+            tasks=tasks.specs,
+            task_manager=tasks,
+            limit=limit,
+            log_samples=False,
+            confirm_run_unsafe_code=tasks.allows_code,
+        )
+    except Exception as error:  # a task's templates, filters and metrics raise anything
+        if isinstance(error, InputError | RunError) or adapter.is_running_the_model:
+            raise
+        raise tasks.failure("run", error, "Check the task's file against its data.") from None
+    return results
+
+
+def _serve(generator: Generator) -> None:
+    """The other ranks' half of `Adapter._ask`."""
+    groups = generator.model.groups
+    order: tuple[Work, list[Sequence[Any]]] | None = None
+    while order := groups.control.from_rank(0, order):
+        work, batches = order
+        with suppress(InputError, RunError):  # rank 0 has got the same error, and hands it out in the end
+            share(groups, batches, partial(work, generator))
 
 
 def format_scores(report: dict[str, Any]) -> str:
