@@ -29,6 +29,7 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel has the configs inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _BASE = "_attnres_base"
+_ENCODINGS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
 def load_config(overrides: Sequence[str] = (), folders: Sequence[str] = (), name: str | None = None) -> Config:
@@ -98,27 +99,30 @@ def _without_byte_order_marks(search: list[Path]) -> Iterator[list[Path]]:
     with tempfile.TemporaryDirectory() as scratch:
         readable = []
         for number, folder in enumerate(search):
-            (copies := Path(scratch, str(number))).mkdir()
+            copies = Path(scratch, str(number))
+            copies.mkdir()
             for path in [*folder.glob("*.yaml"), *folder.glob("*/*.yaml")]:
                 with suppress(OSError, UnicodeError):  # Hydra will say so, if the file is needed
-                    if (data := path.read_bytes()).startswith(
-                        (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-                    ):
-                        (copy := copies / path.relative_to(folder)).parent.mkdir(exist_ok=True)
-                        copy.write_bytes(data.decode("utf-8-sig" if data[0] == 0xEF else "utf-16").encode())
+                    _copy_if_marked(path, copies / path.relative_to(folder))
             readable += [copies, folder]
         yield readable
 
 
+def _copy_if_marked(path: Path, copy: Path) -> None:
+    data = path.read_bytes()
+    for mark, encoding in _ENCODINGS.items():
+        if data.startswith(mark):
+            copy.parent.mkdir(exist_ok=True)
+            copy.write_bytes(data.decode(encoding).encode())
+
+
 def _with_homes_expanded(config: Config) -> Config:
     """A shell does not expand `~` after `=` or `[`."""
-    run, data = config.run, config.data
-    paths, val_paths, (folder,) = (tuple(map(expanduser, own)) for own in (data.paths, data.val_paths, [run.dir]))
-    origin = config.checkpoint.init_from
+    data, origin = config.data, config.checkpoint.init_from
     return replace(
         config,
-        run=replace(run, dir=folder),
-        data=replace(data, paths=paths, val_paths=val_paths),
+        run=replace(config.run, dir=expanduser(config.run.dir)),
+        data=replace(data, paths=tuple(map(expanduser, data.paths)), val_paths=tuple(map(expanduser, data.val_paths))),
         checkpoint=replace(config.checkpoint, init_from=origin and expanduser(origin)),
     )
 

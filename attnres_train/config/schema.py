@@ -188,10 +188,10 @@ class Config:
             f"train.seq_len={train.seq_len} must be a multiple of parallel.tp={parallel.tp} x "
             f"parallel.cp={parallel.cp}, which split each sequence. Round it, or lower these.",
         )
-        ranks = FP8_ALIGNMENT * parallel.tp * parallel.cp
+        tokens = FP8_ALIGNMENT * parallel.tp * parallel.cp
         require(
-            not self.model.fp8 or train.micro_batch * train.seq_len % ranks == 0,
-            f"train.micro_batch={train.micro_batch} x train.seq_len={train.seq_len} must be a multiple of {ranks}, "
+            not self.model.fp8 or train.micro_batch * train.seq_len % tokens == 0,
+            f"train.micro_batch={train.micro_batch} x train.seq_len={train.seq_len} must be a multiple of {tokens}, "
             f"for model.fp8={self.model.fp8}. Round train.seq_len.",
         )
         require(

@@ -31,8 +31,9 @@ class DataConfig:
     """Resume although a source has changed or gone."""
 
     def __post_init__(self) -> None:
-        named = {f"data.phases[{i}].weights": phase.weights for i, phase in enumerate(self.phases)}
-        for key, weights in ({} if self.weights is None else {"data.weights": self.weights}).items() | named.items():
+        mixtures = {} if self.weights is None else {"data.weights": self.weights}
+        mixtures |= {f"data.phases[{i}].weights": phase.weights for i, phase in enumerate(self.phases)}
+        for key, weights in mixtures.items():
             require(
                 len(weights) == len(self.paths) and any(weights),
                 f"{key}={list(weights)} must give a weight to each of the {len(self.paths)} data.paths, not all zero.",

@@ -34,7 +34,8 @@ class Monitor:
             write_status(self._folder.path, "running", step)
         self._wandb.log(metrics)
         # The pace counts evaluation and saving, but not the first step, which compiles.
-        first_step, then = self._first_report = self._first_report or (step, now)
+        self._first_report = self._first_report or (step, now)
+        first_step, then = self._first_report
         self._console.show_step(metrics, (now - then) / (step - first_step) if step > first_step else None)
         self._latest = metrics
 
@@ -47,14 +48,12 @@ class Monitor:
         if step == self._train.steps:
             write_status(self._folder.path, "finished", step)
             last_words = f"Finished at step {step}. To train on, raise train.steps."
+        elif stop_reason:
+            write_status(self._folder.path, "stopped", step, stop_reason)
+            last_words = f"Stopped at step {step} ({stop_reason}). The same command goes on."
         else:
-            write_status(self._folder.path, "stopped", step, stop_reason or f"train.stop_at={self._train.stop_at}")
-            how = (
-                f"({stop_reason}). The same command goes on"
-                if stop_reason
-                else "(train.stop_at). Without it, the run goes on"
-            )
-            last_words = f"Stopped at step {step} {how}."
+            write_status(self._folder.path, "stopped", step, f"train.stop_at={self._train.stop_at}")
+            last_words = f"Stopped at step {step} (train.stop_at). Without it, the run goes on."
         self._wandb.finish(failed=False)
         if self._latest:
             self._console.show_summary(self._latest)

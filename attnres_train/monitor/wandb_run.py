@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 FINISH_SECONDS = 90  # what is not uploaded by then stays on disk for `wandb sync`
 _BACKLOG = 10_000  # rows
+_ATTEMPTS = {"online": ["online", "offline"], "offline": ["offline"], "disabled": []}  # by mode
 
 
 class WandbRun:
@@ -27,10 +28,10 @@ class WandbRun:
         self._calls: Queue[Callable[[Any], object] | None] = Queue(_BACKLOG)
         self._has_complained = False
         self._thread: Thread | None = None
-        mode = config.wandb.mode
-        if mode == "online" and os.environ.get("WANDB_MODE") in ("offline", "disabled"):
-            mode = "offline" if os.environ["WANDB_MODE"] == "offline" else "disabled"
-        for attempt in {"online": ["online", "offline"], "offline": ["offline"], "disabled": []}[mode]:
+        mode: str = config.wandb.mode
+        if mode == "online" and os.environ.get("WANDB_MODE") in _ATTEMPTS:
+            mode = os.environ["WANDB_MODE"]
+        for attempt in _ATTEMPTS[mode]:
             try:
                 run = _start(config, run_id, online=attempt == "online")
             except Exception as error:

@@ -113,5 +113,10 @@ def _errors(shards: Iterable[Shard], expected: Tensors, control: Control) -> dic
         for name, wrong_square, whole_square in own:
             wrong[name] += wrong_square
             whole[name] += whole_square
-    errors = {name: math.sqrt(wrong[name] / whole[name]) if whole[name] else wrong[name] and math.inf for name in wrong}
-    return control.from_rank(0, errors)
+    return control.from_rank(0, {name: _relative(wrong[name], whole[name]) for name in wrong})
+
+
+def _relative(wrong_square: float, whole_square: float) -> float:
+    if not whole_square:  # only zeros equal zeros
+        return math.inf if wrong_square else 0.0
+    return math.sqrt(wrong_square / whole_square)

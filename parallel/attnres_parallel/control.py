@@ -68,5 +68,7 @@ class _Pickler(pickle.Pickler):
 
 
 def _pickled(value: object) -> bytes:
-    _Pickler(buffer := io.BytesIO()).dump(value)
+    """torch's object collectives take no pickler. They pickle these bytes again, at the cost of a copy."""
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(value)
     return buffer.getvalue()

@@ -35,15 +35,17 @@ class ParallelConfig:
     needs stage 3."""
 
     def __post_init__(self) -> None:
-        if self.engine == "megatron":
-            for key, unset in {"zero": "null", "offload": "none"}.items():
-                require(
-                    getattr(self, key) in (None, "none"),
-                    f"parallel.{key}={getattr(self, key)} is DeepSpeed's, but parallel.engine=megatron, which always "
-                    "shards its optimizer and offloads nothing. Set parallel.engine=deepspeed, or "
-                    f"parallel.{key}={unset}.",
-                )
+        if self.engine == "deepspeed":
+            self._check_deepspeed()
             return
+        for key, unset in {"zero": "null", "offload": "none"}.items():
+            require(
+                getattr(self, key) in (None, "none"),
+                f"parallel.{key}={getattr(self, key)} is DeepSpeed's, but parallel.engine=megatron, which always "
+                f"shards its optimizer and offloads nothing. Set parallel.engine=deepspeed, or parallel.{key}={unset}.",
+            )
+
+    def _check_deepspeed(self) -> None:
         require(self.zero_stage in (1, 2, 3), f"parallel.zero={self.zero} must be 1, 2 or 3.")
         require(
             self.offload != "all" or self.zero_stage == 3,

@@ -101,12 +101,13 @@ class Watchdog:
                 self._deadline += asleep
             awake += asleep
             if self._alarm.is_set() or time.monotonic() > self._deadline:
-                frame = sys._current_frames()[self._main]
-                file, line = frame.f_code.co_filename, frame.f_lineno
-                is_waiting = "/torch/distributed/" in file or bool(_WAITS.search(linecache.getline(file, line)))
-                self._end_job(
-                    Answer(self._control.rank, f"{frame.f_code.co_name} ({Path(file).name}:{line})", is_waiting)
-                )
+                self._end_job(self._look_at_main_thread())
+
+    def _look_at_main_thread(self) -> Answer:
+        frame = sys._current_frames()[self._main]
+        file, line = frame.f_code.co_filename, frame.f_lineno
+        is_waiting = "/torch/distributed/" in file or bool(_WAITS.search(linecache.getline(file, line)))
+        return Answer(self._control.rank, f"{frame.f_code.co_name} ({Path(file).name}:{line})", is_waiting)
 
     def _end_job(self, own: Answer) -> NoReturn:
         self._ending.acquire()  # the main thread and the guard may both get here
@@ -138,7 +139,9 @@ class Watchdog:
 
 def _verdict(answers: list[Answer], world: int) -> str:
     def named(ranks: list[int]) -> str:
-        return f"rank {ranks[0]}" + (f" (and {len(ranks) - 1} more: {str(ranks[1:17])[1:-1]})" if ranks[1:] else "")
+        first, *others = ranks
+        more = f" (and {len(others)} more: {', '.join(map(str, others[:16]))})" if others else ""
+        return f"rank {first}{more}"
 
     if crashed := [answer for answer in answers if answer.has_crashed]:
         return f"rank {crashed[0].rank} failed with {crashed[0].doing}"

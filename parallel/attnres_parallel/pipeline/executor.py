@@ -106,10 +106,7 @@ class Executor:
                 block_gradients[number] = gradient if earlier is None else earlier + gradient
             live_gradients = arrived[len(sent) :]
 
-        roots = [
-            *(graph.blocks[number] for number in block_gradients),
-            *graph.live,
-        ]
+        roots = [*(graph.blocks[number] for number in block_gradients), *graph.live]
         gradients = [*block_gradients.values(), *live_gradients]
         if graph.loss is not None:
             roots.append(get_gradient_edge(graph.loss))
