@@ -1,3 +1,5 @@
+"""`python -m attnres_train`, which is what torchrun starts."""
+
 import sys
 
 from attnres_train.cli import main

@@ -1,3 +1,5 @@
+"""The state of a run, apart from its tensors. Its fields are part of the checkpoint format."""
+
 from dataclasses import dataclass, field
 
 

@@ -1,3 +1,5 @@
+"""The fixtures that several files share, and the environment that they need."""
+
 import os
 import textwrap
 

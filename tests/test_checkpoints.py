@@ -1,3 +1,5 @@
+"""Saving, resuming under any layout, and what happens to checkpoints that are damaged, old or in the way."""
+
 import errno
 import json
 import pickle

@@ -1,3 +1,5 @@
+"""Composing a configuration from groups, files and overrides, and refusing a wrong one."""
+
 from pathlib import Path
 
 import pytest

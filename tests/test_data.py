@@ -1,3 +1,5 @@
+"""The order, mixing and splitting of samples, and the files that they come from."""
+
 from collections import Counter
 from itertools import islice
 

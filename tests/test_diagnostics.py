@@ -1,3 +1,5 @@
+"""The figures by depth, and that taking them leaves training as it was."""
+
 import json
 
 import pytest

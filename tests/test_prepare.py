@@ -18,7 +18,7 @@ import pytest
 from attnres_parallel.errors import InputError
 from attnres_train.data.metadata import read_metadata
 from attnres_train.prepare.documents import Document
-from attnres_train.prepare.progress import Progress
+from attnres_train.prepare.progress import ProgressLine
 from attnres_train.prepare.tokenizer import load_tokenizer
 from attnres_train.prepare.workers import BATCH_BYTES, encode_in_order
 from attnres_train.prepare.writer import open_dataset
@@ -78,8 +78,8 @@ def test_reading_stays_a_bounded_distance_ahead_of_writing():
 
 
 def test_progress_gives_the_time_left(monkeypatch, capsys):
-    monkeypatch.setattr(Progress, "seconds", 20.0)
-    Progress(total_bytes=400).update(bytes_read=100, tokens=5000)
+    monkeypatch.setattr(ProgressLine, "seconds", 20.0)
+    ProgressLine(total_bytes=400).update(bytes_read=100, tokens=5000)
     assert capsys.readouterr().err == " 25% read, 5,000 tokens, 250 tokens/s, 0:01:00 left\n"
 
 

@@ -1,3 +1,5 @@
+"""`train --multirun`."""
+
 import gc
 import json
 import shutil

@@ -1,3 +1,5 @@
+"""A quick stand-in for Inductor."""
+
 from functools import cache
 
 import torch

@@ -1,3 +1,5 @@
+"""Keeps a matrix of cases short by default, and whole among the slow tests."""
+
 from itertools import product
 
 import pytest

@@ -1,1 +1,1 @@
-"""Prepared token files: writing them, and reading them in a reproducible order."""
+"""Prepared token files: reading and mixing them, in a reproducible order."""

@@ -1,3 +1,5 @@
+"""The tokens of one step, as the data gives them to the model."""
+
 from typing import NamedTuple
 
 from torch import Tensor

@@ -1,3 +1,5 @@
+"""The `data` section of the configuration."""
+
 from dataclasses import dataclass
 from itertools import pairwise
 

@@ -7,7 +7,7 @@ from attnres_parallel.errors import InputError
 from attnres_train.data.metadata import Metadata
 from attnres_train.prepare.documents import DocumentReader
 from attnres_train.prepare.inputs import find_files
-from attnres_train.prepare.progress import Progress, Skipped, summarize
+from attnres_train.prepare.progress import ProgressLine, Skipped, summarize
 from attnres_train.prepare.tokenizer import load_tokenizer
 from attnres_train.prepare.workers import encode_in_order
 from attnres_train.prepare.writer import check_prefix, open_dataset
@@ -23,7 +23,7 @@ def prepare(inputs: Sequence[str], prefix: str, *, tokenizer_name: str, text_key
     with (
         open_dataset(prefix, tokenizer) as writer,
         closing(encode_in_order(reader, tokenizer, workers)) as batches,
-        closing(Progress(total_bytes=sum(file.size for file in files))) as progress,
+        closing(ProgressLine(total_bytes=sum(file.size for file in files))) as progress,
     ):
         for batch in batches:
             writer.append(batch)

@@ -26,7 +26,7 @@ class Skipped:
         ]
 
 
-class Progress:
+class ProgressLine:
     """One line that is redrawn on a terminal, and a line now and then in a log."""
 
     def __init__(self, total_bytes: int) -> None:

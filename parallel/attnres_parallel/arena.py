@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from attnres_parallel.holding import Holding, Piece
-from attnres_parallel.matrices import MatrixBatch, joined, on_split_matrices
+from attnres_parallel.matrices import MatrixBatch, merged, on_split_matrices
 from attnres_parallel.roles import Role
 from attnres_parallel.sharding import Declared, ParameterStore, Shard
 
@@ -62,7 +62,7 @@ class Arena(Holding):
         for (whole, local, axis), spans in alike.items():
             count = max(self._tensor_group.size(), elements // math.prod(local))
             apply = partial(on_split_matrices, local, axis, self._tensor_group)
-            batches += [MatrixBatch(whole, joined(spans[i : i + count]), apply) for i in range(0, len(spans), count)]
+            batches += [MatrixBatch(whole, merged(spans[i : i + count]), apply) for i in range(0, len(spans), count)]
         return batches
 
     def parameter_shards(self) -> list[Shard]:

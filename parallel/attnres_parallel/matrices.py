@@ -34,7 +34,7 @@ class Part(NamedTuple):
     size: int
 
 
-def joined(spans: Iterable[slice]) -> list[slice]:
+def merged(spans: Iterable[slice]) -> list[slice]:
     """Neighbours become one, so that one kernel serves all of a layer's experts."""
     runs: list[slice] = []
     for span in spans:
@@ -78,7 +78,7 @@ class _Deal:
         self._shape, self._group, me = shape, group, group.rank()
         self._is_local = all(len(parts) == 1 for hand in hands for parts in hand)
         given = [[part for parts in hand for part in parts if part.rank == me] for hand in hands]
-        self.spans = joined(slice(part.offset, part.offset + part.size) for parts in given for part in parts)
+        self.spans = merged(slice(part.offset, part.offset + part.size) for parts in given for part in parts)
         self._sent = [sum(part.size for part in parts) for parts in given]
 
         # The parts arrive by sender, and are wanted by matrix.
@@ -101,7 +101,7 @@ class _Deal:
 def _reordering(sizes: list[int], order: list[int]) -> Callable[[Tensor], Tensor]:
     """Puts runs of these sizes into that order."""
     starts = [0, *accumulate(sizes)]
-    return partial(_take, joined(slice(starts[i], starts[i + 1]) for i in order))
+    return partial(_take, merged(slice(starts[i], starts[i + 1]) for i in order))
 
 
 def _take(spans: list[slice], values: Tensor) -> Tensor:

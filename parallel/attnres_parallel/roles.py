@@ -1,3 +1,5 @@
+"""The kinds of parameter, each of which the optimizer treats in its own way."""
+
 from enum import Enum
 
 
