@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -79,3 +79,5 @@ def staging(folder: Path, output: object) -> Iterator[None]:
             yield
         finally:
             shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):  # NFS keeps a deleted file, and so its folder, until it is closed
+        folder.rmdir()
