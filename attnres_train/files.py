@@ -1,11 +1,17 @@
-"""Writing that survives a crash, and that fails with a clear message."""
+"""Files that survive a crash and keep out a rival process, and clear errors for reading and writing them."""
 
+import fcntl
+import logging
 import os
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO, Any
 
-from attnres_parallel.errors import RunError
+from attnres_parallel.errors import RunError, require
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -26,6 +32,13 @@ def unreadable(path: Path, error: OSError) -> RunError:
     )
 
 
+def require_format(path: Path, version: int, newest: int) -> None:
+    require(
+        version <= newest,
+        f"{path} has format version {version}, and this release reads up to {newest}. Upgrade attnres-train.",
+    )
+
+
 def replace_text(path: Path, text: str) -> None:
     """A reader sees the old text or the new, never a part."""
     draft = path.with_name(f".{path.name}.partial")
@@ -42,3 +55,29 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def try_to_lock(file: IO[Any]) -> bool:
+    """False if another process has it. The kernel holds it until the file is closed, so a dead process leaves none."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:  # some cluster file systems have no locks, and that must not keep anyone from working
+        folder = Path(file.name).parent
+        log.warning(f"{folder} cannot be locked ({error.strerror}), so nothing keeps a second job out of it.")
+    return True
+
+
+@contextmanager
+def staging(folder: Path, output: object) -> Iterator[None]:
+    """A folder for the drafts of `output`, removed on leaving. One that a killed process left is taken over."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("wb") as lock:
+        require(try_to_lock(lock), f"another process is writing {output}. Wait for it, or give another --out.")
+        try:
+            yield
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):  # NFS keeps a deleted file, and so its folder, until it is closed
+        folder.rmdir()

@@ -1,3 +1,5 @@
+"""The fixtures that several files share, and the environment that they need."""
+
 import os
 import textwrap
 
@@ -12,7 +14,7 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 
 from attnres_train.cli import main
 from ranks import run_command
-from small import SMALL
+from small import HYBRID, SMALL
 
 
 @pytest.fixture(scope="session")
@@ -21,6 +23,11 @@ def corpus(tmp_path_factory):
     prefix = tmp_path_factory.mktemp("data") / "text"
     assert main(["prepare", textwrap.__file__, "--out", str(prefix), "--workers", "1"]) == 0
     return prefix
+
+
+@pytest.fixture
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture
@@ -45,3 +52,23 @@ def train(train_words):
         return outcomes[0]
 
     return run
+
+
+@pytest.fixture(scope="session")
+def trained_run(corpus, tmp_path_factory):
+    """Saved by a pipeline, a layout that inference never has."""
+    run = tmp_path_factory.mktemp("trained") / "run"
+    keys = (
+        f"{SMALL} {HYBRID} parallel.pp=2 train.steps=8 train.micro_batch=4 optim.warmup_steps=1 optim.lr=0.01 "
+        f"eval.batches=2 diagnostics.every=0 data.val_fraction=0.02 data.paths=[{corpus}] run.dir={run}"
+    )
+    assert [outcome.code for outcome in run_command(2, "train", *keys.split())] == [0, 0]
+    return run
+
+
+@pytest.fixture(scope="session")
+def exports(tmp_path_factory):
+    from exported import exports_in  # it needs the hf extra, which other tests do without
+
+    base = tmp_path_factory.getbasetemp()
+    return exports_in(base.parent if "PYTEST_XDIST_WORKER" in os.environ else base)  # made once for all workers

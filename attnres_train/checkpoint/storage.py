@@ -10,17 +10,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import SafetensorError
 from torch import Tensor
 
 from attnres_parallel.errors import InputError, require
 from attnres_parallel.sharding import Shard
-from attnres_train.files import replace_text, sync, unreadable, writing
+from attnres_train.files import replace_text, require_format, unreadable
 from attnres_train.progress import DataPosition, Progress
+from attnres_train.tensor_files import checksum, open_tensors, write_tensors
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+MODEL_KINDS = ("weight/", "buffer/")  # the tensors that make the model; the others serve its training
 
 
 class UnusableCheckpointError(InputError):
@@ -52,20 +53,15 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         content = vars(self) | {"progress": asdict(self.progress), "chunks": [vars(chunk) for chunk in self.chunks]}
-        checksum = zlib.crc32(json.dumps(content).encode())
-        replace_text(folder / MANIFEST, json.dumps({"format_version": FORMAT_VERSION, "crc32": checksum} | content))
+        crc32 = zlib.crc32(json.dumps(content).encode())
+        replace_text(folder / MANIFEST, json.dumps({"format_version": FORMAT_VERSION, "crc32": crc32} | content))
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         path = folder / MANIFEST
         try:
             content = json.loads(path.read_bytes())
-            version = content.pop("format_version")
-            require(
-                version <= FORMAT_VERSION,
-                f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-                "Upgrade attnres-train.",
-            )
+            require_format(path, content.pop("format_version"), FORMAT_VERSION)
             if content.pop("crc32") != zlib.crc32(json.dumps(content).encode()):
                 raise DamagedCheckpointError(f"{path} does not match its checksum")
             chunks = [Chunk(**chunk) for chunk in content["chunks"]]
@@ -81,30 +77,14 @@ def write_shards(path: Path, shards: Sequence[Shard]) -> list[Chunk]:
     """A file holds one box of a tensor. Further boxes go into files beside it, such as NAME.1.safetensors."""
     files: defaultdict[Path, dict[str, Tensor]] = defaultdict(dict)
     chunks, earlier = [], Counter[str]()
-    for name, full_shape, start, values in shards:
+    for name, full_shape, start, values, _ in shards:
         file = path.with_suffix(f".{earlier[name]}{path.suffix}") if earlier[name] else path
         files[file][name] = values
         earlier[name] += 1
-        chunks.append(Chunk(name, list(full_shape), list(start), list(values.shape), file.name, _checksum(values)))
+        chunks.append(Chunk(name, list(full_shape), list(start), list(values.shape), file.name, checksum(values)))
     for file, tensors in files.items():
         write_tensors(file, tensors)
     return chunks
-
-
-def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    with writing(path):
-        try:
-            save_file(tensors, path, metadata)
-        except SafetensorError as error:
-            raise OSError(str(error)) from None
-        # safetensors makes its files private. Whoever may read the folder should be able to read them.
-        path.chmod(path.parent.stat().st_mode & 0o666)
-        sync(path)
-
-
-def is_finite(values: Tensor) -> bool:
-    """By its extremes, which NaN spoils too. `isfinite` would make copies of the tensor."""
-    return all(end.isfinite() for end in values.aminmax())
 
 
 def read_shards(folder: Path, chunks: Iterable[Chunk], shards: Sequence[Shard]) -> None:
@@ -114,6 +94,8 @@ def read_shards(folder: Path, chunks: Iterable[Chunk], shards: Sequence[Shard]) 
         by_name.setdefault(chunk.name, []).append(chunk)
     files: dict[str, Any] = {}
     for shard in shards:
+        if shard.is_optional and shard.name not in by_name:
+            continue
         filled = 0
         for chunk in by_name.get(shard.name, []):
             require(
@@ -133,21 +115,16 @@ def _read_chunk(folder: Path, chunk: Chunk, files: dict[str, Any]) -> Tensor:
     path = folder / Path(chunk.file).name
     try:
         if chunk.file not in files:
-            path.open("rb").close()  # safetensors calls every file that it cannot open missing
-            files[chunk.file] = safe_open(path, "pt")
+            files[chunk.file] = open_tensors(path)
         values: Tensor = files[chunk.file].get_tensor(chunk.name)
     except (FileNotFoundError, SafetensorError) as error:
         raise DamagedCheckpointError(f"{path} cannot be read ({error})") from None
     except OSError as error:
         raise unreadable(path, error) from None
-    if (list(values.shape), values.dtype, _checksum(values)) != (chunk.shape, torch.float32, chunk.crc32):
+    if (list(values.shape), values.dtype, checksum(values)) != (chunk.shape, torch.float32, chunk.crc32):
         raise DamagedCheckpointError(f"{chunk.name} in {path} does not match its checksum")
     return values
 
 
 def _box(low: Sequence[int], high: Sequence[int], origin: Sequence[int]) -> tuple[slice, ...]:
     return tuple(slice(a - at, b - at) for a, b, at in zip(low, high, origin, strict=True))
-
-
-def _checksum(values: Tensor) -> int:
-    return zlib.crc32(values.view(torch.uint8).numpy().data)
