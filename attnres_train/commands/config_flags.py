@@ -16,7 +16,9 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="key=value",
         help="a key (train.steps=1e4, 'data.paths=[a,b]') or a group (model=tiny, residual=prenorm, experiment=NAME)",
     )
-    parser.add_argument("--config-name", "-cn", metavar="NAME", help="your own YAML file, with only what it changes")
+    parser.add_argument(
+        "--config-name", "-cn", metavar="NAME", help="your own YAML file, which needs only the keys that it changes"
+    )
     parser.add_argument(
         "--config-dir",
         "-cd",

@@ -1,4 +1,15 @@
-"""Measure a trained model: its loss on prepared data, or benchmarks."""
+"""Measure a trained model's loss, or run benchmarks on it.
+
+By default it gives the loss, perplexity and bits per byte on the run's own
+held-out data. --tasks needs the `eval` extra.
+
+examples:
+  attnres eval runs/first
+  attnres eval runs/first --data data/books --json
+  attnres eval runs/first --tasks hellaswag gsm8k --limit 100
+
+In the manual: docs/evaluate.md
+"""
 
 from __future__ import annotations
 
@@ -35,7 +46,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--allow-code", action="store_true", help="let tasks execute code that the model writes")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     add_model_arguments(parser, batch_default=f"train.micro_batch, or {BATCH} for --tasks")
-    parser.epilog = "Examples: attnres eval runs/first; attnres eval runs/first --tasks hellaswag gsm8k"
 
 
 def run(args: argparse.Namespace) -> None:

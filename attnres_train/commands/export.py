@@ -1,4 +1,13 @@
-"""Write a trained model as a Hugging Face folder."""
+"""Write a trained model as a Hugging Face folder.
+
+The folder has the weights and the tokenizer, and transformers loads it without
+this package. The residual scheme must be prenorm, block or full.
+
+example:
+  attnres export runs/first --out models/first --dtype bfloat16
+
+In the manual: docs/export.md
+"""
 
 import argparse
 import os

@@ -1,4 +1,14 @@
-"""Continue prompts with a trained model."""
+"""Continue prompts with a trained model.
+
+With one --prompt, stdout gets only the continuation. For a model that does not
+fit one GPU, launch it with torchrun.
+
+examples:
+  attnres generate runs/first --prompt 'def ' --max-tokens 100 --temperature 0
+  attnres generate runs/first --prompt-file prompts.jsonl --top-p 0.9
+
+In the manual: docs/generate.md
+"""
 
 from __future__ import annotations
 
@@ -24,20 +34,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="TEXT",
-        help="one streams its continuation as text; several give JSON lines",
+        help="the text to continue; if repeated, the output is JSON lines",
     )
-    parser.add_argument("--prompt-file", metavar="FILE", help='JSON lines with a "prompt" each; gives JSON lines')
+    parser.add_argument("--prompt-file", metavar="FILE", help='lines like {"prompt": "Once"}; the output is JSON lines')
     parser.add_argument(
         "--max-tokens", type=count, default=256, metavar="N", help="for each prompt (default: %(default)s)"
     )
     parser.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy (default: 1)")
     parser.add_argument("--top-k", type=count, metavar="K", help="sample among the K likeliest tokens")
     parser.add_argument(
-        "--top-p", type=float, default=1.0, metavar="P", help="sample among the fewest tokens that add up to P"
+        "--top-p", type=float, default=1.0, metavar="P", help="sample among the likeliest tokens that add up to P"
     )
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="for sampling (default: 0)")
     add_model_arguments(parser, batch_default=str(BATCH))
-    parser.epilog = "Example: attnres generate runs/first --prompt 'def ' --max-tokens 100 --temperature 0"
 
 
 def run(args: argparse.Namespace) -> None:

@@ -26,7 +26,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, batch_default: str) -> 
         "--tp",
         type=count,
         metavar="N",
-        help="under torchrun, the ranks that hold one copy of the model (default: as many as can)",
+        help="under torchrun, the ranks that hold one copy of the model (default: as many as possible)",
     )
     group.add_argument("--device", choices=["auto", "cuda", "cpu"], default="auto", help="auto prefers a GPU")
     group.add_argument("--dtype", choices=["float32", "bfloat16"], help="by default, the run's train.dtype")

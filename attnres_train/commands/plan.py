@@ -1,4 +1,14 @@
-"""Show a layout's traffic, memory and simulated step, without GPUs."""
+"""Estimate a layout's memory, traffic and speed, without GPUs.
+
+A layout is the way that the parallel.* keys spread a model over the GPUs. This
+takes the same keys as `attnres train`, reads no data and builds no model.
+
+examples:
+  attnres plan --world 8 model.layers=16 parallel.pp=4 parallel.vpp=2
+  attnres plan --world 8 experiment=paper_194m --best 5
+
+In the manual: docs/layouts.md
+"""
 
 import argparse
 import json
@@ -11,7 +21,7 @@ from attnres_train.commands.config_flags import add_config_arguments, config_fro
 
 _CLUSTER_FLAGS = {
     "node-gpus": (8, "GPUs in one node"),
-    "gpu-gib": (80.0, "memory of one GPU"),
+    "gpu-gib": (80.0, "GiB of memory on one GPU"),
     "tflops": (400.0, "TFLOP/s that one GPU sustains while it computes"),
     "node-link": (300.0, "GB/s of one GPU within a node, each way"),
     "network-link": (40.0, "GB/s of one GPU between nodes, each way"),
@@ -21,14 +31,14 @@ _CLUSTER_FLAGS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.add_argument("--world", type=int, required=True, metavar="N", help="the number of ranks")
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--world", type=int, required=True, metavar="N", help="the number of ranks (GPUs) in the job")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
     parser.add_argument("--timeline", type=Path, metavar="FILE", help="draw the step into a .png, .svg or .pdf")
     parser.add_argument("--best", type=int, metavar="N", help="list the N fastest layouts that fit, and plan the first")
     cluster = parser.add_argument_group("the cluster")
     for flag, (default, text) in _CLUSTER_FLAGS.items():
         cluster.add_argument(
-            f"--{flag}", type=type(default), default=default, metavar="N", help=f"{text} ({default:g})"
+            f"--{flag}", type=type(default), default=default, metavar="N", help=f"{text} (default: {default:g})"
         )
 
 

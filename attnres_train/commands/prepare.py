@@ -1,4 +1,15 @@
-"""Tokenize text, JSONL or Parquet into Megatron's PREFIX.bin and PREFIX.idx."""
+"""Tokenize text, JSONL or Parquet for training.
+
+A document is a line of a JSONL file, a row of a Parquet file, or the whole of
+any other file. Text and JSONL may be compressed (.gz, .zst). The output is a
+Megatron dataset: train on it with 'data.paths=[PREFIX]'.
+
+examples:
+  attnres prepare notes/ --out data/notes
+  attnres prepare 'web/*.jsonl' --out data/web --tokenizer openai-community/gpt2
+
+In the manual: docs/prepare.md
+"""
 
 import argparse
 import os

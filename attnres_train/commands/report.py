@@ -1,4 +1,15 @@
-"""Compare runs in one HTML page, with the figures as PNGs."""
+"""Compare runs in one HTML page.
+
+The page has final losses, loss curves, diagnostics by depth and, with three
+model sizes or more, a scaling fit. Runs that differ only in their seed are
+averaged. It needs no checkpoint or GPU, and the runs may still be training.
+
+examples:
+  attnres report runs/prenorm runs/block --out reports/first
+  attnres report runs --out reports/all
+
+In the manual: docs/report.md
+"""
 
 import argparse
 import sys

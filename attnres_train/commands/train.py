@@ -1,4 +1,16 @@
-"""Train a model. The same command again resumes from run.dir."""
+"""Train a model, or resume its run.
+
+It reads data from `attnres prepare`, and writes metrics and checkpoints into
+run.dir. The same command again resumes from there. Ctrl-C saves and stops.
+`--cfg job` shows every key and its value.
+
+examples:
+  attnres train model=tiny 'data.paths=[data/corpus]' run.dir=runs/first
+  attnres train -cn mine.yaml residual=prenorm run.dir=runs/baseline
+  torchrun --nproc-per-node 8 -m attnres_train train -cn mine.yaml parallel.pp=2
+
+In the manual: docs/guide.md, and docs/keys.md for the keys
+"""
 
 from __future__ import annotations
 
@@ -22,9 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="train every combination of values such as run.seed=0,1,2, skipping finished runs",
     )
     parser.add_argument(
-        "--check", action="store_true", help="only check the input for $WORLD_SIZE ranks, and print run.dir"
+        "--check",
+        action="store_true",
+        help="check the keys and data for a job of $WORLD_SIZE ranks (default: 1), print run.dir, and do not train",
     )
-    parser.epilog = "Example: attnres train model=tiny 'data.paths=[data/corpus]' run.dir=runs/first"
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,4 +1,14 @@
-"""Check, under torchrun, that a layout gives the gradients and updates of one process."""
+"""Check that a layout computes what one process does.
+
+Launch it like `attnres train`, with the same keys. It narrows the model, takes
+a step on random tokens, and compares gradients and updates with those of one
+process. It reads no data, writes no file, and exits 1 if a tensor differs.
+
+example:
+  torchrun --nproc-per-node 2 -m attnres_train verify parallel.pp=2
+
+In the manual: docs/layouts.md
+"""
 
 import argparse
 import logging
@@ -11,7 +21,6 @@ log = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.epilog = "Launch it like train, with the same keys. It narrows the model, reads no data and writes no file."
 
 
 def run(args: argparse.Namespace) -> None:
