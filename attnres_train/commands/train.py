@@ -15,6 +15,7 @@ In the manual: docs/guide.md, and docs/keys.md for the keys
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from attnres_parallel.errors import require
@@ -90,7 +91,7 @@ def _check_with_torch(configs: list[Config]) -> None:
 def _check_without_torch(config: Config) -> None:
     from attnres_parallel.world import world_size
     from attnres_train.data.paths import find_prefixes
-    from attnres_train.monitor.run_folder import require_writable
+    from attnres_train.monitor.run_folder import require_known_format, require_writable
 
     config.layout(world_size())
     data = config.data
@@ -107,3 +108,4 @@ def _check_without_torch(config: Config) -> None:
         for entry in entries:
             find_prefixes(key, entry)
     require_writable(config.run.dir)
+    require_known_format(Path(config.run.dir))

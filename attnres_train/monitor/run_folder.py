@@ -29,6 +29,18 @@ def require_writable(folder: str) -> None:
     )
 
 
+def require_known_format(folder: Path) -> None:
+    """A `run.json` that is missing or damaged passes: only a job that opens the folder needs the file."""
+    path = folder / "run.json"
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        version = json.loads(path.read_bytes())["format_version"]
+        require(
+            version <= FORMAT_VERSION,
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade attnres-train.",
+        )
+
+
 def write_status(folder: Path, state: State, step: int, reason: str | None = None) -> None:
     replace_text(folder / "status.json", json.dumps({"state": state, "step": step, "reason": reason}) + "\n")
 
@@ -69,12 +81,7 @@ class RunFolder:
         if not path.exists():
             replace_text(path, json.dumps({"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex[:12]}) + "\n")
         try:
-            identity = json.loads(path.read_bytes())
-            require(
-                identity["format_version"] <= FORMAT_VERSION,
-                f"{path} is from a newer release, with format version {identity['format_version']}. Upgrade.",
-            )
-            return str(identity["id"])
+            return str(json.loads(path.read_bytes())["id"])
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{path} is damaged. Delete it, and the run goes on as a new one in W&B.") from None
 

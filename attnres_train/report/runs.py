@@ -16,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from attnres_parallel.errors import InputError, require
 from attnres_train.config.typed import flatten
+from attnres_train.monitor.run_folder import require_known_format
 from attnres_train.report.depth_plots import MATRICES, PROFILES, as_arrays
 from attnres_train.report.drawing import Floats
 
@@ -83,6 +84,7 @@ def _run_folders(path: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def _load_run(folder: Path, name: str) -> Run:
+    require_known_format(folder)
     config, path = _read_config(folder / "config.yaml"), folder / "metrics.jsonl"
     rows = _read_log(path)
     state, status_step = _read_status(folder / "status.json")
