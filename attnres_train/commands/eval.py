@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from attnres_train.checkpoint.trained import Trained
     from attnres_train.config.schema import Config
 
+FORMAT_VERSION = 1  # of --json
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = parser.add_mutually_exclusive_group()
@@ -67,7 +69,11 @@ def run(args: argparse.Namespace) -> None:
         config = for_this_machine(trained.config, args.device, args.dtype)
         loaded, results, table = (_benchmarks if args.tasks else _loss)(args, trained, config)
         if results:  # on rank 0
-            origin = {"checkpoint": str(loaded.path), "step": loaded.manifest.progress.step}
+            origin = {
+                "format_version": FORMAT_VERSION,
+                "checkpoint": str(loaded.path),
+                "step": loaded.manifest.progress.step,
+            }
             heading = f"{loaded.path}, after step {origin['step']}"
             write(f"{json.dumps(origin | results, default=str)}\n" if args.json else f"{heading}\n{table}\n")
 

@@ -19,6 +19,8 @@ from pathlib import Path
 from attnres_parallel.errors import require
 from attnres_train.commands.config_flags import add_config_arguments, config_from
 
+FORMAT_VERSION = 1  # of --json
+
 _CLUSTER_FLAGS = {
     "node-gpus": (8, "GPUs in one node"),
     "gpu-gib": (80.0, "GiB of memory on one GPU"),
@@ -77,7 +79,7 @@ def run(args: argparse.Namespace) -> None:
         best, step = [], simulate_step(setup := Setup(config, cluster))
 
     figures = summary.summarise(setup, step) | ({"best": summary.summarise_best(best)} if best else {})
-    print(json.dumps(figures) if args.json else summary.as_text(setup, figures))
+    print(json.dumps({"format_version": FORMAT_VERSION} | figures) if args.json else summary.as_text(setup, figures))
     if best and not args.json:
         print(f"\n{summary.best_as_text(figures['best'])}")
     if not figures["fits"]:
