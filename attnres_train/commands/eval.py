@@ -1,4 +1,15 @@
-"""Measure a trained model: its loss on prepared data, or benchmarks."""
+"""Measure a trained model's loss, or run benchmarks on it.
+
+By default it gives the loss, perplexity and bits per byte on the run's own
+held-out data. --tasks needs the `eval` extra.
+
+examples:
+  attnres eval runs/first
+  attnres eval runs/first --data data/books --json
+  attnres eval runs/first --tasks hellaswag gsm8k --limit 100
+
+In the manual: docs/evaluate.md
+"""
 
 from __future__ import annotations
 
@@ -14,6 +25,8 @@ from attnres_train.commands.model_flags import BATCH, add_model_arguments, count
 if TYPE_CHECKING:
     from attnres_train.checkpoint.trained import Trained
     from attnres_train.config.schema import Config
+
+FORMAT_VERSION = 1  # of --json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +48,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--allow-code", action="store_true", help="let tasks execute code that the model writes")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     add_model_arguments(parser, batch_default=f"train.micro_batch, or {BATCH} for --tasks")
-    parser.epilog = "Examples: attnres eval runs/first; attnres eval runs/first --tasks hellaswag gsm8k"
 
 
 def run(args: argparse.Namespace) -> None:
@@ -57,7 +69,11 @@ def run(args: argparse.Namespace) -> None:
         config = for_this_machine(trained.config, args.device, args.dtype)
         loaded, results, table = (_benchmarks if args.tasks else _loss)(args, trained, config)
         if results:  # on rank 0
-            origin = {"checkpoint": str(loaded.path), "step": loaded.manifest.progress.step}
+            origin = {
+                "format_version": FORMAT_VERSION,
+                "checkpoint": str(loaded.path),
+                "step": loaded.manifest.progress.step,
+            }
             heading = f"{loaded.path}, after step {origin['step']}"
             write(f"{json.dumps(origin | results, default=str)}\n" if args.json else f"{heading}\n{table}\n")
 

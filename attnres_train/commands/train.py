@@ -1,8 +1,21 @@
-"""Train a model. The same command again resumes from run.dir."""
+"""Train a model, or resume its run.
+
+It reads data from `attnres prepare`, and writes metrics and checkpoints into
+run.dir. The same command again resumes from there. Ctrl-C saves and stops.
+`--cfg job` shows every key and its value.
+
+examples:
+  attnres train model=tiny 'data.paths=[data/corpus]' run.dir=runs/first
+  attnres train -cn mine.yaml residual=prenorm run.dir=runs/baseline
+  torchrun --nproc-per-node 8 -m attnres_train train -cn mine.yaml parallel.pp=2
+
+In the manual: docs/guide.md, and docs/keys.md for the keys
+"""
 
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from attnres_parallel.errors import require
@@ -22,9 +35,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="train every combination of values such as run.seed=0,1,2, skipping finished runs",
     )
     parser.add_argument(
-        "--check", action="store_true", help="only check the input for $WORLD_SIZE ranks, and print run.dir"
+        "--check",
+        action="store_true",
+        help="check the keys and data for a job of $WORLD_SIZE ranks (default: 1), print run.dir, and do not train",
     )
-    parser.epilog = "Example: attnres train model=tiny 'data.paths=[data/corpus]' run.dir=runs/first"
 
 
 def run(args: argparse.Namespace) -> None:
@@ -77,7 +91,7 @@ def _check_with_torch(configs: list[Config]) -> None:
 def _check_without_torch(config: Config) -> None:
     from attnres_parallel.world import world_size
     from attnres_train.data.paths import find_prefixes
-    from attnres_train.monitor.run_folder import require_writable
+    from attnres_train.monitor.run_folder import require_known_format, require_writable
 
     config.layout(world_size())
     data = config.data
@@ -94,3 +108,4 @@ def _check_without_torch(config: Config) -> None:
         for entry in entries:
             find_prefixes(key, entry)
     require_writable(config.run.dir)
+    require_known_format(Path(config.run.dir))
