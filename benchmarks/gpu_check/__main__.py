@@ -10,7 +10,7 @@ from importlib.util import find_spec
 
 import torch
 
-DEFAULT_PARTS = ("kernels", "experts", "attention", "layouts", "training")
+DEFAULT_PARTS = ("kernels", "experts", "attention", "layouts", "training", "resume")
 PARTS = (*DEFAULT_PARTS, "generation", "zero", "kda")  # these would not fit into nine minutes with a cold cache
 NEEDED = {
     "megatron": "megatron-core",
@@ -23,9 +23,7 @@ NEEDED = {
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
-    parser.add_argument(
-        "parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; the first five by default"
-    )
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; the first six by default")
     parser.add_argument("--rehearse", action="store_true", help="run small versions on the CPU, to test this script")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):

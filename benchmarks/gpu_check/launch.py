@@ -1,9 +1,11 @@
 """Runs the real command line, with a time limit."""
 
+import json
 import os
 import subprocess
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 
 def attnres(words: Sequence[str], ranks: int = 1, seconds: int = 150) -> tuple[bool, str]:
@@ -18,3 +20,9 @@ def attnres(words: Sequence[str], ranks: int = 1, seconds: int = 150) -> tuple[b
             job.terminate()  # torchrun passes this on to its ranks, which it could not do if killed
             return False, f"{job.communicate()[0]}\nStopped after {seconds} s."
     return job.returncode == 0, output
+
+
+def metrics_of(run: Path) -> list[dict[str, float]]:
+    """A row a step: after a restart, its last."""
+    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return list({row["step"]: row for row in rows}.values())

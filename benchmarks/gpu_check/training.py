@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.gpu_check.launch import attnres
+from benchmarks.gpu_check.launch import attnres, metrics_of
 
 MODEL = (
     "model.layers=12 model.hidden=1024 model.heads=8 model.kv_heads=2 model.head_dim=128 model.mlp_hidden=4096 "
@@ -67,7 +67,7 @@ def _train(folder: Path, name: str, overrides: str, device: torch.device, ranks:
     if not passed:
         print(f"{name}: FAILED\n{output[-6000:]}", flush=True)
         return []
-    rows = [json.loads(line) for line in (folder / name / "metrics.jsonl").read_text().splitlines()]
+    rows = metrics_of(folder / name)
     hardware = next(line for line in output.splitlines() if line.startswith("Device"))
     print(
         f"{name}: validation loss {rows[-1]['val_loss']:.3f} (must be below {LOSS_TO_REACH}), "

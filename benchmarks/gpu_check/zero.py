@@ -1,6 +1,5 @@
 """DeepSpeed beside the default engine: `attnres verify` at each stage, then bf16 runs, resumed if they offload."""
 
-import json
 import sysconfig
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.gpu_check.launch import attnres
+from benchmarks.gpu_check.launch import attnres, metrics_of
 
 ZERO = "parallel.engine=deepspeed parallel.zero"
 VERIFIED = [
@@ -79,7 +78,7 @@ def _train(folder: Path, name: str, device: torch.device) -> Rows:
     stops = [STEPS // 2, STEPS] if "offloaded" in name else [STEPS]
     if not all(_run(f"{words} train.stop_at={stop}") for stop in stops):
         return []
-    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    return metrics_of(run)
 
 
 def _run(words: str, ranks: int = 2) -> bool:

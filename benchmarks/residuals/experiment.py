@@ -13,7 +13,7 @@ from benchmarks.residuals.corpus import write_corpus
 from benchmarks.residuals.thin import copy_thinned, read_rows
 
 SETTINGS = Path(__file__).with_name("experiment.yaml")
-LEARNING_RATES = (0.001, 0.002, 0.004, 0.008, 0.016)
+LEARNING_RATES = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032)
 TUNING_SEED = 100  # none of those that are compared, or PreNorm's best luck would count
 SEEDS = (0, 1, 2)
 LONGER = 1.25  # the paper's claim: PreNorm needs this many times the tokens
