@@ -1,4 +1,4 @@
-"""All of the Transformer Engine back end that can be checked without it. `test_te.py` has the rest."""
+"""The choice of a back end, and all of Transformer Engine's that can be checked without it. See `test_te.py`."""
 
 import ast
 import inspect
@@ -51,6 +51,15 @@ def test_another_release_or_a_cpu_is_refused(version, complaint, monkeypatch):
     monkeypatch.setattr(metadata, "version", lambda _: version)
     with pytest.raises(InputError, match=complaint):
         choice.require_backend(small_config("model.backend=te"), torch.device("cpu"))
+
+
+def test_more_experts_than_a_grouped_product_takes_are_refused(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "H100")
+    many, gpu = "model.moe.experts=1024 model.head_dim=16 train.dtype=bfloat16", torch.device("cuda")
+    choice.require_backend(small_config(f"{many} parallel.ep=2"), gpu)
+    with pytest.raises(InputError, match=r"1024 experts on a GPU.*Raise parallel\.ep"):
+        choice.require_backend(small_config(many), gpu)
 
 
 def scales_over_steps(config):

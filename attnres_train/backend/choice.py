@@ -9,6 +9,7 @@ from attnres_train.config.schema import Config
 from attnres_train.kernels.attention import require_attention_kernel
 
 TE_RELEASES = ((2, 20), (2, 21))  # those whose source every call has been checked against
+_MOST_GROUPS = 1023  # in one of torch's grouped products on a GPU
 _WAY_OUT = "or set model.backend=torch."
 
 
@@ -21,8 +22,14 @@ def make_backend(config: Config) -> Backend:
 
 
 def require_backend(config: Config, device: torch.device) -> None:
-    require_attention_kernel(config.model, config.train.dtype_on(device.type), device)
+    dtype, experts, ep = config.train.dtype_on(device.type), config.model.moe.experts, config.parallel.ep
+    require_attention_kernel(config.model, dtype, device)
     if config.model.backend == "torch":
+        require(
+            (device.type, dtype) != ("cuda", "bfloat16") or experts // ep <= _MOST_GROUPS,
+            f"model.moe.experts={experts} with parallel.ep={ep} puts {experts // ep} experts on a GPU, but torch's "
+            f"grouped product takes at most {_MOST_GROUPS}. Raise parallel.ep.",
+        )
         return
     needs = "model.backend=te needs Transformer Engine " + " or ".join(f"{a}.{b}" for a, b in TE_RELEASES)
     way_out = f"Use the CUDA image or the te extra, {_WAY_OUT}"
