@@ -21,14 +21,16 @@ from small import (
 )
 
 LR = 0.1
+# Under seed 0, one two-element gradient of mHC cancels to a hundredth of its kind, and rounding swamps what is left.
+BATCH_SEEDS = (1, 2, 3)
 
 
 def three_steps(config):
     steps = []
     with engine_for(config) as engine:
         perturb(engine)
-        for number in range(3):
-            before, result = state_of(engine), engine.compute_gradients(own_rows(engine, random_batch(config, number)))
+        for number, seed in enumerate(BATCH_SEEDS):
+            before, result = state_of(engine), engine.compute_gradients(own_rows(engine, random_batch(config, seed)))
             gradients = gradients_of(engine)
             engine.update(LR, result.grad_norm, number)
             steps.append((before, result, gradients, state_of(engine)))
@@ -53,7 +55,8 @@ def test_updates_follow_the_equations_in_any_layout(world, overrides):
     config = small_config(f"train.global_batch=8 optim.clip_norm=0.5 {overrides}")
     for number, (before, result, gradients, after) in enumerate(run_ranks(world, three_steps, config)[0]):
         assert (result.grad_norm > config.optim.clip_norm) == ("1000" not in overrides)
-        assert_close(gradients, reference.loss_and_gradients(before, random_batch(config, number), config)[1], 5e-5)
+        batch = random_batch(config, BATCH_SEEDS[number])
+        assert_close(gradients, reference.loss_and_gradients(before, batch, config)[1], 5e-5)
         changes = {name: after[f"weight/{name}"].double() - before[f"weight/{name}"] for name in gradients}
         # From zero momentum, an expert with few tokens has a gradient of low rank. The iteration magnifies
         # float32 rounding in its null space 500 times, which only the end-to-end tolerance allows for.

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -184,7 +185,8 @@ def test_a_stopped_run_ends_at_once_and_leaves_no_dataset(stop, exit_code, messa
     save("long.jsonl.gz", gzip.compress(jsonl(["x" * 1000] * 1000).encode()) * 1000)
     staged = Path(".out.partial/dataset.bin")
     words = [*COMMAND, "long.jsonl.gz", "--out", "out", "--workers", "2"]
-    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, process_group=0) as process:
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, process_group=0, preexec_fn=heed_ctrl_c) as process:
         while process.poll() is None and not (staged.exists() and staged.stat().st_size):
             time.sleep(0.01)
         stop(process.pid)
