@@ -1,3 +1,5 @@
+"""The `model` section of the configuration."""
+
 from dataclasses import dataclass
 from typing import Annotated, Literal
 

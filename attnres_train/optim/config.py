@@ -1,3 +1,5 @@
+"""The `optim` section of the configuration."""
+
 import math
 from dataclasses import dataclass
 from typing import Literal

@@ -1,3 +1,5 @@
+"""The `residual` section of the configuration."""
+
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal

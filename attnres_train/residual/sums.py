@@ -1,3 +1,5 @@
+"""The sum that every learned mix ends in."""
+
 from collections.abc import Sequence
 
 from torch import Tensor
