@@ -148,18 +148,37 @@ def test_bad_overrides(override, complaint):
         ("train: {stpes: 5}", "train.stpes=5. Did you mean train.steps"),
         ("train.steps: 5", "nest it"),
         ("train: {steps: 5}\ntrain: {seq_len: 8}", "a.yaml.*duplicate key train"),
-        ("train:\n\tsteps: 5", "a.yaml.*line 2"),
+        ("train:\n\tsteps: 5", "a.yaml.*line 2.*spaces, not tabs"),
         ("- train", "a.yaml must hold keys"),
         ("wandb: {mode: off}", "wandb.mode=False must be one of"),
         ("residual: full", "`residual: full`.*defaults"),
         ("hydra: {run: {dir: x}}", "`hydra` section"),
         ("model: {layers: '???'}\ndefaults: [{model: null}]", "layers"),
         ("defaults: [missing]", "missing"),
+        ("defaults:\n  - model: tiny\n    residual: full", "model and residual in one entry. .*own `- `"),
+        ("defaults: [{residual: full}, {override /residual: prenorm}]", "chooses residual twice"),
+        ("defaults: [{modle: tiny}]", "no group modle. The groups are: model, residual"),
+        ("defaults:\n  - model:tiny", "model:tiny is no config. .*a space after the colon"),
+        ("defaults: [a]", "includes itself"),
+        ("run:\n  dir:", "run.dir has no value. .*leave it out"),
+        ("train:\n  # steps: 5", "train has no value. .*leave it out"),
+        ("data:\n  val_paths:", "data.val_paths has no value"),
     ],
 )
 def test_bad_files(tmp_path, text, complaint):
     with pytest.raises(InputError, match=complaint):
         load_config(name=write(tmp_path / "a.yaml", text))
+
+
+def test_a_file_in_a_windows_code_page(tmp_path):
+    with pytest.raises(InputError, match=r"a\.yaml.*Save it as UTF-8"):
+        load_config(name=write(tmp_path / "a.yaml", "# café\ntrain: {steps: 5}", "cp1252"))
+
+
+def test_a_choice_that_builds_on_a_shipped_one_of_its_own_name(tmp_path):
+    write(tmp_path / "model" / "tiny.yaml", "defaults: [tiny, _self_]\nlayers: 9")
+    with pytest.raises(InputError, match=r"includes itself.*another name"):
+        load_config([], [str(tmp_path)])
 
 
 @pytest.mark.parametrize(

@@ -49,10 +49,12 @@ def load_config(overrides: Sequence[str] = (), folders: Sequence[str] = (), name
             OmegaConf.update(tree, key, value, force_add=True)
         plain = cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
     except MissingConfigException as error:
-        group, _, choice = (error.missing_cfg_file or "").rpartition("/")
-        options = ", ".join(error.options or []) or "none"
-        wanted = f"{group}={choice} does not exist (there are: {options})" if group else f"{choice} is no config"
-        raise InputError(f"{wanted}. Correct the name, or add its folder with --config-dir.") from None
+        raise InputError(_missing(error, groups)) from None
+    except RecursionError:
+        raise InputError(
+            f"A file in {', '.join(map(str, search[:-1]))} includes itself through `defaults`. Remove that entry. "
+            "To build on a shipped file, give yours another name."
+        ) from None
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         raise InputError(f"Cannot compose the configuration from {', '.join(map(str, search))}: {error}") from None
     require(
@@ -65,6 +67,18 @@ def load_config(overrides: Sequence[str] = (), folders: Sequence[str] = (), name
 
 def to_yaml(config: Config) -> str:
     return OmegaConf.to_yaml(as_plain(config))
+
+
+def _missing(error: MissingConfigException, groups: set[str]) -> str:
+    group, _, choice = (error.missing_cfg_file or "").rpartition("/")
+    advice = "Correct the name, or add its folder with --config-dir."
+    if not group:
+        is_choice = ":" in choice or "=" in choice
+        spelling = "Under `defaults`, a choice is written `- model: tiny`, with a space after the colon."
+        return f"{choice} is no config. {spelling if is_choice else advice}"
+    if group.partition("/")[0] not in groups:
+        return f"There is no group {group}. The groups are: {', '.join(GROUPS)}. {advice}"
+    return f"{group}={choice} does not exist (there are: {', '.join(error.options or []) or 'none'}). {advice}"
 
 
 def _compose(search: list[Path], own: dict[str, Any], choices: dict[str, str]) -> DictConfig:
@@ -130,13 +144,17 @@ def _with_homes_expanded(config: Config) -> Config:
 def _on_top_of_base(entries: Any) -> list[Any]:
     """A user's defaults list, changed to start from ours: so a file need hold only what it changes."""
     require(isinstance(entries, list), f"defaults={entries} must be a list, such as [model: tiny, _self_].")
-    added, overriding = [_BASE], []
+    added, chosen = [_BASE], {}
     for entry in entries:
-        group = str(next(iter(entry), "")).removeprefix("override ").lstrip("/") if isinstance(entry, dict) else ""
+        keys = list(map(str, entry)) if isinstance(entry, dict) else []
+        require(len(keys) < 2, f"`defaults` has {' and '.join(keys)} in one entry. Begin each with its own `- `.")
+        group = keys[0].removeprefix("override ").lstrip("/") if keys else ""
         if group in GROUPS:
-            overriding.append({f"override /{group}": next(iter(entry.values()))})
+            require(group not in chosen, f"`defaults` chooses {group} twice. Remove one of the entries.")
+            (chosen[group],) = entry.values()
         else:
             added.append(entry)
+    overriding = [{f"override /{group}": choice} for group, choice in chosen.items()]
     return [*added, *([] if "_self_" in added else ["_self_"]), *overriding]
 
 
@@ -156,7 +174,10 @@ def _read(path: Path) -> dict[str, Any]:
         content = OmegaConf.to_container(OmegaConf.load(io.BytesIO(path.read_bytes())))
     except (OSError, yaml.YAMLError, OmegaConfBaseException) as error:
         detail = " ".join(str(error).replace('in "<file>", ', "at ").split())
-        raise InputError(f"Cannot read {path}: {detail}") from None
+        advice = "Save it as UTF-8." if isinstance(error, yaml.reader.ReaderError) else "Correct the file."
+        if "'\\t'" in detail:
+            advice = "Indent YAML with spaces, not tabs."
+        raise InputError(f"Cannot read {path}: {detail}. {advice}") from None
     require(isinstance(content, dict), f"{path} must hold keys and values, not a list.")
     values = cast(dict[str, Any], content)
     require("hydra" not in values, f"{path} has a `hydra` section, which would have no effect. Remove it.")

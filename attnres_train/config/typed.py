@@ -99,15 +99,16 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def _convert(kind: Any, value: Any, key: str) -> Any:
     origin, arguments = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):
+        (inner,) = set(arguments) - {NoneType}
+        return None if value is None else _convert(inner, value, key)
+    require(value is not None, f"{key} has no value. It cannot be empty or null: give it one, or leave it out.")
     if is_dataclass(kind):
         return _convert_section(kind, value, key)
     if origin is Annotated:
         number = _convert(arguments[0], value, key)
         require(number in arguments[1], f"{key}={value} must be {arguments[1]}.")
         return number
-    if origin in (Union, UnionType):
-        (inner,) = set(arguments) - {NoneType}
-        return None if value is None else _convert(inner, value, key)
     if origin is Literal:
         require(value in arguments, f"{key}={value} must be one of: {', '.join(arguments)}.")
         return value
