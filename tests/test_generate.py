@@ -152,6 +152,7 @@ def test_bad_input(trained_run, tmp_path, capsys):
     damaged = shutil.copytree(Trained.at(str(trained_run)).path, tmp_path / "damaged")
     (weights := damaged / "rank_00001.safetensors").write_bytes(weights.read_bytes()[:-100])
     (tmp_path / "bad.jsonl").write_text('{"prompt": "a"}\n{"text": "b"}')
+    (tmp_path / "plain.txt").write_text("\nOnce upon")
     (tmp_path / "empty.jsonl").write_text("\n")
     good = [trained_run, "--prompt", "a"]
     cases = {
@@ -159,7 +160,8 @@ def test_bad_input(trained_run, tmp_path, capsys):
         "is no folder": [tmp_path / "missing", "--prompt", "a"],
         "rank_00001.safetensors cannot be read": [damaged, "--prompt", "a"],
         "Give either --prompt": [trained_run],
-        "Line 2 of --prompt-file": [trained_run, "--prompt-file", tmp_path / "bad.jsonl"],
+        'bad.jsonl has no text under the key "prompt"': [trained_run, "--prompt-file", tmp_path / "bad.jsonl"],
+        "Line 2 of --prompt-file": [trained_run, "--prompt-file", tmp_path / "plain.txt"],
         "is empty": [trained_run, "--prompt-file", tmp_path / "empty.jsonl"],
         "Cannot read --prompt-file": [trained_run, "--prompt-file", tmp_path],
         "not valid Unicode at character 2": [trained_run, "--prompt", "a\udcff"],

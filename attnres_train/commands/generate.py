@@ -121,11 +121,13 @@ def _read_prompts(name: str) -> list[str]:
     for number, line in enumerate(lines, 1):
         if line.strip():
             try:
-                prompt = json.loads(line)["prompt"]
-            except (ValueError, KeyError, TypeError):
-                prompt = None
-            place = f"Line {number} of --prompt-file {name}"
-            require(isinstance(prompt, str), f'{place} must be one JSON object in UTF-8, like {{"prompt": "Once"}}.')
+                record = json.loads(line)
+            except ValueError:
+                record = None
+            place, example = f"Line {number} of --prompt-file {name}", '{"prompt": "Once"}'
+            require(isinstance(record, dict), f"{place} must be one JSON object in UTF-8, like {example}.")
+            prompt = record.get("prompt")
+            require(isinstance(prompt, str), f'{place} has no text under the key "prompt". Write it like {example}.')
             prompts.append(_as_text(prompt, place))
     require(prompts, f'--prompt-file {name} is empty. Give it lines like {{"prompt": "Once upon"}}.')
     return prompts
