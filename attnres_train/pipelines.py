@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from attnres_parallel.layout import Layout
-from attnres_parallel.pipeline.cuts import balanced_cuts
+from attnres_parallel.pipeline.cuts import balanced_cuts, with_head_charged_to_first_stage
 from attnres_parallel.pipeline.orders import Compute, Pass, evaluation_order, training_order
 from attnres_parallel.pipeline.plan import Plan, make_plan
 from attnres_parallel.pipeline.program import Action, make_programs
@@ -32,7 +32,10 @@ class Pipeline:
         cuts = layout.config.cuts
         if cuts is None:
             live = tuple(carried(cut).live for cut in range(model.sublayers + 1))
-            cuts = balanced_cuts(tuple(flops), len(layout.placement), live)
+            stages = len(layout.placement)
+            # The interleaved order runs its stages in step, and simulates no faster with even ranks.
+            charged = with_head_charged_to_first_stage(flops, stages) if layout.schedule == "zbv" else flops
+            cuts = balanced_cuts(tuple(charged), stages, live)
         self.plan: Plan = make_plan(layout.placement, cuts, model.sublayers, carried, layout.config.block_cache)
         # Each stage's slice of the list of embedding, sublayers and head.
         self.parts = [slice(*ends) for ends in pairwise([0, *(cut + 1 for cut in cuts), len(flops)])]

@@ -52,6 +52,16 @@ def test_a_large_vocabulary_shortens_the_last_stage():
     assert plan_for("parallel.pp=4 model.vocab_size=163840").cuts[-1] == 64
 
 
+@pytest.mark.parametrize("vocabulary", [8192, 16384])
+def test_under_zbv_the_rank_with_the_head_gives_up_other_work(vocabulary):
+    config = load_config(f"model.layers=32 model.vocab_size={vocabulary} parallel.pp=4 parallel.schedule=zbv".split())
+    pipeline = Pipeline(config, config.layout(4))
+    flops = [cost.flops for cost in pipeline.costs]
+    stages = [sum(flops[part]) for part in pipeline.parts]
+    busiest = max(stages[rank] + stages[7 - rank] for rank in range(4))
+    assert busiest <= 1.1 * max(sum(flops) / 4, sum(flops[:2]) + flops[-1])
+
+
 def test_cuts_against_every_partition():
     generator = random.Random(0)
     for _ in range(200):

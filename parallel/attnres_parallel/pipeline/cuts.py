@@ -33,6 +33,13 @@ def balanced_cuts(costs: tuple[float, ...], stages: int, live: tuple[int, ...]) 
     return tuple(best[len(units)][2][:-1])
 
 
+def with_head_charged_to_first_stage(costs: Sequence[float], stages: int) -> list[float]:
+    """For a rank that holds both ends: its first stage shrinks by what the head costs beyond an even stage."""
+    even = sum(costs) / stages
+    charge = max(0, min(costs[-1] - even, even - costs[0] - costs[1]))  # the first stage keeps a sublayer
+    return [costs[0] + charge, *costs[1:-1], min(costs[-1], even)]
+
+
 def _slowest_stage(units: Sequence[float], stages: int) -> float:
     """The least cost that some partition keeps every stage under, by bisection."""
     low, high = max(units), sum(units)
