@@ -170,6 +170,13 @@ def test_bad_files(tmp_path, text, complaint):
         load_config(name=write(tmp_path / "a.yaml", text))
 
 
+def test_a_key_that_a_file_leaves_open_does_not_take_its_default(tmp_path):
+    name = write(tmp_path / "a.yaml", "run:\n  dir: ???")
+    with pytest.raises(InputError, match=r"leaves run\.dir open.*Add run\.dir="):
+        load_config(["run.seed=1"], name=name)
+    assert load_config(["run.dir=runs/mine"], name=name).run.dir == "runs/mine"
+
+
 def test_a_file_in_a_windows_code_page(tmp_path):
     with pytest.raises(InputError, match=r"a\.yaml.*Save it as UTF-8"):
         load_config(name=write(tmp_path / "a.yaml", "# café\ntrain: {steps: 5}", "cp1252"))

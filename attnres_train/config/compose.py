@@ -42,9 +42,11 @@ def load_config(overrides: Sequence[str] = (), folders: Sequence[str] = (), name
         search.insert(0, own_file.parent)
     groups = {entry.name for folder in search for entry in folder.iterdir() if entry.is_dir()}
     choices, values = parse_overrides(overrides, groups)
+    own = _read(own_file) if own_file else {}
+    _require_blanks_filled(own, [*choices, *(key for key, _ in values)])
     try:
         with _without_byte_order_marks(search) as readable:
-            tree = _compose(readable, _read(own_file) if own_file else {}, choices)
+            tree = _compose(readable, own, choices)
         for key, value in values:
             OmegaConf.update(tree, key, value, force_add=True)
         plain = cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
@@ -67,6 +69,13 @@ def load_config(overrides: Sequence[str] = (), folders: Sequence[str] = (), name
 
 def to_yaml(config: Config) -> str:
     return OmegaConf.to_yaml(as_plain(config))
+
+
+def _require_blanks_filled(own: dict[str, Any], given: Sequence[str]) -> None:
+    """`???` asks for a value on the command line, but Hydra would take the default in its place."""
+    for key, value in flatten(own).items():
+        is_given = any(f"{key}.".startswith(f"{name}.") for name in given)
+        require(value != "???" or is_given, f"Your file leaves {key} open with ???. Add {key}=... to the command.")
 
 
 def _missing(error: MissingConfigException, groups: set[str]) -> str:

@@ -23,7 +23,7 @@ def start_logging(rank: int) -> None:
 def describe_model(config: Config) -> str:
     costs, residual = part_costs(config), config.residual
     blocks = -(-config.model.sublayers // residual.block_size)
-    detail = f" ({blocks} blocks of up to {residual.block_size} sublayers)" if residual.name == "block" else ""
+    detail = f" ({blocks} block(s) of up to {residual.block_size} sublayers)" if residual.name == "block" else ""
     chosen = {key: value for key, value in vars(residual).items() if value != getattr(ResidualConfig, key)}
     options = "".join(
         f", {key}={value}" for key, value in chosen.items() if key not in ("name", "block_size", "kernels")
