@@ -3,11 +3,7 @@
 Later wins: the dataclasses' defaults, the groups, the experiment, the user's file, the command line's keys.
 """
 
-import codecs
-import io
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from dataclasses import replace
 from os.path import expanduser
 from pathlib import Path
@@ -21,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from attnres_parallel.errors import InputError, require
+from attnres_train.config.files import find_file, read_file, without_byte_order_marks
 from attnres_train.config.overrides import GROUPS, parse_overrides
 from attnres_train.config.schema import Config
 from attnres_train.config.typed import as_plain, build, defaults, flatten, key_types
@@ -29,7 +26,6 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel has the configs inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _BASE = "_attnres_base"
-_ENCODINGS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
 def load_config(overrides: Sequence[str] = (), folders: Sequence[str] = (), name: str | None = None) -> Config:
@@ -37,15 +33,15 @@ def load_config(overrides: Sequence[str] = (), folders: Sequence[str] = (), name
     for folder in folders:
         require(Path(folder).is_dir(), f"The config folder {folder} does not exist. Correct --config-dir or -cp.")
     search = [*(Path(folder).resolve() for folder in folders), SHIPPED]
-    own_file = _find(name, search) if name else None
+    own_file = find_file(name, search) if name else None
     if own_file and own_file.parent not in search:
         search.insert(0, own_file.parent)
     groups = {entry.name for folder in search for entry in folder.iterdir() if entry.is_dir()}
     choices, values = parse_overrides(overrides, groups)
-    own = _read(own_file) if own_file else {}
+    own = read_file(own_file) if own_file else {}
     _require_blanks_filled(own, [*choices, *(key for key, _ in values)])
     try:
-        with _without_byte_order_marks(search) as readable:
+        with without_byte_order_marks(search) as readable:
             tree = _compose(readable, own, choices)
         for key, value in values:
             OmegaConf.update(tree, key, value, force_add=True)
@@ -116,29 +112,6 @@ def _compose_file(content: dict[str, Any], choices: dict[str, str], search: list
     return hydra.compose("attnres_primary", picks)
 
 
-@contextmanager
-def _without_byte_order_marks(search: list[Path]) -> Iterator[list[Path]]:
-    """Hydra reads only plain UTF-8, and a mark hides `# @package`. Clean copies of such files go ahead of them."""
-    with tempfile.TemporaryDirectory() as scratch:
-        readable = []
-        for number, folder in enumerate(search):
-            copies = Path(scratch, str(number))
-            copies.mkdir()
-            for path in [*folder.glob("*.yaml"), *folder.glob("*/*.yaml")]:
-                with suppress(OSError, UnicodeError):  # Hydra will say so, if the file is needed
-                    _copy_if_marked(path, copies / path.relative_to(folder))
-            readable += [copies, folder]
-        yield readable
-
-
-def _copy_if_marked(path: Path, copy: Path) -> None:
-    data = path.read_bytes()
-    for mark, encoding in _ENCODINGS.items():
-        if data.startswith(mark):
-            copy.parent.mkdir(exist_ok=True)
-            copy.write_bytes(data.decode(encoding).encode())
-
-
 def _with_homes_expanded(config: Config) -> Config:
     """A shell does not expand `~` after `=` or `[`."""
     data, origin = config.data, config.checkpoint.init_from
@@ -165,34 +138,3 @@ def _on_top_of_base(entries: Any) -> list[Any]:
             added.append(entry)
     overriding = [{f"override /{group}": choice} for group, choice in chosen.items()]
     return [*added, *([] if "_self_" in added else ["_self_"]), *overriding]
-
-
-def _find(name: str, search: list[Path]) -> Path:
-    folders = [*search[:-1], Path.cwd()]
-    for path in (folder / (name + ending) for folder in folders for ending in (".yaml", ".yml", "")):
-        if path.is_file():
-            return path.resolve()
-    raise InputError(
-        f"--config-name {name}: no such file in {', '.join(map(str, folders))}. Give its folder with --config-dir."
-    )
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        # As bytes, so that the YAML parser sees a byte-order mark and picks the encoding.
-        content = OmegaConf.to_container(OmegaConf.load(io.BytesIO(path.read_bytes())))
-    except (OSError, yaml.YAMLError, OmegaConfBaseException) as error:
-        detail = " ".join(str(error).replace('in "<file>", ', "at ").split())
-        advice = "Save it as UTF-8." if isinstance(error, yaml.reader.ReaderError) else "Correct the file."
-        if "'\\t'" in detail:
-            advice = "Indent YAML with spaces, not tabs."
-        raise InputError(f"Cannot read {path}: {detail}. {advice}") from None
-    require(isinstance(content, dict), f"{path} must hold keys and values, not a list.")
-    values = cast(dict[str, Any], content)
-    require("hydra" not in values, f"{path} has a `hydra` section, which would have no effect. Remove it.")
-    for group in GROUPS:
-        require(
-            isinstance(values.get(group, {}), dict),
-            f"{path} has `{group}: {values.get(group)}`. Give it keys, or choose a group under `defaults:`.",
-        )
-    return values
