@@ -1,4 +1,4 @@
-"""The steps of the comparison: the corpus, a learning rate tuned on PreNorm, the compared runs, the report."""
+"""The steps of the comparison: the corpus, the tuning of each rate, the compared runs, the report."""
 
 import os
 import subprocess
@@ -13,11 +13,13 @@ from benchmarks.residuals.corpus import write_corpus
 from benchmarks.residuals.thin import copy_thinned, read_rows
 
 SETTINGS = Path(__file__).with_name("experiment.yaml")
-LEARNING_RATES = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032)
-TUNING_SEED = 100  # none of those that are compared, or PreNorm's best luck would count
+LEARNING_RATES = (0.004, 0.008, 0.016, 0.032)
+QUERY_MULTIPLIERS = (0.03, 0.2)
+TUNING_SEED = 100  # none of those that are compared, or the tuned arm's best luck would count
 SEEDS = (0, 1, 2)
 LONGER = 1.25  # the paper's claim: PreNorm needs this many times the tokens
 TUNING, COMPARED = "residuals-tuning", "residuals"
+_MULTIPLIER = "residual.query_lr_multiplier"
 
 
 @dataclass(frozen=True)
@@ -37,27 +39,37 @@ class Experiment:
             _attnres("prepare", prefix.with_suffix(".jsonl"), "--out", prefix)
 
     def tune(self) -> float:
-        runs = {f"lr{rate}": f"residual=prenorm run.seed={TUNING_SEED} optim.lr={rate}" for rate in LEARNING_RATES}
-        self._train(TUNING, runs)
-        losses = [read_rows(self.out / TUNING / name / "metrics.jsonl")[-1]["val_loss"] for name in runs]
-        return LEARNING_RATES[losses.index(min(losses))]
+        return self._best("lr", "residual=prenorm optim.lr", LEARNING_RATES)
 
     def compare(self, rate: float) -> None:
         longer = round(LONGER * load_config(self.overrides, name=str(SETTINGS)).train.steps)
         arms = {"prenorm-longer": f"residual=prenorm train.steps={longer}"}
-        arms |= {name: f"residual={name}" for name in ("full", "block", "prenorm")}  # the slowest first
-        runs = {
-            f"{name}-seed{seed}": f"{words} run.seed={seed} optim.lr={rate}"
-            for seed in SEEDS
-            for name, words in arms.items()
-        }
-        self._train(COMPARED, runs)
+        self._train_seeds(arms | {name: f"residual={name}" for name in ("full", "block", "prenorm")}, rate)
+
+    def tune_queries(self, rate: float) -> float:
+        return self._best("queries", f"residual=block optim.lr={rate} {_MULTIPLIER}", QUERY_MULTIPLIERS)
+
+    def compare_slow_queries(self, rate: float, multiplier: float) -> None:
+        arms = {f"{name}-slow-queries": f"residual={name} {_MULTIPLIER}={multiplier}" for name in ("block", "full")}
+        self._train_seeds(arms, rate)
 
     def report(self) -> None:
         _attnres("report", self.out / COMPARED, "--out", self.work / "report")
 
+    def _best(self, name: str, words_up_to_key: str, values: Sequence[float]) -> float:
+        runs = {f"{name}{value}": f"run.seed={TUNING_SEED} {words_up_to_key}={value}" for value in values}
+        self._train(TUNING, runs)
+        losses = [read_rows(self.out / TUNING / run / "metrics.jsonl")[-1]["val_loss"] for run in runs]
+        return values[losses.index(min(losses))]
+
+    def _train_seeds(self, arms: Mapping[str, str], rate: float) -> None:
+        runs = {
+            f"{name}-seed{seed}": f"{arms[name]} run.seed={seed} optim.lr={rate}" for seed in SEEDS for name in arms
+        }
+        self._train(COMPARED, runs)
+
     def _train(self, group: str, runs: Mapping[str, str]) -> None:
-        """Each run is a sweep of its own, side by side: so small a model leaves the GPU idle most of the time."""
+        """Each run is a sweep of its own, side by side: so small a model cannot keep two cores busy, or a GPU."""
         data = [f"data.paths=[{self.work}/data/train]", f"data.val_paths=[{self.work}/data/validation]"]
 
         def train(name: str) -> None:

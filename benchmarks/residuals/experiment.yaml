@@ -1,33 +1,33 @@
-# A deep, narrow MoE model on bytes.
+# A deep, narrow MoE model on bytes, sized so that two cores train all arms in about 90 minutes.
 model:
   layers: 16
-  hidden: 256
-  heads: 4
+  hidden: 64
+  heads: 2
   kv_heads: null
-  head_dim: 64
-  mlp_hidden: 384
+  head_dim: 32
+  mlp_hidden: 144
   norm_eps: 1.0e-8 # a mix of N sources is N times smaller than their sum, and all arms should start as one function
   moe:
     experts: 8
     top_k: 2
-    expert_hidden: 128
+    expert_hidden: 48
 residual:
   block_size: 4 # 8 blocks
 optim:
-  warmup_steps: 60
+  warmup_steps: 40
 train:
-  steps: 1000
-  global_batch: 32
-  micro_batch: 32
-  seq_len: 512
+  steps: 640
+  global_batch: 16
+  micro_batch: 16
+  seq_len: 128
   spike_sigmas: null # a skipped step would give one arm other data
 eval:
-  every: 125
-  batches: 16
+  every: 160
+  batches: 32
 diagnostics:
-  every: 500
+  every: 160
 checkpoint:
-  every: 500
+  every: 80
   keep: 1
 wandb:
   mode: disabled
