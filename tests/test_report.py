@@ -132,6 +132,14 @@ def test_no_number_comes_from_too_few_sizes_or_a_rising_baseline(ladder, summary
     assert re.search("No multiplier for full", notes := "".join(report["notes"])) and "sizes to fit block" in notes
 
 
+def test_a_sweep_over_an_option_of_attnres_has_one_prenorm(make_run, summary):
+    for name in ("prenorm", "block"):
+        for scale in (1, 2):
+            make_run(f"{name}{scale}", f"residual.name={name} residual.logit_scale={scale}")
+    labels = [experiment["label"] for experiment in summary()["experiments"]]
+    assert labels == ["prenorm", "block, residual.logit_scale=1", "block, residual.logit_scale=2"]
+
+
 def test_seeds_are_grouped_across_layouts_and_releases(make_run, summary, tmp_path):
     make_run("a", "parallel.pp=1 train.micro_batch=1 diagnostics.every=0", loss=2.0)
     make_run("b", "parallel.pp=2 train.micro_batch=2 diagnostics.every=5 run.seed=1 model.new_key=true", loss=2.2)

@@ -91,6 +91,8 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 def _relevant(config: dict[str, Any]) -> dict[str, str]:
     ignored = {"run.seed", *([] if config[_NAME] == "block" else [_BLOCK_SIZE])}
+    if config[_NAME] == "prenorm":  # it has no options
+        ignored |= {key for key in config if key.startswith("residual.") and key != _NAME}
     return {k: _text(v) for k, v in config.items() if k not in ignored and not is_incidental(k)}
 
 
