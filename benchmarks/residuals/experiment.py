@@ -50,8 +50,7 @@ class Experiment:
         return self._best("queries", f"residual=block optim.lr={rate} {_MULTIPLIER}", QUERY_MULTIPLIERS)
 
     def compare_slow_queries(self, rate: float, multiplier: float) -> None:
-        arms = {f"{name}-slow-queries": f"residual={name} {_MULTIPLIER}={multiplier}" for name in ("block", "full")}
-        self._train_seeds(arms, rate)
+        self._train_seeds({"block-slow-queries": f"residual=block {_MULTIPLIER}={multiplier}"}, rate)
 
     def report(self) -> None:
         _attnres("report", self.out / COMPARED, "--out", self.work / "report")

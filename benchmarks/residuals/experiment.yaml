@@ -1,4 +1,4 @@
-# A deep, narrow MoE model on bytes, sized so that two cores train all arms in about 90 minutes.
+# A deep, narrow MoE model on bytes, small enough for two cores.
 model:
   layers: 16
   hidden: 64

@@ -4,7 +4,8 @@ import json
 import shutil
 from pathlib import Path
 
-_METRICS = ("step", "tokens", "flops", "seconds", "loss", "val_loss", "grad_norm", "lr", "depth_entropy")
+# No times: the runs share their cores.
+_METRICS = ("step", "tokens", "flops", "loss", "val_loss", "grad_norm", "lr", "depth_entropy")
 
 
 def copy_thinned(run: Path, copy: Path) -> None:
