@@ -33,7 +33,7 @@ class Pipeline:
         if cuts is None:
             live = tuple(carried(cut).live for cut in range(model.sublayers + 1))
             stages = len(layout.placement)
-            # The interleaved order runs its stages in step, and simulates no faster with even ranks.
+            # The interleaved order runs its stages in step, and with even ranks is often slower.
             charged = with_head_charged_to_first_stage(flops, stages) if layout.schedule == "zbv" else flops
             cuts = balanced_cuts(tuple(charged), stages, live)
         self.plan: Plan = make_plan(layout.placement, cuts, model.sublayers, carried, layout.config.block_cache)
