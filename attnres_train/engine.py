@@ -53,9 +53,10 @@ class Engine:
         plan, rank = self.pipeline.plan, groups.pipeline.rank()
 
         store, self.backend = ParameterStore(groups, self.dtype), make_backend(config)
+        fast_paths = config.train.fast_paths_on(groups.device.type)
         self.stages = nn.ModuleDict()
         for stage in plan.stages_on(rank):
-            build = Builder(config.model, config.train.recompute, store, self.backend, stage.index)
+            build = Builder(config.model, config.train.recompute, store, self.backend, stage.index, fast_paths)
             self.stages[str(stage.index)] = DecoderStage(
                 config.residual, stage.sublayers, stage is plan.stages[-1], build
             )

@@ -7,6 +7,7 @@ from typing import Literal
 from attnres_parallel.errors import require
 from attnres_parallel.layout import Layout, ParallelConfig
 from attnres_parallel.world import DeviceChoice
+from attnres_train.config.fast_paths import DEFAULT_FAST_PATHS, FastPath, FastPaths
 from attnres_train.config.typed import Count, Natural, Positive
 from attnres_train.data.config import DataConfig
 from attnres_train.model.config import FP8_ALIGNMENT, ModelConfig, Recompute
@@ -32,6 +33,9 @@ class TrainConfig:
     """See [recomputation](layouts.md#recomputation)."""
     compile: bool | None = None
     """[Fuse memory-bound chains](performance.md#what-makes-a-step-fast) with `torch.compile`; by default on a GPU."""
+    fast_paths: tuple[FastPath, ...] | None = None
+    """The [faster forms of a step](performance.md#fast-paths) to use. By default those that have been measured on this
+    kind of device."""
     max_skipped_steps: Natural = 5
     """More [bad steps](recovery.md#bad-steps) in a row than this fail the run."""
     spike_sigmas: Positive | None = 6.0
@@ -43,6 +47,9 @@ class TrainConfig:
 
     def compiles_on(self, device_type: str) -> bool:
         return device_type == "cuda" if self.compile is None else self.compile
+
+    def fast_paths_on(self, device_type: str) -> FastPaths:
+        return DEFAULT_FAST_PATHS[device_type] if self.fast_paths is None else frozenset(self.fast_paths)
 
     def dtype_on(self, device_type: str) -> str:
         if self.dtype != "auto":

@@ -50,7 +50,7 @@ def for_this_machine(config: Config, device: DeviceChoice, dtype: Any) -> Config
     return replace(
         config,
         run=replace(config.run, device=device),
-        train=replace(config.train, dtype=dtype or config.train.dtype, compile=None),
+        train=replace(config.train, dtype=dtype or config.train.dtype, compile=None, fast_paths=()),
         residual=replace(config.residual, kernels="torch" if config.residual.kernels == "torch" else "auto"),
     )
 

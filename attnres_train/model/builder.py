@@ -8,6 +8,7 @@ from attnres_parallel.groups import Groups
 from attnres_parallel.roles import Role
 from attnres_parallel.sharding import Logical, ParameterStore
 from attnres_train.backend.plain import Backend
+from attnres_train.config.fast_paths import FastPaths
 from attnres_train.model.config import ModelConfig, Recompute
 from attnres_train.model.draws import Draw, constant, normal
 
@@ -19,6 +20,7 @@ class Builder:
     store: ParameterStore
     backend: Backend
     stage: int
+    fast_paths: FastPaths = frozenset()
 
     @property
     def groups(self) -> Groups:

@@ -51,7 +51,7 @@ def main() -> None:
             for arm in ("prenorm", "ours"):
                 report(f"residual path, {case}, {arm}", count(make_step(arm, case, META)))
         for name, overrides in STEPS.items():
-            config = load_config(f"{MODELS['436m-gqa']} train.dtype=bfloat16 {overrides}".split())
+            config = load_config(f"{MODELS['436m-gqa']} train.dtype=bfloat16 train.fast_paths=[] {overrides}".split())
             report(f"step of 436M with GQA, {name}", count(whole_step(config), config.train.compiles_on("cuda")))
     print(f"Wrote {write_record('counts', results, torch.device('cpu'), out)}")
 
