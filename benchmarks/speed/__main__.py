@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from benchmarks.record import write_record
-from benchmarks.speed import rows
+from benchmarks.speed import rows, tiles
 from benchmarks.speed.arms import Arms
 
 ROWS: dict[str, Callable[[Arms], Iterator[tuple[str, Any]]]] = {
@@ -20,7 +20,7 @@ ROWS: dict[str, Callable[[Arms], Iterator[tuple[str, Any]]]] = {
     "overhead-436m": rows.overhead_436m,
     "throughput": rows.throughput,
     "idle": rows.idle,
-    "tiles": rows.tiles,
+    "tiles": tiles.tiles,
 }
 
 

@@ -6,8 +6,6 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-import torch
-
 from benchmarks.speed import peers
 from benchmarks.speed.arms import Arms, Result
 from benchmarks.speed.residual_path import PEERS, Case, time_path
@@ -77,25 +75,6 @@ def idle(arms: Arms) -> Results:
         result = arms.ours(time_step, config_for("436m-gqa", f"train.micro_batch={size}", arms.device))
         yield f"microbatch {size}", result
         yield f"microbatch {size}: idle (under 0.05)", result.get("idle")
-
-
-def tiles(arms: Arms) -> Results:
-    """Other tiles for phase 1. The product's are fixed in kernels/fused/read.py, so that runs repeat bit for bit."""
-    case = _sized(MAIN_CASE, arms)
-    shapes = [(64, 4, 3)] if arms.is_rehearsal else list(product((128, 256, 512), (2, 4, 8), (2, 4)))
-    if not arms.is_rehearsal:
-        arms.together([(_time_tile, (case._replace(tokens=256), *shape)) for shape in shapes], share=0.4)
-    for shape in shapes:
-        result = arms.peer(_time_tile, case, *shape, share=0.5)
-        times = {name: ms for name, ms in result.get("profile_ms", {}).items() if "read_" in name}
-        yield "TILE={} num_warps={} num_stages={}".format(*shape), times or result
-
-
-def _time_tile(device: torch.device, case: Case, tile: int, warps: int, stages: int) -> Result:
-    from attnres_train.kernels.fused.read import TILES
-
-    TILES.update(dict.fromkeys(TILES, {"TILE": tile, "num_warps": warps, "num_stages": stages}))  # noqa: RUF024
-    return time_path(device, "ours", case)
 
 
 def _twins(arms: Arms, model: str, overrides: str, target: str) -> Results:
