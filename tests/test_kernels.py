@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from attnres_train.kernels import fused, plain
 from attnres_train.kernels.fused import inputs as fused_inputs
+from attnres_train.kernels.segment import Segment
 from benchmarks.gpu_check import kernels as gpu_check
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -79,11 +80,12 @@ def compare(
     layout: Callable[[Tensor], Tensor] = torch.clone,
     grad_layout: Callable[[Tensor], Tensor] = torch.clone,
     tolerance: float = TOLERANCE,
+    reference: Callable[[Named], Named] = paper_segment,
 ) -> None:
     """Check every output, and every gradient that comes from the outputs whose names start as in `used`."""
     x = {name: layout(t).detach().requires_grad_(not name.startswith(frozen)) for name, t in drawn.items()}
     x64 = {name: t.detach().double().requires_grad_(t.requires_grad) for name, t in x.items()}
-    got, want = segment(x), paper_segment(x64)
+    got, want = segment(x), reference(x64)
     assert got.keys() == want.keys()
     for name, output in got.items():
         assert output.dtype == (torch.float32 if name.startswith("lse") else drawn["block0"].dtype), name
@@ -196,6 +198,35 @@ def test_logits_whose_exponential_overflows(kernels: ModuleType, N: int, logit: 
 @both_forms
 def test_recomputation(kernels: ModuleType) -> None:
     compare(lambda x: checkpoint(two_phase_segment, kernels, x, use_reentrant=False), draw(T=2, N=18))
+
+
+def folded_segment(kind: type[Segment], x: Named) -> Named:
+    """As the scheme runs it. Queries and gains are rows of `x`, and so are the key gains, in reverse order."""
+    segment = kind(x["queries"].unbind(), x["gains"].flip(0).unbind(), x["gains"].unbind(), 0.7)
+    read_blocks = fused.read_blocks if kind is fused.FusedSegment else plain.read_blocks
+    mixes, lses, blocks = read_blocks(segment.queries, starting("block", x), EPS)
+    out, partial = {f"passed{i}": block for i, block in enumerate(blocks)}, None
+    for i, (mix, lse) in enumerate(zip(mixes, lses, strict=True)):
+        normed, partial = segment.merge_and_norm(i, mix, lse, x.get(f"update{i}"), partial, EPS)
+        out |= {f"mix{i}": mix, f"lse{i}": lse, f"normed{i}": normed}
+        if partial is not None:
+            out[f"partial{i}"] = partial
+    return out
+
+
+@pytest.mark.parametrize("kind", [Segment, fused.FusedSegment])
+@pytest.mark.parametrize("used", ["", "normed1", "mix2"])
+def test_a_segment_folds_its_queries(kind: type[Segment], used: str, monkeypatch: pytest.MonkeyPatch) -> None:
+    def paper(x: Named) -> Named:
+        return paper_segment(x | {"queries": 0.7 * x["queries"] * x["gains"].flip(0)})
+
+    monkeypatch.setattr(torch, "empty", bind(poisoned, torch.empty))  # a sum that no read wrote must not count
+    compare(bind(checkpoint, folded_segment, kind, use_reentrant=False), draw(S=3), used=(used,), reference=paper)
+
+
+def poisoned(empty: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
+    tensor = empty(*args, **kwargs)
+    return tensor.fill_(torch.nan) if tensor.is_floating_point() and not tensor.requires_grad else tensor
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])

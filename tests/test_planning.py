@@ -103,7 +103,7 @@ def allocated_at_the_peak(config):
     InterpretedFunction.run = lambda *_, **__: None
     inputs.INTERPRETER_DTYPES = inputs.GPU_DTYPES
     choose = block.choose_kernels
-    block.choose_kernels = lambda _, device, __: choose("triton", device, torch.float32)
+    block.choose_kernels = lambda _, device, *__: choose("triton", device, torch.float32)
     with torch.profiler.profile(profile_memory=True) as profile, engine_for(config) as engine:
         for router in engine.routers:  # the outputs of the kernels are garbage, so route evenly without them
             router.scores = partial(

@@ -9,18 +9,24 @@ import torch
 from torch import Tensor
 
 from attnres_parallel.errors import require
+from attnres_train.config.fast_paths import FastPaths
 from attnres_train.kernels import plain
+from attnres_train.kernels.segment import Segment
 
 
 class DepthKernels(NamedTuple):
+    """One form of the two phases."""
+
     name: str
     read_blocks: Callable[..., tuple[list[Tensor], list[Tensor], list[Tensor]]]
-    merge_and_norm: Callable[..., tuple[Tensor, Tensor | None]]
+    segment: type[Segment]
 
 
-def choose_kernels(choice: str, device: torch.device, dtype: torch.dtype) -> DepthKernels:
+def choose_kernels(
+    choice: str, device: torch.device, dtype: torch.dtype, fast_paths: FastPaths = frozenset()
+) -> DepthKernels:
     if choice == "torch" or (choice == "auto" and device.type != "cuda"):
-        return DepthKernels("torch", plain.read_blocks, plain.merge_and_norm)
+        return DepthKernels("torch", plain.read_blocks, Segment)
     require(
         find_spec("triton"),
         f"residual.kernels={choice} needs Triton, which is not installed. Install it, or set the slower "
@@ -31,6 +37,10 @@ def choose_kernels(choice: str, device: torch.device, dtype: torch.dtype) -> Dep
         "residual.kernels=triton needs a GPU, or Triton's slow interpreter (TRITON_INTERPRET=1) with "
         "train.dtype=float32. Set residual.kernels=auto.",
     )
+    return triton_kernels(fast_paths)
+
+
+def triton_kernels(fast_paths: FastPaths = frozenset()) -> DepthKernels:
     from attnres_train.kernels import fused
 
-    return DepthKernels("triton", fused.read_blocks, fused.merge_and_norm)
+    return DepthKernels("triton", fused.read_blocks, fused.FusedSegment)

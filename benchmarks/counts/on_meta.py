@@ -9,10 +9,11 @@ from torch import Tensor
 
 from attnres_parallel.groups import make_groups
 from attnres_parallel.world import joined
+from attnres_train.config.fast_paths import FastPaths
 from attnres_train.config.schema import Config
 from attnres_train.engine import Engine
-from attnres_train.kernels import attention, fused
-from attnres_train.kernels.choice import DepthKernels
+from attnres_train.kernels import attention
+from attnres_train.kernels.choice import DepthKernels, triton_kernels
 from attnres_train.kernels.fused import inputs
 from attnres_train.residual.schemes import block
 from benchmarks.speed import residual_path
@@ -23,11 +24,10 @@ META = torch.device("meta")
 
 @contextmanager
 def with_gpu_kernels() -> Iterator[None]:
-    kernels = DepthKernels("triton", fused.read_blocks, fused.merge_and_norm)
     with (
         joined(torch.device("cpu"), 60),
-        patch.object(block, "choose_kernels", lambda *_: kernels),
-        patch.object(residual_path, "choose_kernels", lambda *_: kernels),
+        patch.object(block, "choose_kernels", _depth_kernels),
+        patch.object(residual_path, "choose_kernels", _depth_kernels),
         patch.object(inputs, "INTERPRETER_DTYPES", inputs.GPU_DTYPES),
         patch.object(attention, "scaled_dot_product_attention", _fused_attention),
         patch("torch.optim.adam._fused_adam", _fused_adam),
@@ -38,6 +38,12 @@ def with_gpu_kernels() -> Iterator[None]:
 def whole_step(config: Config) -> Callable[[], object]:
     layout = config.layout(1)
     return step_of(Engine(config, layout, make_groups(layout, META)))
+
+
+def _depth_kernels(
+    choice: str, device: torch.device, dtype: torch.dtype, paths: FastPaths = frozenset()
+) -> DepthKernels:
+    return triton_kernels(paths)
 
 
 def _fused_attention(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, enable_gqa: bool) -> Tensor:

@@ -1,8 +1,9 @@
 """Phase 2: add the update to the partial sum, merge that into phase 1's mix, and apply the pre-norm.
 
-Shapes: T tokens, D width.
+Shapes: T tokens, D width, P programs of the backward kernel.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -18,6 +19,8 @@ from attnres_train.kernels.fused.operators import one_node, operator
 PROGRAMS_PER_MULTIPROCESSOR = 4
 PREFETCH_BYTES = 64 * 1024  # of shared memory for one program, so that several fit on a multiprocessor
 
+Allocate = Callable[[tuple[int, ...], torch.device], Tensor]  # gives a float32 tensor of that shape
+
 
 @one_node
 def merge_and_norm(
@@ -30,6 +33,20 @@ def merge_and_norm(
     eps: float,
 ) -> tuple[Tensor, Tensor | None]:
     """See `kernels.plain.merge_and_norm`. `lse` is float32, and all other tensors have one dtype."""
+    return merge_leaving_sums(mix, lse, query, gain, update, partial, eps, None)
+
+
+def merge_leaving_sums(
+    mix: Tensor,
+    lse: Tensor,
+    query: Tensor,
+    gain: Tensor,
+    update: Tensor | None,
+    partial: Tensor | None,
+    eps: float,
+    allocate_sums: Allocate | None,
+) -> tuple[Tensor, Tensor | None]:
+    """With `allocate_sums`, the gain and the query get no gradients. Their terms [P, 2, D] are left there."""
     check_rows("mix", mix)
     if partial is not None and update is None:
         raise ValueError("partial was given without an update")
@@ -39,7 +56,7 @@ def merge_and_norm(
     for name, rows in [("update", update), ("partial", partial)]:
         if rows is not None:
             check_tensor(name, rows, mix.shape, mix.dtype, mix.device)
-    normed, total = _MergeAndNorm.apply(mix, lse, query, gain, update, partial, float(eps))
+    normed, total = _MergeAndNorm.apply(mix, lse, query, gain, update, partial, float(eps), allocate_sums)
     return normed, total
 
 
@@ -56,6 +73,7 @@ class _MergeAndNorm(torch.autograd.Function):
         update: Tensor | None,
         partial: Tensor | None,
         eps: float,
+        allocate_sums: Allocate | None,
     ) -> tuple[Tensor, Tensor | None]:
         normed, statistics, *added = _forward(mix, lse, query, gain, update, partial, eps)
         total = added[0] if added else None
@@ -64,6 +82,7 @@ class _MergeAndNorm(torch.autograd.Function):
         ctx.save_for_backward(normed, total, query, gain, statistics)
         ctx.set_materialize_grads(False)
         ctx.has_partial = partial is not None
+        ctx.allocate_sums = allocate_sums
         if total is not None and not any(ctx.needs_input_grad[4:6]):
             ctx.mark_non_differentiable(total)
         return normed, total
@@ -72,12 +91,18 @@ class _MergeAndNorm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dnormed: Tensor | None, dlater: Tensor | None) -> tuple[Tensor | None, ...]:
         if dnormed is None:
-            return None, None, None, None, dlater, dlater if ctx.has_partial else None, None
+            return None, None, None, None, dlater, dlater if ctx.has_partial else None, None, None
         normed, total, query, gain, statistics = ctx.saved_tensors
-        dmix, dvectors, *merged = _backward(dnormed, dlater, normed, total, query, gain, statistics)
-        (dgain, dquery), (dtotal, dlse) = dvectors, merged or (None, None)
+        given = dnormed, dlater, normed, total, query, gain, statistics
+        dgain = dquery = None
+        if ctx.allocate_sums:
+            dmix, *merged = _backward_into(ctx.allocate_sums(_sums_shape(normed), normed.device), *given)
+        else:
+            sums, dmix, *merged = _backward(*given)
+            dgain, dquery = sums.sum(0).to(gain.dtype)
+        dtotal, dlse = merged or (None, None)
         dpartial = dtotal if ctx.has_partial else None
-        return dmix, dlse, None if total is None else dquery, dgain, dtotal, dpartial, None
+        return dmix, dlse, None if total is None else dquery, dgain, dtotal, dpartial, None, None
 
 
 def _forward_outputs(
@@ -102,13 +127,45 @@ def _forward(
     return outputs
 
 
-def _backward_outputs(
-    dnormed: Tensor, dlater: Tensor | None, normed: Tensor, total: Tensor | None, *_: Tensor
+def _sums_shape(normed: Tensor) -> tuple[int, int, int]:
+    T, D = normed.shape
+    return min(T, _program_limit(normed.device)), 2, D
+
+
+def _gradients(
+    sums: Tensor, dnormed: Tensor, dlater: Tensor | None, normed: Tensor, total: Tensor | None, *_: Tensor
 ) -> list[Tensor]:
-    """The gradients of the mix, of the gain and the query, and with a partial sum of that and the log-sum-exp."""
+    """Those of the mix, and with a partial sum of that and the log-sum-exp."""
     T, D = normed.shape
     merged = [] if total is None else [normed.new_empty(T, D), normed.new_empty(T, dtype=torch.float32)]
-    return [normed.new_empty(T, D), normed.new_empty(2, D), *merged]
+    return [normed.new_empty(T, D), *merged]
+
+
+def _launch_backward(
+    sums: Tensor,
+    dnormed: Tensor,
+    dlater: Tensor | None,
+    normed: Tensor,
+    total: Tensor | None,
+    query: Tensor,
+    gain: Tensor,
+    statistics: Tensor,
+) -> list[Tensor]:
+    dmix, *merged = outputs = _gradients(sums, dnormed, dlater, normed, total)
+    T, D = normed.shape
+    merge_kernels.merge_backward[(len(sums),)](
+        dense(dnormed), dense(dlater), dense(normed), dense(total), dense(query), dense(gain), statistics,
+        dmix, *(merged or (None, None)), sums, T, D, **_backward_tile(D, normed.dtype),
+    )  # fmt: skip
+    return outputs
+
+
+_backward_into = operator("merge_backward_into", _gradients, mutates=("sums",))(_launch_backward)
+
+
+def _backward_outputs(dnormed: Tensor, *rest: Any) -> list[Tensor]:
+    sums = dnormed.new_empty(_sums_shape(dnormed), dtype=torch.float32)
+    return [sums, *_gradients(sums, dnormed, *rest)]
 
 
 @operator("merge_backward", _backward_outputs)
@@ -121,16 +178,9 @@ def _backward(
     gain: Tensor,
     statistics: Tensor,
 ) -> list[Tensor]:
-    dmix, dvectors, *merged = outputs = _backward_outputs(dnormed, dlater, normed, total)
-    T, D = normed.shape
-    programs = min(T, _program_limit(normed.device))
-    sums = statistics.new_empty(programs, 2, D)
-    merge_kernels.merge_backward[(programs,)](
-        dense(dnormed), dense(dlater), dense(normed), dense(total), dense(query), dense(gain), statistics,
-        dmix, *(merged or (None, None)), sums, T, D, **_backward_tile(D, normed.dtype),
-    )  # fmt: skip
-    dvectors.copy_(sums.sum(0))
-    return outputs
+    """The form that torch.compile can take, since it writes to none of its arguments."""
+    sums = statistics.new_empty(_sums_shape(normed))
+    return [sums, *_launch_backward(sums, dnormed, dlater, normed, total, query, gain, statistics)]
 
 
 @cache

@@ -15,7 +15,7 @@ def one_node(function: F) -> F:
     return cast(F, torch.compiler.allow_in_graph(function))
 
 
-def operator(name: str, outputs: Callable[..., list[Tensor]]) -> Callable[[F], F]:
+def operator(name: str, outputs: Callable[..., list[Tensor]], mutates: tuple[str, ...] = ()) -> Callable[[F], F]:
     """`outputs` takes the same arguments, and allocates the results without computing them."""
 
     def register(launch: F) -> F:
@@ -24,7 +24,7 @@ def operator(name: str, outputs: Callable[..., list[Tensor]]) -> Callable[[F], F
             with torch.cuda.device_of(first):  # Triton launches on the current one
                 return launch(first, *rest)
 
-        registered = torch.library.custom_op(f"attnres::{name}", on_its_device, mutates_args=())
+        registered = torch.library.custom_op(f"attnres::{name}", on_its_device, mutates_args=mutates)
         registered.register_fake(outputs)
         return cast(F, registered)
 

@@ -19,6 +19,7 @@ from attnres_parallel.pipeline.plan import Carried
 from attnres_parallel.pipeline.state import DepthState
 from attnres_parallel.roles import Role
 from attnres_train.kernels.choice import DepthKernels, choose_kernels
+from attnres_train.kernels.segment import Segment
 from attnres_train.model.draws import constant
 from attnres_train.residual.scheme import Connection, RunSublayer, Scheme, Weight
 from attnres_train.residual.sums import weighted_sum
@@ -94,7 +95,7 @@ class BlockAttnRes(Scheme):
     def build(self, reads: Sequence[int], build: Builder) -> None:
         super().build(reads, build)
         if self.is_two_phase:
-            self.kernels = choose_kernels(self.config.kernels, build.groups.device, build.store.dtype)
+            self.kernels = choose_kernels(self.config.kernels, build.groups.device, build.store.dtype, build.fast_paths)
 
     def starts_segment(self, sublayer: int) -> bool:
         return sublayer % self.block_size == 0
@@ -102,13 +103,12 @@ class BlockAttnRes(Scheme):
     def advance(self, state: DepthState, segment: range, run: RunSublayer) -> DepthState:
         if self.kernels is None:
             return super().advance(state, segment, run)
-        queries = self._folded_queries(segment)
-        mixes, lses, blocks = self.kernels.read_blocks(queries, list(state.blocks.values()), self.eps)
+        vectors = self._vectors(self.kernels, segment)
+        mixes, lses, blocks = self.kernels.read_blocks(vectors.queries, list(state.blocks.values()), self.eps)
         # A partial sum from an earlier segment enters as the first update.
         update, partial = state.live[0] if state.live else None, None
-        for sublayer, lse, query in zip(segment, lses, queries.unbind(), strict=True):
-            gain = self.weight(sublayer, "norm")
-            normed, partial = self.kernels.merge_and_norm(mixes.pop(0), lse, query, gain, update, partial, self.eps)
+        for index, (sublayer, lse) in enumerate(zip(segment, lses, strict=True)):
+            normed, partial = vectors.merge_and_norm(index, mixes.pop(0), lse, update, partial, self.eps)
             update = run(sublayer, normed)
         assert update is not None
         return self._end_segment(segment[-1], dict(zip(state.blocks, blocks, strict=True)), partial, update)
@@ -116,9 +116,9 @@ class BlockAttnRes(Scheme):
     def finish(self, state: DepthState) -> Tensor:
         if self.kernels is None:
             return super().finish(state)
-        queries, gain = self._folded_queries([self.sublayers]), self.weight(self.sublayers, "norm")
-        (mix,), (lse,), _ = self.kernels.read_blocks(queries, list(state.blocks.values()), self.eps)
-        return self.kernels.merge_and_norm(mix, lse, queries[0], gain, None, None, self.eps)[0]
+        vectors = self._vectors(self.kernels, [self.sublayers])
+        (mix,), (lse,), _ = self.kernels.read_blocks(vectors.queries, list(state.blocks.values()), self.eps)
+        return vectors.merge_and_norm(0, mix, lse, None, None, self.eps)[0]
 
     def _end_segment(self, last: int, blocks: dict[int, Tensor], partial: Tensor | None, output: Tensor) -> DepthState:
         return self._write(last, blocks, partial, output)
@@ -151,12 +151,11 @@ class BlockAttnRes(Scheme):
         length = torch.linalg.vector_norm(source, dim=1, keepdim=True, dtype=torch.float32)
         return logits * torch.rsqrt(length.square() / self.hidden + self.eps)
 
-    def _folded_queries(self, reads: Sequence[int]) -> Tensor:
-        """Only the product of a query, its key norm's gain and the logit scale matters to the read."""
-        queries, gains = (
-            torch.stack([self.weight(read, name) for read in reads]) for name in ("depth_query", "depth_key_norm")
+    def _vectors(self, kernels: DepthKernels, reads: Sequence[int]) -> Segment:
+        queries, key_gains, gains = (
+            [self.weight(read, name) for read in reads] for name in ("depth_query", "depth_key_norm", "norm")
         )
-        return queries * gains * self.config.logit_scale
+        return kernels.segment(queries, key_gains, gains, self.config.logit_scale)
 
     def _unfused_options(self) -> str:
         chosen = {key: getattr(self.config, key) for key in _TWO_PHASE_OPTIONS}
