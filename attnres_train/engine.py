@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from attnres_parallel.arena import make_arenas
 from attnres_parallel.gradients import GradientReducer
+from attnres_parallel.graphs import GraphPool, Replay
 from attnres_parallel.groups import Groups, all_reduce
 from attnres_parallel.holding import Holding
 from attnres_parallel.layout import Layout
@@ -25,7 +26,7 @@ from attnres_train.data.batch import UNSCORED, Batch
 from attnres_train.model.attention.softmax import SoftmaxAttention
 from attnres_train.model.builder import Builder
 from attnres_train.model.initialise import initialise
-from attnres_train.model.router import Router
+from attnres_train.model.router import Router, imbalance
 from attnres_train.model.stage import DecoderStage, Microbatch, StageOutput
 from attnres_train.model.sublayer import Documents, Notes, Sequences
 from attnres_train.model.tally import Tally
@@ -52,8 +53,9 @@ class Engine:
         self.pipeline = Pipeline(config, layout)
         plan, rank = self.pipeline.plan, groups.pipeline.rank()
 
-        store, self.backend = ParameterStore(groups, self.dtype), make_backend(config)
         fast_paths = config.train.fast_paths_on(groups.device.type)
+        store = ParameterStore(groups, self.dtype)
+        self.backend = make_backend(config, fast_paths)
         self.stages = nn.ModuleDict()
         for stage in plan.stages_on(rank):
             build = Builder(config.model, config.train.recompute, store, self.backend, stage.index, fast_paths)
@@ -82,8 +84,13 @@ class Engine:
         else:
             arenas = make_arenas(store)
             self.arenas, self.reducer = arenas, GradientReducer(arenas, groups)
+            self.backend.linear.queue.buffers = self.reducer
             self._executor = Executor(plan, self._transport, self.backend.linear.queue)
         self.optimizer = Optimizer(self.arenas, self.reducer.publish, config, self.dtype, groups.device)
+
+        pool = GraphPool(groups.device) if "cuda_graphs" in fast_paths else None
+        self._replay_passes: Replay[Tally] = Replay(pool)
+        self._replay_update: Replay[None] = Replay(pool)
 
     def initialise(self) -> None:
         for arena in self.arenas:
@@ -92,37 +99,30 @@ class Engine:
 
     def compute_gradients(self, batch: Batch) -> StepResult:
         """`batch` is this data-parallel rank's rows. Nothing that a checkpoint holds changes."""
-        microbatches, clips = self.split(batch), self.config.optim.qk_clip is not None
-        tokens, tally = self._scored_tokens(microbatches).clamp(min=1), self.new_tally()
-        bytes_before, self._tally = self._transport.bytes_sent, tally
-        self.backend.begin_passes()
-        with self.reducer.accumulating(len(microbatches)):
-            self._executor.run(self._training, partial(self._run_stage, microbatches, tokens, tally, clips))
+        tokens, labels = self._own_positions(batch)
+        scored_tokens = self._scored_tokens(labels).clamp(min=1)
+        bytes_before = self._transport.bytes_sent
+        passes = partial(self._run_passes, self._sequences(batch))
+        tally = self._tally = self._replay_passes(passes, tokens, labels, scored_tokens.reciprocal())
 
         sent = tally.loss_sum.new_full((), self._transport.bytes_sent - bytes_before)
-        shares = torch.stack([tally.loss_sum / tokens, tally.imbalance, sent])
+        shares = torch.stack([tally.loss_sum / scored_tokens, tally.imbalance, sent])
         loss, imbalance, all_sent = all_reduce(shares, self.groups.world).tolist()
-        load, logit = tally.reduce_expert_counts(), tally.reduce_logits() if clips else None
+        load, logit = tally.reduce_expert_counts(), tally.reduce_logits() if self.config.optim.qk_clip else None
         return StepResult(loss, self.reducer.norm(), imbalance, load, logit, int(all_sent))
 
     def update(self, lr: float, grad_norm: float, earlier_updates: int) -> None:
         """Applies what `compute_gradients` found."""
-        self.optimizer.step(lr, grad_norm, earlier_updates)
-        if limit := self.config.optim.qk_clip:
-            scales: dict[str, Tensor] = {}
-            for attention, logits in zip(self._attentions, self._tally.logits, strict=True):
-                scales |= attention.row_scales(limit / logits.clamp(min=limit))
-            self.optimizer.scale_rows(scales)
+        numbers = self.optimizer.step_numbers(lr, grad_norm, earlier_updates)
+        self._replay_update(self._run_update, numbers, self._tally.counts, self._tally.logits)
         self.optimizer.publish()
         self.backend.update()
-        for router, counts in zip(self.routers, self._tally.counts, strict=True):
-            router.rebalance(counts)
 
     def evaluate(self, batch: Batch) -> tuple[float, int]:
         """The job's loss sum, and its number of scored tokens."""
         microbatches, tally = self.split(batch), self.new_tally()
-        tokens = self._scored_tokens(microbatches)
-        self.run_forward(partial(self._run_stage, microbatches, tokens, tally, False))
+        tokens = self._scored_tokens(torch.cat([microbatch.labels for microbatch in microbatches]))
+        self.run_forward(partial(self._run_stage, microbatches, tally, False))
         return all_reduce(tally.loss_sum, self.groups.world).item(), int(tokens)
 
     @torch.no_grad()
@@ -137,13 +137,7 @@ class Engine:
         return Tally(self.config, self.groups, self.routers, self._attentions)
 
     def split(self, batch: Batch) -> list[Microbatch]:
-        device, context, size = self.groups.device, self.groups.context, self.config.train.micro_batch
-        tokens, labels = (
-            rows.chunk(context.size(), dim=1)[context.rank()].to(device).split(size) for rows in batch[:2]
-        )
-        separate = self.config.data.separate_documents
-        documents = [Documents.starting_at(starts, device) if separate else None for starts in batch.starts.split(size)]
-        return list(map(Microbatch, tokens, labels, (Sequences(size, own) for own in documents)))
+        return self._microbatches(self._sequences(batch), *self._own_positions(batch))
 
     def shards(self, with_copies: bool) -> list[Shard]:
         """Views of all that a checkpoint holds. After writing to them, call `optimizer.publish`."""
@@ -151,14 +145,51 @@ class Engine:
         replicated = biases + self.backend.shards() if with_copies or self.groups.stage.rank() == 0 else []
         return self.optimizer.shards(with_copies) + replicated
 
-    def _scored_tokens(self, microbatches: list[Microbatch]) -> Tensor:
-        labels = torch.cat([microbatch.labels for microbatch in microbatches])
+    def _own_positions(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """This context-parallel rank's tokens and labels, on the device."""
+        context = self.groups.context
+        tokens, labels = (rows.chunk(context.size(), dim=1)[context.rank()] for rows in batch[:2])
+        return tokens.to(self.groups.device), labels.to(self.groups.device)
+
+    def _sequences(self, batch: Batch) -> list[Sequences]:
+        size, separate = self.config.train.micro_batch, self.config.data.separate_documents
+        return [
+            Sequences(size, Documents.starting_at(starts, self.groups.device) if separate else None)
+            for starts in batch.starts.split(size)
+        ]
+
+    def _microbatches(
+        self, sequences: list[Sequences], tokens: Tensor, labels: Tensor, loss_scale: Tensor | None = None
+    ) -> list[Microbatch]:
+        size = self.config.train.micro_batch
+        parts = zip(tokens.split(size), labels.split(size), sequences, strict=True)
+        return [Microbatch(*part, loss_scale) for part in parts]
+
+    def _scored_tokens(self, labels: Tensor) -> Tensor:
         return all_reduce((labels != UNSCORED).sum(), self.groups.split_replicas)
+
+    def _run_passes(self, sequences: list[Sequences], tokens: Tensor, labels: Tensor, loss_scale: Tensor) -> Tally:
+        """A step's forward and backward passes, with the reduction of their gradients."""
+        microbatches, tally = self._microbatches(sequences, tokens, labels, loss_scale), self.new_tally()
+        wants_logits = self.config.optim.qk_clip is not None
+        self.backend.begin_passes()
+        with self.reducer.accumulating(len(microbatches)):
+            self._executor.run(self._training, partial(self._run_stage, microbatches, tally, wants_logits))
+        return tally
+
+    def _run_update(self, numbers: Tensor, expert_counts: Tensor, largest_logits: Tensor) -> None:
+        self.optimizer.step(numbers)
+        if limit := self.config.optim.qk_clip:
+            scales: dict[str, Tensor] = {}
+            for attention, logits in zip(self._attentions, largest_logits, strict=True):
+                scales |= attention.row_scales(limit / logits.clamp(min=limit))
+            self.optimizer.scale_rows(scales)
+        for router, counts in zip(self.routers, expert_counts, strict=True):
+            router.rebalance(counts)
 
     def _run_stage(
         self,
         microbatches: list[Microbatch],
-        scored_tokens: Tensor,
         tally: Tally,
         wants_logits: bool,
         stage: int,
@@ -166,11 +197,15 @@ class Engine:
         state: DepthState,
     ) -> tuple[DepthState, Tensor | None]:
         """Each term is divided once, by a count over the whole job. Gradients are then only ever summed."""
-        notes = Notes(wants_logits)
-        output: StageOutput = self.stage(stage)(state, microbatches[microbatch], notes)
-        tally.add(notes, output.loss_sum)
-        weight = self.config.model.moe.balance_weight / self.config.train.global_batch
-        terms = [weight * routing.imbalance for routing in notes.routings.values()]
-        if output.loss_sum is not None:
-            terms.append(output.loss_sum / scored_tokens)
-        return output.state, torch.stack(terms).sum() if terms else None
+        batch, notes, train = microbatches[microbatch], Notes(wants_logits), self.config.train
+        output: StageOutput = self.stage(stage)(state, batch, notes)
+        if batch.loss_scale is None:
+            tally.add(notes, output.loss_sum)
+            return output.state, None
+        routings = list(notes.routings.values())
+        balance_loss = imbalance(routings, train.seq_len, self.groups.sequence) if routings else None
+        tally.add(notes, output.loss_sum, balance_loss)
+        terms = [] if output.loss_sum is None else [output.loss_sum * batch.loss_scale]
+        if balance_loss is not None:
+            terms.append(balance_loss * (self.config.model.moe.balance_weight / train.global_batch))
+        return output.state, sum(terms[1:], terms[0]) if terms else None

@@ -15,6 +15,7 @@ from attnres_parallel.watchdog import Watchdog
 from attnres_parallel.world import choose_device, joined, world_size
 from attnres_parallel.zero.package import load_deepspeed
 from attnres_train.backend.choice import describe_backend, require_backend
+from attnres_train.backend.fast_paths import require_fast_paths
 from attnres_train.config.schema import Config
 from attnres_train.config.typed import as_plain, flatten
 from attnres_train.kernels.delta_rule import choose_delta_rule
@@ -61,6 +62,7 @@ def usable_device(configs: Sequence[Config]) -> torch.device:
     require(not others, "The runs of a sweep must share their run.device. Start one sweep for each.")
     for config in configs:
         require_backend(config, device)
+        require_fast_paths(config, device)
         if config.parallel.engine == "deepspeed":
             load_deepspeed(device)
         if config.train.compiles_on(device.type):
@@ -75,7 +77,11 @@ def _describe_device(config: Config, device: torch.device) -> str:
     delta_rule = f"KDA kernels: {choose_delta_rule(device, dtype).name}; " if "kda" in config.model.kinds else ""
     depth = scheme_for(config.residual, config.model).kernels_on(device, dtype)
     compiled = ", compiled" if config.train.compiles_on(device.type) else ""
-    return f"Device: {device.type}, {name}{compiled}; {delta_rule}depth kernels: {depth}{describe_backend(config)}"
+    fast_paths = ", ".join(sorted(config.train.fast_paths_on(device.type))) or "none"
+    return (
+        f"Device: {device.type}, {name}{compiled}; {delta_rule}depth kernels: {depth}\n"
+        f"Fast paths: {fast_paths}{describe_backend(config)}"
+    )
 
 
 def _require_agreement(configs: Sequence[Config], device: torch.device, control: Control) -> None:

@@ -58,7 +58,7 @@ def weights_of(engine):
 
 def logits_of(engine):
     logits = []
-    engine.stage(0).head.register_forward_hook(lambda _, __, output: logits.append(output.clone()))
+    engine.stage(0).head.register_forward_pre_hook(lambda head, inputs: logits.append(head.logits(inputs[0])))
     engine.evaluate(TOKENS)
     return logits[0].view(*TOKENS.tokens.T.shape, -1).transpose(0, 1)
 

@@ -1,13 +1,10 @@
 """Caches, chunks and shards against the training forward pass, and what they promise about memory and graphs."""
 
-import itertools
 import weakref
 from dataclasses import replace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from attnres_parallel.groups import make_groups
 from attnres_parallel.pipeline.state import DepthState
@@ -20,6 +17,7 @@ from attnres_train.inference.model import Model
 from attnres_train.kernels import cached_attention
 from attnres_train.model.stage import Microbatch
 from attnres_train.model.sublayer import Notes, Sequences
+from benchmarks.gpu_check.simulated_graphs import SimulatedPool
 from ranks import run_ranks
 from small import HYBRID, OTHER_SCHEMES, perturb, small_config
 
@@ -107,64 +105,13 @@ def test_the_two_phase_read_runs_on_the_fused_kernels():
     assert error <= 1e-5
 
 
-class Graph(TorchDispatchMode):
-    """A CUDA graph's rules on a CPU: it records operations with their very tensors, and replays only those."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags), operation
-        assert operation is not torch.ops.aten.lift_fresh.default or not args[0].ndim, "a tensor comes from the host"
-        result = operation(*args, **kwargs or {})
-        # gloo ends a collective with a copy out of its own buffer, which it makes again in a replay.
-        is_gloos = operation._opname in ("split", "copy_") and self.calls and self.calls[-1][0].namespace == "c10d"
-        if not is_gloos:
-            self.calls.append((operation, args, kwargs or {}, result))
-        return result
-
-    def replay(self):
-        for operation, args, kwargs, recorded in self.calls:
-            if operation.namespace == "profiler":
-                continue
-            for old, new in zip(tree_leaves(recorded), tree_leaves(operation(*args, **kwargs)), strict=True):
-                if isinstance(new, torch.ScriptObject):
-                    torch.distributed.Work.unbox(new).wait()
-                elif isinstance(new, torch.Tensor) and new.data_ptr() != old.data_ptr():
-                    old.copy_(new)
-
-
-class RecordedReplay:
-    """Stands in for `Replay`, with the same warm first step."""
-
-    replays = 0
-
-    def __init__(self, device):
-        self.calls, self.graph = itertools.count(), Graph()
-
-    def __call__(self, function):
-        call = next(self.calls)
-        if call == 0:
-            return function()
-        if call == 1:
-            with self.graph, pytest.MonkeyPatch.context() as patch:
-                for name in ("tolist", "numpy", "cpu"):  # on a CPU these pass by the dispatcher
-                    patch.setattr(torch.Tensor, name, None)
-                self.result = function()
-        else:
-            RecordedReplay.replays += 1
-            self.graph.replay()
-        return self.result.clone()
-
-
 def replayed_errors(cases):
-    decoder_module.Replay = RecordedReplay
+    decoder_module.graph_pool = SimulatedPool
     with join_ranks(next(iter(cases)), None) as groups:
         errors = errors_of(cases, groups)
-        experts.grouped_product_waits = lambda rows: True  # as on some GPUs
+        experts.grouped_product_waits = lambda *_: True  # as on some GPUs
         errors["every expert"] = max(errors_of(dict([next(iter(cases.items()))]), groups).values())
-    assert RecordedReplay.replays == len(errors) * (STEPS - 2)
+    assert SimulatedPool.replays == len(errors) * (STEPS - 1)
     return errors
 
 

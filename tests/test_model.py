@@ -27,7 +27,7 @@ def logits_and_gradients(config, batch, moved=True):
         if moved:
             perturb(engine)
         logits, head = [], engine.stages["0"].head
-        head.register_forward_hook(lambda _, __, output: logits.append(output.detach().float().clone()))
+        head.register_forward_pre_hook(lambda _, inputs: logits.append(head.logits(inputs[0]).detach().float()))
         result = engine.compute_gradients(batch)
         by_sequence = [part.view(config.train.seq_len, -1, part.shape[-1]).transpose(0, 1) for part in logits]
         return state_of(engine), torch.cat(by_sequence), result, gradients_of(engine)

@@ -106,8 +106,8 @@ def allocated_at_the_peak(config):
     block.choose_kernels = lambda _, device, *__: choose("triton", device, torch.float32)
     with torch.profiler.profile(profile_memory=True) as profile, engine_for(config) as engine:
         for router in engine.routers:  # the outputs of the kernels are garbage, so route evenly without them
-            router.scores = partial(
-                lambda scores, rows: scores(rows).nan_to_num() * 0 + torch.rand(len(rows), 8), router.scores
+            router.logits = partial(
+                lambda logits, rows: logits(rows).nan_to_num() * 0 + torch.rand(len(rows), 8), router.logits
             )
         engine.compute_gradients(own_rows(engine, random_batch(config)))
         engine.update(0.01, 1.0, 0)

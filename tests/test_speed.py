@@ -75,7 +75,7 @@ def count_steps(configs):
 
 def test_only_a_steps_end_waits_for_the_device_and_experts_add_no_launches():
     sizes = ["train.global_batch=2 model.layers=4", "train.global_batch=1", "train.global_batch=1 model.moe.experts=32"]
-    configs = [small_config(f"train.dtype=bfloat16 train.fast_paths=[] {size}") for size in sizes]
+    configs = [small_config(f"train.dtype=bfloat16 {size}") for size in sizes]
     ((longer, small, many_experts),) = run_ranks(1, count_steps, configs)
     assert small["waits"] == longer["waits"] == 3  # for the loss, the experts' load and the gradient's norm
     assert many_experts["launches"] == small["launches"] < longer["launches"]

@@ -5,6 +5,7 @@ import torch
 from attnres_parallel.errors import InputError, require
 from attnres_parallel.releases import require_release
 from attnres_train.backend.plain import Backend
+from attnres_train.config.fast_paths import FastPaths
 from attnres_train.config.schema import Config
 from attnres_train.kernels.attention import require_attention_kernel
 
@@ -13,9 +14,9 @@ _MOST_GROUPS = 1023  # in one of torch's grouped products on a GPU
 _WAY_OUT = "or set model.backend=torch."
 
 
-def make_backend(config: Config) -> Backend:
+def make_backend(config: Config, fast_paths: FastPaths) -> Backend:
     if config.model.backend == "torch":
-        return Backend()
+        return Backend(fast_paths)
     from attnres_train.backend.te import TransformerEngine
 
     return TransformerEngine(config.model.fp8)

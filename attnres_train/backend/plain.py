@@ -4,14 +4,16 @@ from torch import Tensor
 
 from attnres_parallel.linear import Linear, Product
 from attnres_parallel.sharding import ParameterStore, Shard
+from attnres_train.backend.fused_wgrad import AccumulatingProduct
+from attnres_train.config.fast_paths import FastPaths
 from attnres_train.kernels import attention
 from attnres_train.model.sublayer import Documents
 
 
 class Backend:
-    def __init__(self) -> None:
+    def __init__(self, fast_paths: FastPaths = frozenset()) -> None:
         self._products: dict[Tensor, Product] = {}
-        self.linear = Linear(self._products)
+        self.linear = Linear(self._products, AccumulatingProduct() if "fused_wgrad" in fast_paths else Product())
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, documents: Documents | None) -> Tensor:
         return attention.attend(q, k, v, documents)

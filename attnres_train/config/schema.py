@@ -172,6 +172,23 @@ class Config:
             "model.backend=te does not work with parallel.engine=deepspeed. Set model.backend=torch, or use "
             "parallel.engine=megatron.",
         )
+        self._check_fast_paths()
+
+    def _check_fast_paths(self) -> None:
+        model, parallel = self.model, self.parallel
+        obstacles: list[tuple[FastPath, object, str]] = [
+            ("cuda_graphs", parallel.ep > 1, f"parallel.ep={parallel.ep}, whose exchanges wait for the routing"),
+            ("cuda_graphs", self.data.separate_documents, "data.separate_documents=true, whose shapes vary"),
+            ("cuda_graphs", parallel.engine == "deepspeed", "parallel.engine=deepspeed"),
+            ("cuda_graphs", model.backend == "te", "model.backend=te"),
+            ("fused_experts", model.backend == "te", "model.backend=te"),
+            ("fused_experts", model.fp8, f"model.fp8={model.fp8}"),
+        ]
+        for path, is_present, obstacle in obstacles:
+            require(
+                not (is_present and path in (self.train.fast_paths or ())),
+                f"train.fast_paths has {path}, which does not work with {obstacle}. Leave out one of them.",
+            )
 
     def on_torch(self) -> "Config":
         """The same model without Transformer Engine and DeepSpeed, which only training uses."""

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from attnres_parallel.collectives import gather_rows
+from attnres_parallel.graphs import GraphPool, Replay
 from attnres_train.inference.caches import cache_for
 from attnres_train.inference.experts import run_experts
 from attnres_train.inference.model import Model
-from attnres_train.inference.replay import Replay
 from attnres_train.inference.span import Span
 from attnres_train.model.moe import MoE
 from attnres_train.model.sublayer import Notes, Sequences
@@ -93,7 +93,12 @@ class Decoder:
 
     def _make_room(self) -> None:
         if self._longest > self._slots:
-            self._replay = Replay(self.model.groups.device)
+            self._replay: Replay[Tensor] = Replay(graph_pool(self.model.groups.device))
             self._slots = self._longest + SLOTS_AT_A_TIME - self._longest % SLOTS_AT_A_TIME
             for cache in filter(None, self.caches.values()):
                 cache.grow(self._slots)
+
+
+def graph_pool(device: torch.device) -> GraphPool | None:
+    """A CPU has no graphs, and simply takes the step."""
+    return GraphPool(device) if device.type == "cuda" else None

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from attnres_parallel.collectives import gather_rows, scatter_row_sums
 from attnres_parallel.dispatch import Sorting, dispatch
+from attnres_train.backend.fast_paths import grouped_product_waits
 from attnres_train.model.mlp import swiglu
 from attnres_train.model.moe import MoE
 from attnres_train.model.sublayer import Notes, Sequences
@@ -20,11 +21,6 @@ def run_experts(moe: MoE, rows: Tensor, is_step: bool) -> Tensor:
     return routed + moe.shared(rows, Sequences(1), Notes()) if moe.shared else routed
 
 
-def grouped_product_waits(rows: Tensor) -> bool:
-    """On most GPUs, and in float32 on all, torch reads the groups' sizes back and loops over them on the host."""
-    return rows.is_cuda and not (rows.dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] in (9, 10))
-
-
 def _with_fixed_shapes(moe: MoE, rows: Tensor) -> Tensor:
     """Training's all-to-all asks the device for its sizes, which a CUDA graph cannot.
 
@@ -36,7 +32,7 @@ def _with_fixed_shapes(moe: MoE, rows: Tensor) -> Tensor:
     if moe.group.size() > 1:
         is_here = choices // experts == moe.group.rank()
         choices, weights = choices % experts * is_here, weights * is_here
-    if grouped_product_waits(rows):
+    if grouped_product_waits(rows.device, rows.dtype):
         summands = _through_every_expert(moe, rows, choices, weights)
     else:
         ends = _count(choices, experts).cumsum(0, dtype=torch.int32)

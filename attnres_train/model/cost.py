@@ -8,6 +8,8 @@ from attnres_train.config.schema import Config
 from attnres_train.model.config import ModelConfig
 from attnres_train.residual.scheme import Scheme, scheme_for
 
+FEWEST_CHUNK_LOGITS = 2**22  # smaller chunks would save no memory worth their launches
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -41,6 +43,16 @@ def part_costs(config: Config) -> list[Cost]:
 def training_flops_per_token(config: Config) -> int:
     """Forward and backward. Recomputation does not count, as MFU's definition asks."""
     return 3 * sum(cost.flops for cost in part_costs(config))
+
+
+def loss_chunk(model: ModelConfig) -> int:
+    """The tokens whose logits the chunked loss holds at once.
+
+    Each chunk reads and writes the head's whole float32 gradient. With as many tokens as the model is wide, its
+    logits take about as much memory as that gradient, and its arithmetic hides the traffic.
+    """
+    tokens = max(model.hidden, FEWEST_CHUNK_LOGITS // model.vocab_size)
+    return 1 << (tokens - 1).bit_length()
 
 
 def _read(scheme: Scheme, read: int) -> Cost:

@@ -1,5 +1,8 @@
 """The mixture of experts. Expert parallelism deals out the routed ones; tensor parallelism splits none."""
 
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
 from attnres_parallel.dispatch import Sorting, dispatch
@@ -12,11 +15,14 @@ from attnres_train.model.sublayer import Notes, Sequences
 
 
 class MoE(nn.Module):
+    """A router, this rank's routed experts, and the shared expert if there is one."""
+
     def __init__(self, name: str, build: Builder) -> None:
         super().__init__()
         config, hidden = build.model.moe, build.model.hidden
         self.group, self.linear = build.groups.expert, build.backend.linear
         self.recompute = build.recompute == "selective"
+        self.is_fused = "fused_experts" in build.fast_paths
         self.router = Router(f"{name}.router", build)
 
         count, width = config.experts // self.group.size(), config.expert_hidden
@@ -30,16 +36,48 @@ class MoE(nn.Module):
         self.shared = MLP(f"{name}.shared", shared_width, build, split=False) if shared_width else None
 
     def forward(self, rows: Tensor, sequences: Sequences, notes: Notes) -> Tensor:
-        routing = notes.routings[self.router] = self.router(rows, sequences.batch)
-        experts = recomputed(self.local_experts, self.recompute)
-        routed = dispatch(rows, routing.choices, routing.weights, routing.counts, experts, self.group)
-        return routed + self.shared(rows, sequences, notes) if self.shared else routed
+        for_router, for_experts, for_shared = _ThreeUses.apply(rows) if self.shared else (rows,) * 3
+        routing = notes.routings[self.router] = self.router(for_router, sequences.batch)
+        shared = self.shared(for_shared, sequences, notes) if self.shared else None
+        choices, weights, counts, *_ = routing
+        return dispatch(for_experts, choices, weights, counts, self.local_experts, self.group, shared)
 
-    def local_experts(self, rows: Tensor, weights: Tensor, by_expert: Sorting, ends: Tensor) -> Tensor:
+    def local_experts(
+        self, rows: Tensor, weights: Tensor, by_expert: Sorting, ends: Tensor, addend: Tensor | None = None
+    ) -> Tensor:
+        """Each row's weighted sum over its experts on this rank."""
+        if self.is_fused:
+            from attnres_train.model.fused_experts import FusedExperts  # it needs Triton
+
+            output: Tensor = FusedExperts.apply(
+                rows, weights, addend, self.gate_up, self.down, by_expert, ends, self.linear.queue, self.recompute
+            )
+            return output
+        outputs = recomputed(self._sorted_outputs, self.recompute)(rows, weights, by_expert, ends)
+        return by_expert.collect(outputs, addend)
+
+    def _sorted_outputs(self, rows: Tensor, weights: Tensor, by_expert: Sorting, ends: Tensor) -> Tensor:
         gate_up = self.linear.grouped(by_expert.spread(rows), self.gate_up, ends)
         # Weighing here, at the narrow point, spares saving each expert's wide output for the backward pass.
         weighed = _weighed_swiglu(gate_up, by_expert.sort(weights))
-        return by_expert.collect(self.linear.grouped(weighed, self.down, ends))
+        return self.linear.grouped(weighed, self.down, ends)
+
+
+class _ThreeUses(torch.autograd.Function):
+    """The same tensor three times, whose gradients are summed in one pass where autograd would take two."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor) -> tuple[Tensor, ...]:
+        return tuple(rows.view_as(rows) for _ in range(3))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        return _sum_of_three(*gradients)
+
+
+@fusable()
+def _sum_of_three(first: Tensor, second: Tensor, third: Tensor) -> Tensor:
+    return (first + second).add_(third)
 
 
 @fusable(varying_rows=True)

@@ -3,10 +3,12 @@
 Shapes: S positions, B sequences, T = S x B tokens, E experts, K choices a token.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from attnres_parallel.fusion import fusable
 from attnres_parallel.groups import all_reduce
@@ -14,53 +16,58 @@ from attnres_train.model.builder import Builder
 
 
 class Routing(NamedTuple):
-    choices: Tensor  # [T, K]
+    """A router's decisions for this rank's tokens, and what the balance loss needs of them."""
+
+    choices: Tensor  # [T, K], int16
     weights: Tensor  # [T, K]
     counts: Tensor  # [E], integers
-    imbalance: Tensor  # this rank's share of the sum over the sequences; an even sequence gives 1
+    favoured: Tensor  # [B, E]: the counts that there would be without the bias
+    shares: Tensor  # [B, E]: the sums of the normalised scores
 
 
 class Router(nn.Module):
     def __init__(self, name: str, build: Builder) -> None:
         super().__init__()
-        self.name, self.config, self.sequence_group = name, build.model.moe, build.groups.sequence
+        self.name, self.config, self.linear = name, build.model.moe, build.backend.linear
         self.weight = build.table(name, self.config.experts)
         self.bias = torch.zeros(self.config.experts, dtype=torch.float32, device=build.groups.device)
 
     def forward(self, rows: Tensor, sequences: int) -> Routing:
         """Changes nothing, so that neither evaluation nor recomputation can move the bias."""
-        experts, top_k = self.config.experts, self.config.top_k
-        by_sequence = self.scores(rows).view(-1, sequences, experts)
-        choices, weights, counts, favoured, shares = _choose(by_sequence, self.bias, top_k, self.config.route_scale)
-        # With the whole sequence's counts the loss is linear in the scores, so the ranks' shares add up.
-        favoured, length = all_reduce(favoured, self.sequence_group), len(by_sequence) * self.sequence_group.size()
-        imbalance = (favoured * shares).sum() * (experts / (top_k * length**2))
-        return Routing(choices, weights.to(rows.dtype), counts, imbalance)
+        logits = self.logits(rows).view(-1, sequences, self.config.experts)
+        return Routing(*_route(logits, self.bias, self.config.top_k, self.config.route_scale, rows.dtype))
 
     def choose(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The choices and their weights alone, for inference."""
-        choices, weights = _pick(self.scores(rows), self.bias, self.config.top_k, self.config.route_scale)
+        choices, weights = _pick(self.logits(rows).sigmoid(), self.bias, self.config.top_k, self.config.route_scale)
         return choices, weights.to(rows.dtype)
 
-    def scores(self, rows: Tensor) -> Tensor:
-        logits: Tensor = _WideProduct.apply(rows, self.weight)
-        return logits.sigmoid()
+    def logits(self, rows: Tensor) -> Tensor:
+        """In float32, since bf16 would tie experts."""
+        return self.linear.in_float32(rows, self.weight)
 
     def rebalance(self, counts: Tensor) -> None:
         """Moves each bias one notch against its expert's load over a whole step."""
         self.bias += self.config.bias_rate * (counts.sum() - len(counts) * counts).sign()
 
 
-@fusable()
-def _choose(scores: Tensor, bias: Tensor, top_k: int, scale: float) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """From scores [S, B, E]: the choices and their weights [T, K], and the counts [E].
+def imbalance(routings: Sequence[Routing], length: int, sequence_group: ProcessGroup) -> Tensor:
+    """This rank's share of the balance loss, summed over these layers and the sequences. An even sequence gives 1."""
+    # With the whole sequence's counts the loss is linear in the scores, so the ranks' shares add up.
+    favoured = all_reduce(torch.stack([routing.favoured for routing in routings]), sequence_group)
+    shares = torch.stack([routing.shares for routing in routings])
+    experts, top_k = shares.shape[-1], routings[0].choices.shape[-1]
+    return (favoured * shares).sum() * (experts / (top_k * length**2))
 
-    Then for the balance loss, each [B, E]: the counts without the bias, and the sums of the normalised scores.
-    """
+
+@fusable()
+def _route(logits: Tensor, bias: Tensor, top_k: int, scale: float, dtype: torch.dtype) -> tuple[Tensor, ...]:
+    """From logits [S, B, E], the fields of a `Routing`."""
+    scores = logits.sigmoid()
     choices, weights = _pick(scores, bias, top_k, scale)
     favourites = scores.detach().topk(top_k, dim=-1, sorted=False).indices
     counts, favoured = _count(choices, len(bias)).sum(0), _count(favourites, len(bias))
-    return choices.flatten(0, 1), weights.flatten(0, 1), counts, favoured, _normalised(scores).sum(0)
+    return choices.flatten(0, 1).short(), weights.flatten(0, 1).to(dtype), counts, favoured, _normalised(scores).sum(0)
 
 
 @fusable()
@@ -78,20 +85,3 @@ def _count(choices: Tensor, experts: int) -> Tensor:
 
 def _normalised(scores: Tensor) -> Tensor:
     return scores / (scores.sum(-1, keepdim=True) + 1e-20)
-
-
-class _WideProduct(torch.autograd.Function):
-    """Logits in float32, since bf16 would tie experts, without saving a float32 copy of the rows."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, weight)
-        if rows.is_cpu or rows.dtype == torch.float32:
-            return rows.float() @ weight.float().T
-        return torch.mm(rows, weight.T, out_dtype=torch.float32)  # the same sums, on tensor cores
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        rows, weight = ctx.saved_tensors
-        gradient = gradient.to(rows.dtype)
-        return gradient @ weight, gradient.T @ rows

@@ -32,6 +32,7 @@ class Microbatch(NamedTuple):
     tokens: Tensor  # [sequences, this context-parallel rank's positions]
     labels: Tensor
     sequences: Sequences
+    loss_scale: Tensor | None = None  # the gradient of the loss sum, if a backward pass follows
 
 
 class StageOutput(NamedTuple):
@@ -64,7 +65,7 @@ class DecoderStage(nn.Module):
             notes.update(noted)
         if self.head:
             with record_function("head"):
-                return StageOutput(DepthState(), self.head.loss_sum(self.scheme.finish(state), batch.labels))
+                return StageOutput(DepthState(), self.head(self.scheme.finish(state), batch.labels, batch.loss_scale))
         return StageOutput(state, None)
 
     def _run_segment(

@@ -22,10 +22,14 @@ class Tally:
         self.counts = torch.zeros(len(routers), config.model.moe.experts, dtype=torch.int64, device=groups.device)
         self.logits = torch.full((len(attentions), config.model.heads), -torch.inf, device=groups.device)
 
-    def add(self, notes: Notes, loss_sum: Tensor | None) -> None:
-        for router, routing in notes.routings.items():
-            self.counts[self._routers.index(router)] += routing.counts
-            self.imbalance += routing.imbalance.detach() / self._config.train.global_batch
+    def add(self, notes: Notes, loss_sum: Tensor | None, imbalance: Tensor | None = None) -> None:
+        """Of one stage and microbatch."""
+        if notes.routings:  # a stage's routers are neighbours
+            first = self._routers.index(next(iter(notes.routings)))
+            counts = torch.stack([routing.counts for routing in notes.routings.values()])
+            self.counts[first : first + len(counts)].add_(counts)
+        if imbalance is not None:
+            self.imbalance.add_(imbalance.detach(), alpha=1 / self._config.train.global_batch)
         for attention, logits in notes.largest_logits.items():
             self.logits[self._attentions.index(attention), attention.own_heads].clamp_(min=logits)
         if loss_sum is not None and self._groups.tensor.rank() == 0:  # its peers have the same sum

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from attnres_parallel import mcore
-from attnres_parallel.cross_entropy import token_losses
-from attnres_train.data.batch import UNSCORED
+from attnres_parallel.cross_entropy import chunked_cross_entropy_sum, cross_entropy_sum
 from attnres_train.model.builder import Builder
+from attnres_train.model.cost import loss_chunk
 
 
 class Embedding(nn.Module):
@@ -31,17 +31,22 @@ class Embedding(nn.Module):
 
 
 class Head(nn.Module):
+    """The product that gives the logits, with the loss over them."""
+
     def __init__(self, build: Builder) -> None:
         super().__init__()
         tied = build.model.tie_embeddings
         self.group, self.linear = build.groups.tensor, build.backend.linear
         self.weight = build.table("embedding" if tied else "head", build.model.vocab_size, split_axis=0, tied=tied)
+        self.chunk = loss_chunk(build.model) if "chunked_loss" in build.fast_paths else None
 
-    def forward(self, rows: Tensor) -> Tensor:
-        """This rank's part of the logits."""
-        return self.linear(rows, self.weight, gather_over=self.group)
-
-    def loss_sum(self, rows: Tensor, labels: Tensor) -> Tensor:
-        """In nats, over the scored tokens. All tensor-parallel ranks get the same sum."""
+    def forward(self, rows: Tensor, labels: Tensor, loss_scale: Tensor | None) -> Tensor:
+        """The sum in nats over the scored tokens. All tensor-parallel ranks get the same sum."""
         labels = labels.T.flatten()
-        return token_losses(self(rows), labels, self.group).masked_fill(labels == UNSCORED, 0.0).sum()
+        if self.chunk is None or len(labels) <= self.chunk:
+            return cross_entropy_sum(self.logits(rows), labels, self.group)
+        return chunked_cross_entropy_sum(rows, self.weight, labels, loss_scale, self.linear, self.group, self.chunk)
+
+    def logits(self, rows: Tensor) -> Tensor:
+        """This rank's part of them."""
+        return self.linear(rows, self.weight, gather_over=self.group)

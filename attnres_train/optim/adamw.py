@@ -1,6 +1,7 @@
 """AdamW over one owned range, as a single fused call."""
 
 import torch
+from torch import Tensor
 from torch.optim.adamw import adamw
 
 from attnres_parallel.holding import Holding
@@ -13,7 +14,7 @@ class AdamW:
         self.arena, self._config = arena, config
         self.state = {name: torch.zeros_like(arena.master) for name in ("adam_mean", "adam_square")}
 
-    def step(self, lr: float, earlier_updates: int) -> None:
+    def step(self, lr: Tensor, clip_divisor: Tensor, earlier_updates: Tensor) -> None:
         arena, config = self.arena, self._config
         adamw(
             [arena.master],
@@ -21,7 +22,8 @@ class AdamW:
             [self.state["adam_mean"]],
             [self.state["adam_square"]],
             max_exp_avg_sqs=[],
-            state_steps=[arena.master.new_full((), earlier_updates)],
+            state_steps=[earlier_updates.clone()],  # it counts this one in
+            grad_scale=clip_divisor,
             fused=True,
             amsgrad=False,
             beta1=config.beta1,

@@ -9,6 +9,7 @@ import math
 import torch
 from torch import Tensor
 
+from attnres_parallel.fusion import fusable
 from attnres_parallel.holding import Holding
 from attnres_train.optim.config import MUON_BATCH_ELEMENTS, OptimConfig
 
@@ -25,20 +26,29 @@ class Muon:
         self.state = {"muon_momentum": torch.zeros_like(arena.master)}
         self._batches = arena.matrix_batches(MUON_BATCH_ELEMENTS)
 
-    def step(self, lr: float, earlier_updates: int) -> None:
-        master, gradients = self.arena.master, self.arena.owned_gradients
-        config, momentum = self._config, self.state["muon_momentum"]
-        torch.add(gradients, momentum, alpha=config.momentum, out=momentum)
-        master.mul_(1 - lr * config.weight_decay)
+    def step(self, lr: Tensor, clip_divisor: Tensor, earlier_updates: Tensor) -> None:
+        config, master, gradients = self._config, self.arena.master, self.arena.owned_gradients
+        flat = master, self.state["muon_momentum"], gradients
+        for chunks in zip(*(tensor.split(MUON_BATCH_ELEMENTS) for tensor in flat), strict=True):
+            _decay_and_look_ahead(*chunks, lr, clip_divisor, config.weight_decay, config.momentum)
         for batch in self._batches:
             sizes = [span.stop - span.start for span in batch.spans]
             directions = master.new_empty(sum(sizes), dtype=self._dtype)
-            for span, part in zip(batch.spans, directions.split(sizes), strict=True):
-                torch.add(gradients[span], momentum[span], alpha=config.momentum, out=part)
+            torch._foreach_copy_(directions.split(sizes), [gradients[span] for span in batch.spans])
             updates = batch.apply(orthogonalise, directions.to(self._device)).to(master.device)
-            rate = lr * _ADAMW_RMS * math.sqrt(max(batch.shape))
+            scale = _ADAMW_RMS * math.sqrt(max(batch.shape))
             for span, part in zip(batch.spans, updates.split(sizes), strict=True):
-                master[span].sub_(part, alpha=rate)
+                master[span].addcmul_(part, lr, value=-scale)
+
+
+@fusable()
+def _decay_and_look_ahead(
+    master: Tensor, momentum: Tensor, gradients: Tensor, lr: Tensor, clip_divisor: Tensor, decay: float, beta: float
+) -> None:
+    """Decays the weights, advances the momentum, and overwrites the gradients with Nesterov's directions."""
+    master.mul_(1 - lr * decay)
+    momentum.mul_(beta).add_(gradients.div_(clip_divisor))
+    gradients.add_(momentum, alpha=beta)
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:

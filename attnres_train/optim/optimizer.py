@@ -23,7 +23,7 @@ class Optimizer:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        self._arenas, self._publish = arenas, publish
+        self._arenas, self._publish, self._device = arenas, publish, device
         self._clip_norm, self._query_lr_multiplier = config.optim.clip_norm, config.residual.query_lr_multiplier
         self._rules = [
             Muon(arena, config.optim, dtype, device)
@@ -33,12 +33,17 @@ class Optimizer:
             if len(arena.master)  # with padding alone, a rank may still have to join Muon's exchanges
         ]
 
-    def step(self, lr: float, gradient_norm: float, earlier_updates: int) -> None:
-        """Changes the master weights. `publish` must follow."""
+    def step_numbers(self, lr: float, gradient_norm: float, earlier_updates: int) -> Tensor:
+        """All that changes from step to step. It lies on the device, so that a CUDA graph can replay the update."""
+        clip_divisor = max(1.0, gradient_norm / self._clip_norm) if self._clip_norm else 1.0
+        numbers = [lr, lr * self._query_lr_multiplier, clip_divisor, earlier_updates]
+        return torch.tensor(numbers, dtype=torch.float32, device=self._device)
+
+    def step(self, numbers: Tensor) -> None:
+        """Changes the master weights, by the step's `step_numbers`. `publish` must follow."""
         for rule in self._rules:
-            if 0 < self._clip_norm < gradient_norm:
-                rule.arena.owned_gradients.mul_(self._clip_norm / gradient_norm)
-            rule.step(lr * (self._query_lr_multiplier if rule.arena.role is Role.QUERY else 1), earlier_updates)
+            lr, query_lr, clip_divisor, earlier_updates = numbers.to(rule.arena.master.device)
+            rule.step(query_lr if rule.arena.role is Role.QUERY else lr, clip_divisor, earlier_updates)
 
     def scale_rows(self, scales: dict[str, Tensor]) -> None:
         """Of the named master matrices."""

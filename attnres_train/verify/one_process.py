@@ -35,8 +35,8 @@ class Expected:
 
 
 def record(config: Config, alone: Groups) -> Expected:
-    """The whole batch as one microbatch, without recomputation."""
-    train = replace(config.train, micro_batch=config.train.global_batch, recompute="none")
+    """The whole batch as one microbatch, without recomputation and without fast paths."""
+    train = replace(config.train, micro_batch=config.train.global_batch, recompute="none", fast_paths=())
     engine = Engine(replace(config, parallel=ONE_PROCESS.config, train=train), ONE_PROCESS, alone)
     engine.initialise()
     initial, generator = _copy(engine.shards(with_copies=False)), torch.Generator().manual_seed(config.run.seed)
@@ -78,7 +78,7 @@ def _draw_without_ties(engine: Engine, generator: torch.Generator) -> Batch:
     tied = torch.zeros(len(batch.tokens), dtype=torch.bool)
 
     def find_ties(router: Router, inputs: tuple[Tensor, int], _: Any) -> None:
-        scores, top_k = router.scores(inputs[0]), router.config.top_k
+        scores, top_k = router.logits(inputs[0]).sigmoid(), router.config.top_k
         ranked = torch.stack([scores, scores + router.bias]).sort(descending=True).values
         gaps = -ranked[..., top_k - 1 : top_k + 1].diff()
         tied.logical_or_((gaps < _TIE).any(-1).reshape(-1, len(tied)).any(0).cpu())

@@ -11,7 +11,7 @@ from attnres_train.pipelines import Pipeline
 def shrink(config: Config, layout: Layout) -> Config:
     """Keeps depth, blocks, heads, cuts and the schedule. The widths all differ, so that a mix-up shows.
 
-    It runs in float32, and therefore on torch's kernels.
+    It runs in float32, and therefore on torch's kernels. A single step is never replayed, so it needs no CUDA graphs.
     """
     model, train, parallel = config.on_torch().model, config.train, config.parallel
     pipeline = Pipeline(config, layout)
@@ -37,6 +37,7 @@ def shrink(config: Config, layout: Layout) -> Config:
         train=replace(
             train,
             dtype="float32",
+            fast_paths=train.fast_paths and tuple(path for path in train.fast_paths if path != "cuda_graphs"),
             seq_len=math.lcm(20, parallel.tp * parallel.cp),
             micro_batch=micro_batch,
             global_batch=micro_batch * microbatches * layout.dp,

@@ -15,7 +15,9 @@ from benchmarks.speed.residual_path import make_step
 from benchmarks.speed.rows import MAIN_CASE, OTHER_CASES
 from benchmarks.speed.whole_step import MODELS
 
+FAST = "train.fast_paths=[chunked_loss,fused_experts,fused_wgrad]"
 STEPS = {
+    "block, fast paths": FAST,
     "block": "",
     "prenorm": "residual=prenorm",
     "block, not compiled": "train.compile=false",
@@ -51,7 +53,7 @@ def main() -> None:
             for arm in ("prenorm", "ours"):
                 report(f"residual path, {case}, {arm}", count(make_step(arm, case, META)))
         for name, overrides in STEPS.items():
-            config = load_config(f"{MODELS['436m-gqa']} train.dtype=bfloat16 train.fast_paths=[] {overrides}".split())
+            config = load_config(f"{MODELS['436m-gqa']} train.dtype=bfloat16 {overrides}".split())
             report(f"step of 436M with GQA, {name}", count(whole_step(config), config.train.compiles_on("cuda")))
     print(f"Wrote {write_record('counts', results, torch.device('cpu'), out)}")
 

@@ -19,11 +19,12 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
 from attnres_parallel.fusion import set_compiler
+from attnres_train.kernels.experts import kernels as expert_kernels
 
 _NO_KERNEL = ("empty", "new_empty", "_unsafe_view", "_record_function", "lift_fresh")
-_OVERWRITING = ("copy_", "zero_", "fill_")
+_OVERWRITING = ("copy_", "_foreach_copy_", "zero_", "fill_")
 _ROW_LOOKUPS = ("index_select", "embedding", "gather")
-_PRODUCTS = ("mm", "bmm", "baddbmm", "_grouped_mm")
+_PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "_grouped_mm")
 _WAITING = ("_local_scalar_dense", "nonzero", "bincount", "masked_select")
 _HOST_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
@@ -47,7 +48,7 @@ class Counter(TorchDispatchMode):
         self.work.clear()
         self.waits = 0
         set_compiler(self._compile if compiled else None)
-        launcher = lambda kernel, _: lambda *tensors, **__: self._add(kernel.fn.__name__, tensors)  # noqa: E731
+        launcher = lambda kernel, _: lambda *tensors, **__: self._add_triton(kernel.fn, tensors)  # noqa: E731
         try:
             with patch.object(KernelInterface, "__getitem__", launcher), self:
                 yield
@@ -71,13 +72,23 @@ class Counter(TorchDispatchMode):
         if not (operator.is_view or name.startswith(_NO_KERNEL)):
             read = [result, *args[1:]] if name in _ROW_LOOKUPS else args[name in _OVERWRITING or "like" in name :]
             is_product = name in _PRODUCTS or "attention" in name
-            self._add(f"product {name}" if is_product else name, read, result)
+            self._add(
+                f"product {name}" if is_product else name, read, args[0] if name.startswith("_foreach") else result
+            )
         return result
+
+    def _add_triton(self, kernel: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        if kernel.__module__ != expert_kernels.__name__:
+            self._add(kernel.__name__, arguments)
+            return
+        is_accumulating = kernel.__name__.startswith("accumulate")  # and so writes what it has read
+        self._add(f"product {kernel.__name__}", arguments, arguments[:is_accumulating])
 
     def _add(self, name: str, *groups: Any) -> None:
         """A tensor that is in two groups, read and written, counts twice."""
         distinct = [{id(leaf): leaf for leaf in tree_leaves(group) if isinstance(leaf, Tensor)} for group in groups]
-        if tensors := [tensor for group in distinct for tensor in group.values() if tensor.is_meta]:
+        tensors = [tensor for group in distinct for tensor in group.values() if tensor.is_meta]
+        if tensors:
             self.work[name].launches += 1
             self.work[name].bytes += sum(map(_bytes, tensors))
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnres_parallel.groups import make_groups
 from attnres_parallel.world import joined
-from attnres_train.config.fast_paths import FastPaths
+from attnres_train.config.fast_paths import DEFAULT_FAST_PATHS, FastPaths
 from attnres_train.config.schema import Config
 from attnres_train.engine import Engine
 from attnres_train.kernels import attention
@@ -30,6 +30,7 @@ def with_gpu_kernels() -> Iterator[None]:
         patch.object(residual_path, "choose_kernels", _depth_kernels),
         patch.object(inputs, "INTERPRETER_DTYPES", inputs.GPU_DTYPES),
         patch.object(attention, "scaled_dot_product_attention", _fused_attention),
+        patch.dict(DEFAULT_FAST_PATHS, meta=DEFAULT_FAST_PATHS["cuda"]),
         patch("torch.optim.adam._fused_adam", _fused_adam),
     ):
         yield

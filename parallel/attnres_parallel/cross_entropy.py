@@ -1,56 +1,138 @@
-"""The loss over logits that tensor parallelism splits by vocabulary. Shapes: T tokens, V this rank's words.
+"""The loss over logits that tensor parallelism splits by vocabulary. Shapes: T tokens, V this rank's words, H hidden.
 
-The logits are the largest tensor of a step. Forward reads them, backward overwrites them with their gradient, and
-no float32 copy of them is kept.
+The logits are the largest tensor of a step. They are read once and then overwritten with their gradient, and no
+float32 copy of them is kept. Tokens with a negative label are not scored.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from attnres_parallel.collectives import gather_rows, scatter_row_sums
 from attnres_parallel.fusion import fusable
 from attnres_parallel.groups import all_reduce
+from attnres_parallel.linear import Linear
 
 
-def token_losses(logits: Tensor, labels: Tensor, group: ProcessGroup) -> Tensor:
-    """[T, V] and [T] -> [T], in float32."""
-    losses: Tensor = _CrossEntropy.apply(logits, labels, group)
-    return losses
+def cross_entropy_sum(logits: Tensor, labels: Tensor, group: ProcessGroup) -> Tensor:
+    """[T, V] and [T] -> the sum over the tokens, in float32."""
+    loss: Tensor = _CrossEntropy.apply(logits, labels, group)
+    return loss
+
+
+def chunked_cross_entropy_sum(
+    rows: Tensor, weight: Tensor, labels: Tensor, scale: Tensor | None, linear: Linear, group: ProcessGroup, chunk: int
+) -> Tensor:
+    """The head's product and the loss together, holding the logits of only `chunk` tokens at a time.
+
+    Each chunk's gradients are taken before its logits are dropped, so they need the loss's own gradient ahead of the
+    backward pass. That is `scale`, or None if no backward pass follows.
+    """
+    loss: Tensor = _ChunkedCrossEntropy.apply(rows, weight, labels, scale, linear, group, chunk)
+    return loss
+
+
+class _Softmax(NamedTuple):
+    """What the loss and its gradient need of each token's logits, over the whole vocabulary. Each is [T]."""
+
+    largest: Tensor
+    total: Tensor  # of the exponentials, less the largest logit
+    chosen: Tensor  # the label's logit
+
+    @classmethod
+    def of(cls, logits: Tensor, labels: Tensor, group: ProcessGroup) -> "_Softmax":
+        largest, total, chosen = _row_statistics(logits, labels, _first_word(logits, group))
+        if group.size() == 1:
+            return cls(largest, total, chosen)
+        overall = all_reduce(largest.clone(), group, dist.ReduceOp.MAX)
+        return cls(overall, *all_reduce(torch.stack([total * (largest - overall).exp(), chosen]), group))
 
 
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor, group: ProcessGroup) -> Tensor:
-        columns = labels - group.rank() * logits.shape[1]
-        largest, total, chosen = _row_statistics(logits, columns)
-        overall = all_reduce(largest.clone(), group, dist.ReduceOp.MAX)
-        total, chosen = all_reduce(torch.stack([total * (largest - overall).exp(), chosen]), group)
-        ctx.save_for_backward(logits, columns, overall, total)
-        return torch.log(total).add_(overall - chosen)
+        softmax = _Softmax.of(logits, labels, group)
+        ctx.save_for_backward(logits, labels, softmax.largest, softmax.total)
+        ctx.first_word = _first_word(logits, group)
+        return _loss_sum(*softmax, labels)
 
     @staticmethod
-    def backward(ctx: Any, loss_gradients: Tensor) -> tuple[Tensor, None, None]:
-        logits, columns, largest, total = ctx.saved_tensors
-        _overwrite_with_gradient(logits, columns, largest, total, loss_gradients.contiguous())
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None, None]:
+        logits, labels, largest, total = ctx.saved_tensors
+        _overwrite_with_gradient(logits, labels, ctx.first_word, largest, total, scale)
         return logits.detach(), None, None
 
 
+class _ChunkedCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        rows: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        scale: Tensor | None,
+        linear: Linear,
+        group: ProcessGroup,
+        chunk: int,
+    ) -> Tensor:
+        product = linear.product(weight)
+        chunks = zip(gather_rows(rows, group).split(chunk), labels.split(chunk), strict=True)
+        softmaxes: list[_Softmax] = []
+        rows_gradients: list[Tensor] = []
+
+        def score(weight_gradient: Tensor | None) -> None:
+            for own_rows, own_labels in chunks:
+                logits = product.forward(own_rows, weight, None)
+                softmaxes.append(_Softmax.of(logits, own_labels, group))
+                if weight_gradient is not None and scale is not None:
+                    largest, total, _ = softmaxes[-1]
+                    _overwrite_with_gradient(logits, own_labels, _first_word(logits, group), largest, total, scale)
+                    rows_gradients.append(product.input_gradient(logits, weight, None))
+                    product.accumulate(weight_gradient, logits, own_rows, None)
+                del logits  # or two chunks' would be held at once
+
+        if scale is None:
+            score(None)
+        else:
+            weight_gradient = linear.queue.run_now(weight, score)
+            ctx.save_for_backward(scatter_row_sums(torch.cat(rows_gradients), group), weight_gradient, scale)
+        return _loss_sum(*(torch.cat(parts) for parts in zip(*softmaxes, strict=True)), labels)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        rows_gradient, weight_gradient, scale = ctx.saved_tensors
+        torch._assert_async(gradient == scale, "the loss's gradient is not the scale that its chunks were given")
+        return rows_gradient, weight_gradient, None, None, None, None, None
+
+
+def _first_word(logits: Tensor, group: ProcessGroup) -> int:
+    return group.rank() * logits.shape[1]
+
+
 @fusable()
-def _row_statistics(logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _row_statistics(logits: Tensor, labels: Tensor, first_word: int) -> tuple[Tensor, Tensor, Tensor]:
     """The largest logit, the sum of exponentials below it, and the label's logit if this rank has it."""
-    wide, nearest = logits.float(), columns.clamp(0, logits.shape[1] - 1)
+    wide, columns = logits.float(), labels - first_word
     largest = wide.amax(1, keepdim=True)
     total = (wide - largest).exp_().sum(1, keepdim=True)
+    nearest = columns.clamp(0, logits.shape[1] - 1)
     chosen = logits.gather(1, nearest.unsqueeze(1)).squeeze(1).float().where(nearest == columns, 0.0)
     return largest.squeeze(1), total.squeeze(1), chosen
 
 
 @fusable()
-def _overwrite_with_gradient(logits: Tensor, columns: Tensor, largest: Tensor, total: Tensor, scale: Tensor) -> None:
+def _loss_sum(largest: Tensor, total: Tensor, chosen: Tensor, labels: Tensor) -> Tensor:
+    return (total.log() + (largest - chosen)).where(labels >= 0, 0.0).sum()
+
+
+@fusable()
+def _overwrite_with_gradient(
+    logits: Tensor, labels: Tensor, first_word: int, largest: Tensor, total: Tensor, scale: Tensor
+) -> None:
     # In place throughout, so that the uncompiled form needs little more memory.
     softmax = logits.float().sub_(largest.unsqueeze(1)).exp_().div_(total.unsqueeze(1))
-    is_label = torch.arange(logits.shape[1], device=logits.device) == columns.unsqueeze(1)
-    logits.copy_(softmax.sub_(is_label.to(torch.int8)).mul_(scale.unsqueeze(1)))
+    is_label = torch.arange(logits.shape[1], device=logits.device) == (labels - first_word).unsqueeze(1)
+    logits.copy_(softmax.sub_(is_label.to(torch.int8)).mul_((scale * (labels >= 0)).unsqueeze(1)))

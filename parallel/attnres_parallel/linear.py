@@ -1,10 +1,9 @@
-"""Matrix products whose weight gradients can be put off, which zero-bubble schedules need.
+"""Linear layers, dense and grouped, whose weight gradients go through a `WeightGradientQueue`.
 
 Shapes: T tokens, I inputs, O outputs, E experts.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -13,38 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from attnres_parallel.collectives import gather_rows, scatter_row_sums
-
-
-class WeightGradientQueue:
-    def __init__(self) -> None:
-        self._waiting: dict[Hashable, list[tuple[Tensor, Callable[[], Tensor]]]] = {}
-        self._key: Hashable | None = None
-
-    def __len__(self) -> int:
-        return len(self._waiting)
-
-    @contextmanager
-    def deferred(self, key: Hashable) -> Iterator[None]:
-        """Backward passes in the body leave their weight gradients for `run(key)`."""
-        self._waiting[key], self._key = [], key
-        try:
-            yield
-        finally:
-            self._key = None
-
-    def submit(self, weight: Tensor, gradient: Callable[[], Tensor]) -> Tensor | None:
-        """What a backward function returns for `weight`."""
-        if self._key is None:
-            return gradient()
-        self._waiting[self._key].append((weight, gradient))
-        return None
-
-    def run(self, key: Hashable) -> None:
-        waiting = self._waiting.pop(key)
-        while waiting:
-            weight, gradient = waiting.pop()
-            # Through autograd, so that the parameter's hooks see no difference.
-            torch.autograd.backward(weight, gradient())
+from attnres_parallel.wgrad import WeightGradientQueue
 
 
 class Product:
@@ -63,26 +31,39 @@ class Product:
     def weight_gradient(self, gradient: Tensor, rows: Tensor, groups: Any) -> Tensor:
         return _product(gradient.T, rows, groups)
 
+    def accumulate(self, total: Tensor, gradient: Tensor, rows: Tensor, groups: Any) -> None:
+        """Adds the weight's gradient to `total`, which is float32."""
+        total.add_(self.weight_gradient(gradient, rows, groups))
+
 
 class Linear:
-    """Applies any of a rank's weights, on torch's kernels unless `products` has others for it."""
+    """Applies any of a rank's weights, on the kernels of `default` unless `products` has others for it."""
 
-    def __init__(self, products: Mapping[Tensor, Product] = MappingProxyType({})) -> None:
-        self.queue, self._products = WeightGradientQueue(), products
+    def __init__(
+        self, products: Mapping[Tensor, Product] = MappingProxyType({}), default: Product | None = None
+    ) -> None:
+        self.queue = WeightGradientQueue()
+        self._products = products
+        self._default = default or Product()
 
     def __call__(self, rows: Tensor, weight: Tensor, gather_over: ProcessGroup | None = None) -> Tensor:
         """[T, I] x [O, I] -> [T, O]. With `gather_over`, the rows of all those ranks are joined first."""
-        result: Tensor = _Linear.apply(rows, weight, self._products.get(weight, _TORCH), None, self.queue, gather_over)
+        result: Tensor = _Linear.apply(rows, weight, self.product(weight), None, self.queue, gather_over)
         return result
 
     def grouped(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         """[T, I] x [E, O, I] -> [T, O]. The rows are sorted by expert, and expert e's stop at `ends[e]`."""
-        product = self._products.get(weights, _TORCH)
+        product = self.product(weights)
         result: Tensor = _Linear.apply(rows, weights, product, product.groups(ends), self.queue, None)
         return result
 
+    def in_float32(self, rows: Tensor, weight: Tensor) -> Tensor:
+        """[T, I] x [O, I] -> [T, O] in float32, without saving a float32 copy of the rows."""
+        result: Tensor = _WideLinear.apply(rows, weight, self._default, None, self.queue, None)
+        return result
 
-_TORCH = Product()
+    def product(self, weight: Tensor) -> Product:
+        return self._products.get(weight, self._default)
 
 
 class _Linear(torch.autograd.Function):
@@ -105,15 +86,25 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         rows, (weight, product, groups, queue, ranks) = ctx.saved_tensors[0].detach(), ctx.given
-        gradient = gradient if groups is None else gradient.contiguous()
+        gradient = gradient.to(rows.dtype) if groups is None else gradient.contiguous()
         rows_gradient = scatter_row_sums(product.input_gradient(gradient, weight, groups), ranks)
+        if queue.buffers is None:  # spares a float32 copy
+            weight_gradient = product.weight_gradient(gradient, gather_rows(rows, ranks), groups)
+        else:
+            weight_gradient = queue.submit(
+                weight, lambda total: product.accumulate(total, gradient, gather_rows(rows, ranks), groups)
+            )
+        return rows_gradient, weight_gradient, None, None, None, None
 
-        @torch.no_grad()
-        def weight_gradient() -> Tensor:
-            result: Tensor = product.weight_gradient(gradient, gather_rows(rows, ranks), groups)
-            return result
 
-        return rows_gradient, queue.submit(weight, weight_gradient), None, None, None, None
+class _WideLinear(_Linear):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, *others: Any) -> Tensor:
+        ctx.save_for_backward(rows)
+        ctx.given = weight, *others
+        if rows.is_cpu or rows.dtype == torch.float32:
+            return rows.float() @ weight.float().T
+        return torch.mm(rows, weight.T, out_dtype=torch.float32)  # the same sums, on tensor cores
 
 
 def _product(left: Tensor, right: Tensor, ends: Tensor | None) -> Tensor:

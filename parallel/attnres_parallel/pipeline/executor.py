@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.profiler import record_function
 
-from attnres_parallel.linear import WeightGradientQueue
 from attnres_parallel.pipeline.cache import BlockCache
 from attnres_parallel.pipeline.orders import Compute, Pass
 from attnres_parallel.pipeline.plan import Plan
 from attnres_parallel.pipeline.program import Action, Receive, Release, Send, consumer_of
 from attnres_parallel.pipeline.state import DepthState
 from attnres_parallel.pipeline.transport import Transport
+from attnres_parallel.wgrad import WeightGradientQueue
 
 # (stage, microbatch, incoming state) -> (outgoing state, this stage's share of the loss, if it has one)
 StageFunction = Callable[[int, int, DepthState], tuple[DepthState, Tensor | None]]

@@ -1,20 +1,29 @@
 """Moves a pass's results to the pass that consumes them, on this rank or another."""
 
+from functools import partial
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import record_function
 
+from attnres_parallel.graphs import between_graphs
 from attnres_parallel.groups import Groups
 from attnres_parallel.pipeline.orders import Compute
 from attnres_parallel.pipeline.program import Message
 
 
 class Transport:
+    """Holds each message from the pass that makes it until the pass that takes it, or until it has been sent.
+
+    Sends, receives and waits stay outside CUDA graphs, since a transfer outlasts the pass that it follows.
+    """
+
     def __init__(self, groups: Groups, shape: tuple[int, int], dtype: torch.dtype) -> None:
         self.bytes_sent = 0
         self._groups, self._shape, self._dtype = groups, shape, dtype
         self._mailbox: dict[Compute, list[Tensor]] = {}
+        self._travelling: set[Compute] = set()
         self._transfers: dict[Compute, list[dist.Work | None]] = {}
 
     def __len__(self) -> int:
@@ -25,33 +34,48 @@ class Transport:
         self._mailbox[consumer] = [tensor.detach().contiguous() for tensor in tensors]
 
     def take(self, consumer: Compute) -> list[Tensor]:
-        for transfer in self._transfers.pop(consumer, []):
-            assert transfer is not None
-            with record_function("wait for a hop"):
-                transfer.wait()
+        if consumer in self._travelling:
+            self._travelling.remove(consumer)
+            between_graphs(partial(self._wait, consumer))
         return self._mailbox.pop(consumer)
 
     def send(self, message: Message) -> None:
-        tensors, group = self._mailbox[message.consumer], self._channel(message)
+        tensors = self._mailbox[message.consumer]
         # The receiver allocates from the plan alone, and NCCL would not notice a mismatch.
         found = [(tensor.shape, tensor.dtype) for tensor in tensors]
         if found != [(self._shape, self._dtype)] * message.tensors:
             raise RuntimeError(f"{message} was planned as {self._shape} {self._dtype}, but holds {found}")
+        self._travelling.add(message.consumer)
+        between_graphs(partial(self._post_sends, message), *tensors)
+
+    def receive(self, message: Message) -> None:
+        device = self._groups.device
+        buffers = [torch.empty(self._shape, dtype=self._dtype, device=device) for _ in range(message.tensors)]
+        self._mailbox[message.consumer] = buffers
+        self._travelling.add(message.consumer)
+        between_graphs(partial(self._post_receives, message), *buffers)
+
+    def release(self, message: Message) -> None:
+        self.take(message.consumer)
+
+    def _post_sends(self, message: Message, *tensors: Tensor) -> None:
+        group = self._channel(message)
         self._transfers[message.consumer] = [
             dist.isend(tensor, group=group, group_dst=message.receiver) for tensor in tensors
         ]
         self.bytes_sent += sum(tensor.nbytes for tensor in tensors)
 
-    def receive(self, message: Message) -> None:
-        device, group = self._groups.device, self._channel(message)
-        buffers = [torch.empty(self._shape, dtype=self._dtype, device=device) for _ in range(message.tensors)]
-        self._mailbox[message.consumer] = buffers
+    def _post_receives(self, message: Message, *buffers: Tensor) -> None:
+        group = self._channel(message)
         self._transfers[message.consumer] = [
             dist.irecv(buffer, group=group, group_src=message.sender) for buffer in buffers
         ]
 
-    def release(self, message: Message) -> None:
-        self.take(message.consumer)
+    def _wait(self, consumer: Compute) -> None:
+        for transfer in self._transfers.pop(consumer):
+            assert transfer is not None
+            with record_function("wait for a hop"):
+                transfer.wait()
 
     def _channel(self, message: Message) -> dist.ProcessGroup:
         # NCCL gives a pair of ranks one stream in each group. A group for each direction lets both flow at once.
