@@ -202,10 +202,10 @@ class Engine:
         if batch.loss_scale is None:
             tally.add(notes, output.loss_sum)
             return output.state, None
-        routings = list(notes.routings.values())
-        balance_loss = imbalance(routings, train.seq_len, self.groups.sequence) if routings else None
+        routings, moe = list(notes.routings.values()), self.config.model.moe
+        balance_loss = imbalance(routings, moe.top_k, train.seq_len, self.groups.sequence) if routings else None
         tally.add(notes, output.loss_sum, balance_loss)
         terms = [] if output.loss_sum is None else [output.loss_sum * batch.loss_scale]
         if balance_loss is not None:
-            terms.append(balance_loss * (self.config.model.moe.balance_weight / train.global_batch))
+            terms.append(balance_loss * (moe.balance_weight / train.global_batch))
         return output.state, sum(terms[1:], terms[0]) if terms else None

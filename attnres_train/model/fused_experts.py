@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from attnres_parallel.dispatch import Sorting
+from attnres_parallel.fusion import fusable
 from attnres_parallel.linear import Product
 from attnres_parallel.wgrad import WeightGradientQueue
 from attnres_train.kernels.experts.products import accumulate_weight_gradient, down_backward, gate_up_forward
@@ -49,7 +50,7 @@ class FusedExperts(torch.autograd.Function):
         pairs = weights, by_expert.order, tokens, ends
         activation, gate_up = kept or gate_up_forward(rows, gate_up_matrices, *pairs, True)
 
-        dgate_up, dweights = down_backward(doutput, down_matrices, *pairs, gate_up)
+        dgate_up, dweight_parts = down_backward(doutput, down_matrices, *pairs, gate_up)
         drows = by_expert.collect(_TORCH.input_gradient(dgate_up, gate_up_matrices, ends))
         ddown = queue.submit(
             down_matrices, lambda total: accumulate_weight_gradient(total, doutput, tokens, activation, None, ends)
@@ -58,4 +59,9 @@ class FusedExperts(torch.autograd.Function):
             gate_up_matrices, lambda total: accumulate_weight_gradient(total, dgate_up, None, rows, tokens, ends)
         )
         daddend = doutput if ctx.needs_input_grad[2] else None
-        return drows, dweights, daddend, dgate_up_matrices, ddown, None, None, None, None
+        return drows, _sum_parts(dweight_parts, weights.dtype), daddend, dgate_up_matrices, ddown, *[None] * 4
+
+
+@fusable(varying_rows=True)
+def _sum_parts(parts: Tensor, dtype: torch.dtype) -> Tensor:
+    return parts.sum(-1).to(dtype)

@@ -1,8 +1,5 @@
 """The mixture of experts. Expert parallelism deals out the routed ones; tensor parallelism splits none."""
 
-from typing import Any
-
-import torch
 from torch import Tensor, nn
 
 from attnres_parallel.dispatch import Sorting, dispatch
@@ -23,24 +20,25 @@ class MoE(nn.Module):
         self.group, self.linear = build.groups.expert, build.backend.linear
         self.recompute = build.recompute == "selective"
         self.is_fused = "fused_experts" in build.fast_paths
-        self.router = Router(f"{name}.router", build)
+        # Where the shared expert is replicated and shaped like the others, it is simply one that all tokens choose.
+        stacks_shared = self.is_fused and self.group.size() == 1 and config.shared_experts == 1
+        self.router = Router(f"{name}.router", build, chooses_shared=stacks_shared)
 
         count, width = config.experts // self.group.size(), config.expert_hidden
         local = [f"{name}.experts.{self.group.rank() * count + i}" for i in range(count)]
+        local += [f"{name}.shared"] * stacks_shared
         self.gate_up = build.matrices(
             {f"{expert}.{part}": (width, hidden) for expert in local for part in ("gate", "up")},
-            experts=count,
+            experts=len(local),
         )
-        self.down = build.matrices({f"{expert}.down": (hidden, width) for expert in local}, experts=count)
-        shared_width = config.shared_experts * width
+        self.down = build.matrices({f"{expert}.down": (hidden, width) for expert in local}, experts=len(local))
+        shared_width = 0 if stacks_shared else config.shared_experts * width
         self.shared = MLP(f"{name}.shared", shared_width, build, split=False) if shared_width else None
 
     def forward(self, rows: Tensor, sequences: Sequences, notes: Notes) -> Tensor:
-        for_router, for_experts, for_shared = _ThreeUses.apply(rows) if self.shared else (rows,) * 3
-        routing = notes.routings[self.router] = self.router(for_router, sequences.batch)
-        shared = self.shared(for_shared, sequences, notes) if self.shared else None
-        choices, weights, counts, *_ = routing
-        return dispatch(for_experts, choices, weights, counts, self.local_experts, self.group, shared)
+        routing = notes.routings[self.router] = self.router(rows, sequences.batch)
+        shared = self.shared(rows, sequences, notes) if self.shared else None
+        return dispatch(rows, routing.choices, routing.weights, routing.counts, self.local_experts, self.group, shared)
 
     def local_experts(
         self, rows: Tensor, weights: Tensor, by_expert: Sorting, ends: Tensor, addend: Tensor | None = None
@@ -61,23 +59,6 @@ class MoE(nn.Module):
         # Weighing here, at the narrow point, spares saving each expert's wide output for the backward pass.
         weighed = _weighed_swiglu(gate_up, by_expert.sort(weights))
         return self.linear.grouped(weighed, self.down, ends)
-
-
-class _ThreeUses(torch.autograd.Function):
-    """The same tensor three times, whose gradients are summed in one pass where autograd would take two."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor) -> tuple[Tensor, ...]:
-        return tuple(rows.view_as(rows) for _ in range(3))
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
-        return _sum_of_three(*gradients)
-
-
-@fusable()
-def _sum_of_three(first: Tensor, second: Tensor, third: Tensor) -> Tensor:
-    return (first + second).add_(third)
 
 
 @fusable(varying_rows=True)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
+from torch.nn.functional import pad
 
 from attnres_parallel.fusion import fusable
 from attnres_parallel.groups import all_reduce
@@ -26,8 +27,11 @@ class Routing(NamedTuple):
 
 
 class Router(nn.Module):
-    def __init__(self, name: str, build: Builder) -> None:
+    """Picks each token's experts. With `chooses_shared`, every token also takes expert E, with a weight of one."""
+
+    def __init__(self, name: str, build: Builder, chooses_shared: bool = False) -> None:
         super().__init__()
+        self.chooses_shared = chooses_shared
         self.name, self.config, self.linear = name, build.model.moe, build.backend.linear
         self.weight = build.table(name, self.config.experts)
         self.bias = torch.zeros(self.config.experts, dtype=torch.float32, device=build.groups.device)
@@ -35,7 +39,8 @@ class Router(nn.Module):
     def forward(self, rows: Tensor, sequences: int) -> Routing:
         """Changes nothing, so that neither evaluation nor recomputation can move the bias."""
         logits = self.logits(rows).view(-1, sequences, self.config.experts)
-        return Routing(*_route(logits, self.bias, self.config.top_k, self.config.route_scale, rows.dtype))
+        top_k, scale = self.config.top_k, self.config.route_scale
+        return Routing(*_route(logits, self.bias, top_k, scale, self.chooses_shared, rows.dtype))
 
     def choose(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The choices and their weights alone, for inference."""
@@ -51,22 +56,25 @@ class Router(nn.Module):
         self.bias += self.config.bias_rate * (counts.sum() - len(counts) * counts).sign()
 
 
-def imbalance(routings: Sequence[Routing], length: int, sequence_group: ProcessGroup) -> Tensor:
+def imbalance(routings: Sequence[Routing], top_k: int, length: int, sequence_group: ProcessGroup) -> Tensor:
     """This rank's share of the balance loss, summed over these layers and the sequences. An even sequence gives 1."""
     # With the whole sequence's counts the loss is linear in the scores, so the ranks' shares add up.
     favoured = all_reduce(torch.stack([routing.favoured for routing in routings]), sequence_group)
     shares = torch.stack([routing.shares for routing in routings])
-    experts, top_k = shares.shape[-1], routings[0].choices.shape[-1]
-    return (favoured * shares).sum() * (experts / (top_k * length**2))
+    return (favoured * shares).sum() * (shares.shape[-1] / (top_k * length**2))
 
 
 @fusable()
-def _route(logits: Tensor, bias: Tensor, top_k: int, scale: float, dtype: torch.dtype) -> tuple[Tensor, ...]:
+def _route(
+    logits: Tensor, bias: Tensor, top_k: int, scale: float, with_shared: bool, dtype: torch.dtype
+) -> tuple[Tensor, ...]:
     """From logits [S, B, E], the fields of a `Routing`."""
     scores = logits.sigmoid()
     choices, weights = _pick(scores, bias, top_k, scale)
     favourites = scores.detach().topk(top_k, dim=-1, sorted=False).indices
-    counts, favoured = _count(choices, len(bias)).sum(0), _count(favourites, len(bias))
+    if with_shared:
+        choices, weights = pad(choices, (0, 1), value=len(bias)), pad(weights, (0, 1), value=1.0)
+    counts, favoured = _count(choices, len(bias) + with_shared).sum(0), _count(favourites, len(bias))
     return choices.flatten(0, 1).short(), weights.flatten(0, 1).to(dtype), counts, favoured, _normalised(scores).sum(0)
 
 

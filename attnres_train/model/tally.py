@@ -27,7 +27,7 @@ class Tally:
         if notes.routings:  # a stage's routers are neighbours
             first = self._routers.index(next(iter(notes.routings)))
             counts = torch.stack([routing.counts for routing in notes.routings.values()])
-            self.counts[first : first + len(counts)].add_(counts)
+            self.counts[first : first + len(counts)].add_(counts[:, : self.counts.shape[1]])  # less a shared expert
         if imbalance is not None:
             self.imbalance.add_(imbalance.detach(), alpha=1 / self._config.train.global_batch)
         for attention, logits in notes.largest_logits.items():

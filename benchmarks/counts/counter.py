@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -26,6 +27,7 @@ _OVERWRITING = ("copy_", "_foreach_copy_", "zero_", "fill_")
 _ROW_LOOKUPS = ("index_select", "embedding", "gather")
 _PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "_grouped_mm")
 _WAITING = ("_local_scalar_dense", "nonzero", "bincount", "masked_select")
+_TENSOR = object()  # its place among a chain's other arguments
 _HOST_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
@@ -72,9 +74,8 @@ class Counter(TorchDispatchMode):
         if not (operator.is_view or name.startswith(_NO_KERNEL)):
             read = [result, *args[1:]] if name in _ROW_LOOKUPS else args[name in _OVERWRITING or "like" in name :]
             is_product = name in _PRODUCTS or "attention" in name
-            self._add(
-                f"product {name}" if is_product else name, read, args[0] if name.startswith("_foreach") else result
-            )
+            written = args[0] if name.startswith("_foreach") else result
+            self._add(f"product {name}" if is_product else name, read, written)
         return result
 
     def _add_triton(self, kernel: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
@@ -109,17 +110,27 @@ class Counter(TorchDispatchMode):
         def call(*arguments: Any) -> Any:
             facts = [(a.shape, a.dtype, a.requires_grad) if isinstance(a, Tensor) else a for a in arguments]
             key = chain, torch.is_grad_enabled(), *facts
+            constants = [_TENSOR if isinstance(a, Tensor) else a for a in arguments]
             if key not in self._chains:
                 self._chains[key] = aot_function(
-                    chain, one_launch, one_launch, min_cut_rematerialization_partition, select_decomp_table()
+                    partial(_call, chain, constants),
+                    one_launch,
+                    one_launch,
+                    min_cut_rematerialization_partition,
+                    select_decomp_table(),
                 )
             set_compiler(None)  # one chain may call another
             with _disable_current_modes():
-                result = self._chains[key](*arguments)
+                result = self._chains[key](*(a for a in arguments if isinstance(a, Tensor)))
             set_compiler(self._compile)
             return result
 
         return call
+
+
+def _call(chain: Callable[..., Any], constants: list[Any], *tensors: Tensor) -> Any:
+    remaining = iter(tensors)
+    return chain(*(next(remaining) if constant is _TENSOR else constant for constant in constants))
 
 
 def _bytes(tensor: Tensor) -> int:

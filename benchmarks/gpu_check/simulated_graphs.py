@@ -1,7 +1,7 @@
 """The rules of CUDA graphs on a CPU, for tests and rehearsals. It says nothing about speed.
 
 A capture records operations with their addresses and their numbers, and a replay runs those and no Python. It fails on
-what would make a real graph fail or go wrong: a wait for the device, a copy from the host, or memory that has been freed.
+what would spoil a real graph: a wait for the device, a copy from the host, or memory that has been freed.
 """
 
 from collections.abc import Callable, Iterator

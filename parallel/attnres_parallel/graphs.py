@@ -54,7 +54,7 @@ class GraphPool:
 
 
 class Replay(Generic[T]):
-    """Runs a function once, captures it at its second call, and replays it from then on. Without a pool it only runs it.
+    """Runs a function once, captures it at its second call, and then replays it. Without a pool it only runs it.
 
     The function must launch the same kernels every time and never wait for the device. Apart from its inputs, the
     tensors that it uses must keep their addresses.

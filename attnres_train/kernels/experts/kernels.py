@@ -136,7 +136,7 @@ def accumulate_weight_gradient(
 ):
     """One program sums all of an expert's pairs for its tile, so there are no atomics."""
     COLUMN_TILES: tl.constexpr = triton.cdiv(INPUTS, BN)
-    expert = tl.program_id(1)
+    expert = tl.num_programs(1) - 1 - tl.program_id(1)  # a shared expert is the last, and must not start last
     start, stop = tl.load(ends_ptr + expert - 1, expert > 0, 0), tl.load(ends_ptr + expert)
     if start == stop:
         return

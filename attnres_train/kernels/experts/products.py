@@ -55,23 +55,22 @@ def gate_up_forward(
 def _down_outputs(
     doutput: Tensor, matrices: Tensor, weights: Tensor, order: Tensor, tokens: Tensor, ends: Tensor, gate_up: Tensor
 ) -> list[Tensor]:
-    return [gate_up.new_empty(gate_up.shape), weights.new_empty(weights.shape, dtype=torch.float32)]
+    column_tiles = triton.cdiv(matrices.shape[2], TILES["down_backward"][doutput.dtype]["BN"])
+    return [gate_up.new_empty(gate_up.shape), weights.new_empty(*weights.shape, column_tiles, dtype=torch.float32)]
 
 
 @operator("down_backward", _down_outputs)
 def down_backward(
     doutput: Tensor, matrices: Tensor, weights: Tensor, order: Tensor, tokens: Tensor, ends: Tensor, gate_up: Tensor
 ) -> list[Tensor]:
-    """From the gradient [T, H] of the experts' sum, those of `gate_up` and, in float32, of the routing's `weights`."""
+    """From the gradient [T, H] of the experts' sum, that of `gate_up`, and parts that sum to that of `weights`."""
+    dgate_up, dweight_parts = _down_outputs(doutput, matrices, weights, order, tokens, ends, gate_up)
     (E, H, F), tile = matrices.shape, TILES["down_backward"][doutput.dtype]
-    column_tiles = triton.cdiv(F, tile["BN"])
-    dgate_up = torch.empty_like(gate_up)
-    dweight_parts = weights.new_empty(*weights.shape, column_tiles, dtype=torch.float32)
-    kernels.down_backward[(_most_row_tiles(len(order), E, tile) * column_tiles,)](
+    kernels.down_backward[(_most_row_tiles(len(order), E, tile) * dweight_parts.shape[-1],)](
         dense(doutput), matrices, weights.contiguous(), order, tokens, ends, gate_up, dgate_up, dweight_parts,
         E, H, F, **tile,
     )  # fmt: skip
-    return [dgate_up, dweight_parts.sum(-1)]
+    return [dgate_up, dweight_parts]
 
 
 @torch.library.custom_op("attnres::accumulate_weight_gradient", mutates_args=["total"])

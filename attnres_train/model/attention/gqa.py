@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
-from attnres_train.model.attention.rotary import rotate
+from attnres_train.model.attention.rotary import rotate, rotate_first_heads
 from attnres_train.model.attention.softmax import SoftmaxAttention
 from attnres_train.model.builder import Builder
 
@@ -18,10 +18,15 @@ class GQA(SoftmaxAttention):
         if self.config.qk_norm:
             self.q_norm, self.k_norm = build.gain(f"{name}.q_norm", width), build.gain(f"{name}.k_norm", width)
 
+    def attention_inputs(self, rows: Tensor, sequences: int) -> tuple[Tensor, Tensor, Tensor]:
+        if self.config.qk_norm or self.groups.context.size() > 1:  # these come between projection and rotation
+            return super().attention_inputs(rows, sequences)
+        rotated = rotate_first_heads(self._by_head(rows, sequences), self.config.rope_base, sum(self.local_heads[:2]))
+        q, k, v = rotated.split(self.local_heads, dim=2)
+        return q, k, v
+
     def project(self, rows: Tensor, sequences: int) -> tuple[Tensor, Tensor, Tensor]:
-        projected = self.linear(rows, self.qkv, gather_over=self.groups.tensor)
-        by_head = projected.view(-1, sequences, sum(self.local_heads), self.config.head_dim)
-        q, k, v = by_head.split(self.local_heads, dim=2)
+        q, k, v = self._by_head(rows, sequences).split(self.local_heads, dim=2)
         return q, k, v
 
     def position(self, q: Tensor, k: Tensor, positions: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -35,3 +40,8 @@ class GQA(SoftmaxAttention):
         if self.config.key_heads < self.config.heads:  # a shared key also serves heads that need no clip
             return {f"{self.name}.q": scales}
         return dict.fromkeys([f"{self.name}.q", f"{self.name}.k"], scales.sqrt())
+
+    def _by_head(self, rows: Tensor, sequences: int) -> Tensor:
+        """[S, B, the queries', keys' and values' heads, D]."""
+        projected = self.linear(rows, self.qkv, gather_over=self.groups.tensor)
+        return projected.view(-1, sequences, sum(self.local_heads), self.config.head_dim)

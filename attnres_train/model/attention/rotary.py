@@ -18,13 +18,24 @@ def rotate(tensor: Tensor, base: float, positions: Tensor | None = None) -> Tens
     return _turn(tensor, *_rotations(positions, tensor.shape[-1], base))
 
 
+def rotate_first_heads(tensor: Tensor, base: float, heads: int) -> Tensor:
+    """`rotate` from position 0, leaving the other heads as they are: one pass for queries, keys and values."""
+    return _turn_first_heads(tensor, *_rotations_from_zero(len(tensor), tensor.shape[-1], base, tensor.device), heads)
+
+
+@fusable()
+def _turn_first_heads(tensor: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
+    turns = torch.arange(tensor.shape[2], device=tensor.device).unsqueeze(1) < heads
+    return _turn(tensor, cos.where(turns, 1.0), sin.where(turns, 0.0))
+
+
 @fusable()
 def _turn(tensor: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second = tensor.float().chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(tensor.dtype)
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=4)  # training has at most two, so none is dropped while a CUDA graph reads it
 def _rotations_from_zero(count: int, width: int, base: float, device: torch.device) -> tuple[Tensor, Tensor]:
     return _rotations(torch.arange(count, device=device).unsqueeze(1), width, base)
 

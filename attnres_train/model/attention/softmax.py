@@ -29,17 +29,22 @@ class SoftmaxAttention(nn.Module, ABC):
 
     def forward(self, rows: Tensor, sequences: Sequences, notes: Notes) -> Tensor:
         context = self.groups.context
-        q, k, v = self.project(rows, sequences.batch)
-        if context.size() > 1:
-            heads = math.lcm(k.shape[2], context.size())  # every rank needs a key head
-            q, k, v = split_heads_join_sequence([q, repeat_heads(k, heads), repeat_heads(v, heads)], context)
-        q, k = self.position(q, k)
+        q, k, v = self.attention_inputs(rows, sequences.batch)
         if notes.wants_logits:
             notes.largest_logits[self] = largest_logits(q, k, sequences.documents)
         mixed = self.attend(q, k, v, sequences.documents)
         if context.size() > 1:
             mixed = split_sequence_join_heads(mixed, context)
         return self.output(mixed)
+
+    def attention_inputs(self, rows: Tensor, sequences: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The queries, keys and values [S, B, N, D] of this rank's heads, over whole sequences."""
+        context = self.groups.context
+        q, k, v = self.project(rows, sequences)
+        if context.size() > 1:
+            heads = math.lcm(k.shape[2], context.size())  # every rank needs a key head
+            q, k, v = split_heads_join_sequence([q, repeat_heads(k, heads), repeat_heads(v, heads)], context)
+        return *self.position(q, k), v
 
     def output(self, mixed: Tensor) -> Tensor:
         """[S, B, N, D] -> this rank's rows."""
