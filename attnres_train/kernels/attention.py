@@ -52,7 +52,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, documents: Documents | None) -> Tens
 
 @torch.no_grad()
 def largest_logits(q: Tensor, k: Tensor, documents: Documents | None) -> Tensor:
-    """[N]: each head's largest logit that the mask lets through. Fused kernels do not give it out."""
+    """[N]: each head's largest logit that the mask lets through. From the scores, a few rows at a time."""
     positions, sequences, heads, width = q.shape
     q, k = q.permute(1, 2, 0, 3), repeat_heads(k, heads).permute(1, 2, 0, 3).contiguous()
     index, rows = torch.arange(positions, device=q.device), max(1, _SCORE_ELEMENTS // (sequences * heads * positions))

@@ -1,15 +1,18 @@
-"""Softmax attention in bf16, against float64. Tensors are [positions, sequences, heads, width]."""
+"""Softmax attention and its largest logits, against float64. Tensors are [positions, sequences, heads, width]."""
 
 from collections.abc import Callable
+from itertools import product
 
 import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 from attnres_train.kernels.attention import attend, repeat_heads
+from attnres_train.kernels.max_logit import fused_largest_logits
 from attnres_train.model.sublayer import Documents
 
 TOLERANCE = 2**-6  # bf16 rounds by up to 2^-8, and a kernel rounds a few times on the way
+LOGIT_TOLERANCE = 1e-5  # the kernels sum in float32, whatever the inputs are
 HEADS = 4
 SHAPES = {"GQA": (2, 128, 128), "one key head": (1, 128, 128), "MLA": (HEADS, 192, 128)}  # key heads and widths
 
@@ -24,14 +27,40 @@ def check(device: torch.device) -> bool:
             shapes = [(HEADS, key_width), (key_heads, key_width), (key_heads, value_width)]
             inputs = [torch.randn(positions, sequences, *shape, device=device).bfloat16() for shape in shapes]
             passed &= compare(name, attend, _masked_softmax, inputs, documents, TOLERANCE)
+    return check_largest_logits(device) and passed
+
+
+def check_largest_logits(device: torch.device) -> bool:
+    """The fast path `fused_max_logit`, for logits of about 4 and of about 8,000."""
+    positions, passed = 300 if device.type == "cuda" else 20, True
+    starts = torch.arange(2 * positions).view(2, -1) % 77 == 13
+    generator = torch.Generator().manual_seed(0)
+    print("Largest logits (fused_max_logit):")
+    for dtype, documents in product([torch.bfloat16, torch.float32], [None, Documents.starting_at(starts, device)]):
+        errors = []
+        for (key_heads, width, _), size in product(SHAPES.values(), [1, 2000]):
+            q, k = (torch.randn(positions, 2, heads, width, generator=generator) for heads in (HEADS, key_heads))
+            q, k = (size * q).to(device, dtype), k.to(device, dtype)
+            expected = _masked_scores(q.double(), k.double(), documents).amax((0, 2, 3))
+            errors.append((fused_largest_logits(q, k, documents) / expected - 1).abs())
+        error = float(torch.cat(errors).max())
+        ok = error <= LOGIT_TOLERANCE
+        print(
+            f"  {dtype}{', documents apart' if documents else ''}: {error:.1e} {'ok' if ok else 'FAILED'}", flush=True
+        )
+        passed &= ok
     return passed
 
 
-def _masked_softmax(q: Tensor, k: Tensor, v: Tensor, documents: Documents | None) -> Tensor:
+def _masked_scores(q: Tensor, k: Tensor, documents: Documents | None) -> Tensor:
     numbers = documents.numbers if documents else q.new_zeros(q.shape[1], len(q))
     visible = (numbers.unsqueeze(1) == numbers.unsqueeze(2)).tril().unsqueeze(1)
     scores = torch.einsum("ibnd,jbnd->bnij", q, repeat_heads(k, HEADS)) * q.shape[-1] ** -0.5
-    return torch.einsum("bnij,jbnd->ibnd", scores.masked_fill(~visible, -torch.inf).softmax(-1), repeat_heads(v, HEADS))
+    return scores.masked_fill(~visible, -torch.inf)
+
+
+def _masked_softmax(q: Tensor, k: Tensor, v: Tensor, documents: Documents | None) -> Tensor:
+    return torch.einsum("bnij,jbnd->ibnd", _masked_scores(q, k, documents).softmax(-1), repeat_heads(v, HEADS))
 
 
 def compare(

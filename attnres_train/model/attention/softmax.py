@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from attnres_parallel.collectives import scatter_row_sums, split_heads_join_sequence, split_sequence_join_heads
 from attnres_train.kernels.attention import largest_logits, repeat_heads
+from attnres_train.kernels.max_logit import fused_largest_logits
 from attnres_train.model.builder import Builder
 from attnres_train.model.sublayer import Notes, Sequences
 
@@ -16,6 +17,7 @@ class SoftmaxAttention(nn.Module, ABC):
         super().__init__()
         self.name, self.config, self.groups, self.linear = name, build.model, build.groups, build.backend.linear
         self.attend = build.backend.attend
+        self._largest_logits = fused_largest_logits if "fused_max_logit" in build.fast_paths else largest_logits
         shape = (self.config.hidden, self.config.heads * self.config.head_dim)
         self.out = build.matrices({f"{name}.out": shape}, split_axis=1)
 
@@ -31,7 +33,7 @@ class SoftmaxAttention(nn.Module, ABC):
         context = self.groups.context
         q, k, v = self.attention_inputs(rows, sequences.batch)
         if notes.wants_logits:
-            notes.largest_logits[self] = largest_logits(q, k, sequences.documents)
+            notes.largest_logits[self] = self._largest_logits(q, k, sequences.documents)
         mixed = self.attend(q, k, v, sequences.documents)
         if context.size() > 1:
             mixed = split_sequence_join_heads(mixed, context)
