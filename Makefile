@@ -2,11 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 STDLIB = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('stdlib'))")
+# The ends of the range in pyproject.toml.
+TORCH_ENDS := 2.11.0 2.14.*
+INSTALL_CHECK_DIR ?= runs/install-check
 
 # Only what gets imported is compiled, and only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test docs gpu-check
+.PHONY: train test docs install-check gpu-check
 
 # More keys go in ARGS: make train ARGS="residual=prenorm run.dir=runs/prenorm"
 train: .venv/installed runs/data/stdlib.idx
@@ -21,6 +24,12 @@ test: .venv/installed-dev
 
 docs: .venv/installed
 	$(BIN)/python -m attnres_train.config.reference > docs/keys.md
+
+# Each end takes about 6 GB.
+install-check:
+	set -ef; for torch in $(TORCH_ENDS); do \
+		PYTHON=$(PYTHON) tests/install_check.sh $$torch $(INSTALL_CHECK_DIR)/torch-$${torch%.*}; \
+	done
 
 # It installs nothing, so that it checks the torch and Triton that the machine trains with.
 gpu-check:

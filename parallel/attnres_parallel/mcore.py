@@ -5,6 +5,9 @@ import warnings
 import torch
 
 from attnres_parallel.errors import InputError
+from attnres_parallel.releases import require_torch
+
+require_torch()
 
 try:  # megatron-core imports it if it is there, and expects no error but that it is missing
     import transformer_engine.pytorch  # noqa: F401
