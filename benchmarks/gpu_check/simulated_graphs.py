@@ -2,8 +2,10 @@
 
 A capture records operations with their addresses and their numbers, and a replay runs those and no Python. It fails on
 what would spoil a real graph: a wait for the device, a copy from the host, or memory that has been freed.
+`python -m benchmarks.gpu_check.simulated_graphs` is the `attnres` command with such graphs.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -17,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from attnres_parallel.graphs import GraphPool, borrowed
+from attnres_train import cli, engine, job
 
 _WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _COPYING = ("_allgather_base_", "_reduce_scatter_base_")
@@ -120,6 +123,12 @@ class SimulatedPool(TorchDispatchMode, GraphPool):
         return checked
 
 
+def simulate_graphs() -> None:
+    """From now on, this process takes `train.fast_paths=[cuda_graphs]` on a CPU."""
+    patch.object(engine, "GraphPool", SimulatedPool).start()
+    patch.object(job, "require_fast_paths", lambda *_: None).start()
+
+
 def _repeat(launch: _Launch) -> None:
     result = launch.operator(*launch.args, **launch.kwargs)
     for leaf in tree_leaves(result):
@@ -136,3 +145,8 @@ def _tensors_of(tree: Any) -> list[Tensor]:
 
 def _storages(tree: Any) -> list[UntypedStorage]:
     return [tensor.untyped_storage() for tensor in _tensors_of(tree) if tensor.numel()]
+
+
+if __name__ == "__main__":
+    simulate_graphs()
+    sys.exit(cli.main())
