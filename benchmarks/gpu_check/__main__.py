@@ -11,7 +11,8 @@ from importlib.util import find_spec
 import torch
 
 DEFAULT_PARTS = ("kernels", "experts", "attention", "layouts", "training", "resume")
-PARTS = (*DEFAULT_PARTS, "generation", "zero", "kda")  # these would not fit into nine minutes with a cold cache
+# These would not fit into nine minutes with a cold cache.
+PARTS = (*DEFAULT_PARTS, "generation", "zero", "kda", "fast_paths", "graphs")
 NEEDED = {
     "megatron": "megatron-core",
     "hydra": "hydra-core",

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 
-def attnres(words: Sequence[str], ranks: int = 1, seconds: int = 150, module: str = "attnres_train") -> tuple[bool, str]:
+def attnres(
+    words: Sequence[str], ranks: int = 1, seconds: int = 150, module: str = "attnres_train"
+) -> tuple[bool, str]:
     """Whether the command succeeded, and all that it printed."""
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     command = [sys.executable, *(torchrun if ranks > 1 else []), "-m", module, *words]

@@ -17,6 +17,10 @@ LAYOUTS = [
 
 
 def check(device: torch.device) -> bool:
+    return verify_all(LAYOUTS, device)
+
+
+def verify_all(layouts: list[str], device: torch.device) -> bool:
     def verify(layout: str) -> bool:
         common = f"model.layers=5 residual.block_size=3 run.device={device.type} run.share_gpus=true"
         passed, output = attnres(["verify", *common.split(), *layout.split()], ranks=4)
@@ -26,4 +30,4 @@ def check(device: torch.device) -> bool:
 
     # Most of a job's time goes to imports and compilation, on cores that a GPU machine has to spare.
     with ThreadPoolExecutor(3 if device.type == "cuda" else 1) as pool:
-        return all(list(pool.map(verify, LAYOUTS)))
+        return all(list(pool.map(verify, layouts)))
