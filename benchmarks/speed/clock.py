@@ -13,11 +13,13 @@ _LISTED_KERNELS = 25
 
 
 def measure(step: Callable[[], object], device: torch.device, repeats: int) -> dict[str, Any]:
-    """The first call compiles, and is not counted. On a CPU, operators stand in for kernels."""
-    first, _ = _seconds(step, device), _seconds(step, device)
+    """The first calls compile and capture, and are not counted. On a CPU, operators stand in for kernels."""
     on_gpu = device.type == "cuda"
+    first = _seconds(step, device)
     if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
+        torch.cuda.reset_peak_memory_stats()  # before the capture, since a replay allocates nothing
+        for _ in range(2):
+            _seconds(step, device)
     times = [_seconds(step, device) for _ in range(repeats)]
     peak = torch.cuda.max_memory_allocated() / 2**30 if on_gpu else None
 

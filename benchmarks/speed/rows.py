@@ -6,10 +6,14 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
+import torch
+
+from attnres_train.config.schema import Config
 from benchmarks.speed import peers
 from benchmarks.speed.arms import Arms, Result
 from benchmarks.speed.residual_path import PEERS, Case, time_path
-from benchmarks.speed.whole_step import config_for, most_experts_that_fit, time_step
+from benchmarks.speed.trainers import time_peer
+from benchmarks.speed.whole_step import config_for, most_experts_that_fit, time_step, tuned
 
 Results = Iterator[tuple[str, Any]]
 
@@ -19,7 +23,7 @@ OTHER_CASES = [Case(1168, 16384, 54, 6), Case(7168, 4096, 54, 6), Case(2048, 819
 
 
 def residual(arms: Arms) -> Results:
-    case, found = _sized(MAIN_CASE, arms), {}
+    case, found = sized(MAIN_CASE, arms.device), {}
     for name in ("ours", "prenorm"):
         found[name] = arms.ours(time_path, name, case)
         yield name, found[name]
@@ -31,7 +35,7 @@ def residual(arms: Arms) -> Results:
 
 
 def residual_sizes(arms: Arms) -> Results:
-    cases = [_sized(case, arms) for case in OTHER_CASES]
+    cases = [sized(case, arms.device) for case in OTHER_CASES]
     if not arms.is_rehearsal:  # compiles them all at once, on a few tokens
         warm_ups = [(time_path, (name, case._replace(tokens=256))) for name in ("ours", *PEERS) for case in cases]
         arms.together(warm_ups, share=0.4)
@@ -44,7 +48,7 @@ def residual_sizes(arms: Arms) -> Results:
 
 
 def overhead_48b(arms: Arms) -> Results:
-    experts = most_experts_that_fit("48b", arms.device)
+    experts = min(most_experts_that_fit("48b", arms.device, keys) for keys in _paths(arms).values())
     yield "experts", experts
     yield from _twins(arms, "48b", f"model.moe.experts={experts}", "at most 1.02")
 
@@ -55,43 +59,59 @@ def overhead_436m(arms: Arms) -> Results:
 
 def throughput(arms: Arms) -> Results:
     """All with AdamW, which every peer has. A peer that runs out of memory has its microbatch halved."""
+    ours = {}
+    for path, overrides in _paths(arms).items():
+        ours[path] = arms.ours(time_step, config_for("436m-gqa", f"optim=adamw {overrides}", arms.device))
+        yield f"ours, {path}, with AttnRes (MFU at least 0.35)", ours[path]
     config = config_for("436m-gqa", "optim=adamw", arms.device)
-    yield "ours, with AttnRes (MFU at least 0.35)", (ours := arms.ours(time_step, config))
-    yield "ours, with Muon too", arms.ours(time_step, config_for("436m-gqa", "", arms.device))
-    for number, (name, time_peer) in enumerate(peers.PEERS.items()):
-        size = config.train.micro_batch
-        result: Result = {"error": "OutOfMemoryError"}
-        while size and "OutOfMemory" in result.get("error", ""):
-            sized = replace(config, train=replace(config.train, micro_batch=size))
-            result, size = arms.peer(time_peer, sized, share=1 / (len(peers.PEERS) - number)), size // 2
+    for number, name in enumerate(peers.PEERS):
+        result = peer_that_fits(arms, name, config, share=1 / (len(peers.PEERS) - number))
         yield name, result
         handicap = ", which lacked Transformer Engine" if result.get("transformer_engine") is False else ""
-        yield f"ours / {name}{handicap} (at least 1.25)", _ratio(ours, result, "tokens_per_second")
+        for path, own in ours.items():
+            yield f"ours, {path} / {name}{handicap} (at least 1.25)", _ratio(own, result, "tokens_per_second")
+
+
+def peer_that_fits(arms: Arms, name: str, config: Config, share: float) -> Result:
+    size = config.train.micro_batch
+    result: Result = {"error": "OutOfMemoryError"}
+    while size and "OutOfMemory" in result.get("error", ""):
+        smaller = replace(config, train=replace(config.train, micro_batch=size))
+        result = arms.peer(time_peer, name, smaller, share=share)
+        size //= 2
+    return result
 
 
 def idle(arms: Arms) -> Results:
-    """The overhead rows give it for their models, whose KDA kernels take minutes each to compile."""
-    for size in (4, 2, 1):
-        result = arms.ours(time_step, config_for("436m-gqa", f"train.micro_batch={size}", arms.device))
-        yield f"microbatch {size}", result
-        yield f"microbatch {size}: idle (under 0.05)", result.get("idle")
+    """With Muon. The overhead rows give it for their models, whose KDA kernels take minutes each to compile."""
+    for size, (path, overrides) in product((4, 2, 1), _paths(arms).items()):
+        result = arms.ours(time_step, config_for("436m-gqa", f"train.micro_batch={size} {overrides}", arms.device))
+        yield f"microbatch {size}, {path}", result
+        yield f"microbatch {size}, {path}: idle (under 0.05)", result.get("idle")
+
+
+def _paths(arms: Arms) -> dict[str, str]:
+    return {"default": "", "tuned": tuned(arms.device)}
 
 
 def _twins(arms: Arms, model: str, overrides: str, target: str) -> Results:
-    """In the order A B B A, which cancels a steady drift of the card's clock."""
-    found: dict[str, list[Result]] = {"block": [], "prenorm": []}
-    for number, name in enumerate(("block", "prenorm", "prenorm", "block")):
-        if number == 2 and arms.seconds_left < 150:  # a cold cache has left time for one pair
+    """A pair on each path, and then again in the other order, which cancels a steady drift of the card's clock."""
+    pairs: dict[str, list[dict[str, Result]]] = {path: [] for path in _paths(arms)}
+    orders = [("block", "prenorm"), ("prenorm", "block")]
+    for order, (path, keys) in product(orders[: 1 if arms.is_rehearsal else 2], _paths(arms).items()):
+        if any(pairs.values()) and arms.seconds_left < 150:  # too little for another pair
             break
-        found[name].append(arms.ours(time_step, config_for(model, f"{overrides} residual={name}", arms.device)))
-        yield f"{name} {len(found[name])}", found[name][-1]
-    for key, limit in {"step_ms": target, "peak_gib": "at most 1.05"}.items():
-        ratios = [ratio for block, twin in zip(*found.values(), strict=True) if (ratio := _ratio(block, twin, key))]
-        yield f"block / prenorm, {key} ({limit})", round(statistics.fmean(ratios), 4) if ratios else None
+        pairs[path].append(pair := {})
+        for name in order:
+            pair[name] = arms.ours(time_step, config_for(model, f"{overrides} {keys} residual={name}", arms.device))
+            yield f"{name} {len(pairs[path])}, {path}", pair[name]
+    for path, (key, limit) in product(pairs, {"step_ms": target, "peak_gib": "at most 1.05"}.items()):
+        ratios = [ratio for pair in pairs[path] if (ratio := _ratio(pair["block"], pair["prenorm"], key))]
+        yield f"block / prenorm, {path}, {key} ({limit})", round(statistics.fmean(ratios), 4) if ratios else None
 
 
-def _sized(case: Case, arms: Arms) -> Case:
-    return Case(case.width // 144 * 8, 3, 4, min(case.block_size, 3)) if arms.is_rehearsal else case
+def sized(case: Case, device: torch.device) -> Case:
+    return Case(case.width // 144 * 8, 3, 4, min(case.block_size, 3)) if device.type == "cpu" else case
 
 
 def _ratio(above: Result, below: Result, key: str) -> float | None:

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from itertools import cycle
+from typing import Any, get_args
 
 import torch
 
 from attnres_train.config.compose import load_config
+from attnres_train.config.fast_paths import DEFAULT_FAST_PATHS, FastPath
 from attnres_train.config.schema import Config
 from attnres_train.data.batch import Batch
 from attnres_train.engine import Engine
@@ -36,20 +38,45 @@ def config_for(model: str, overrides: str, device: torch.device) -> Config:
     return load_config(f"{MODELS[model]} {overrides} {REHEARSAL if device.type == 'cpu' else ''}".split())
 
 
-def most_experts_that_fit(model: str, device: torch.device) -> int:
+def most_experts_that_fit(model: str, device: torch.device, overrides: str) -> int:
     """By `attnres plan`'s estimate for Block AttnRes."""
     memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 80 * 2**30
     cluster, moe = Cluster(1, 1, memory, 1, 1, 1), load_config(MODELS[model].split()).model.moe
     for experts in range(moe.experts, moe.top_k, -4):
-        setup = Setup(load_config([*MODELS[model].split(), f"model.moe.experts={experts}"]), cluster)
+        setup = Setup(load_config(f"{MODELS[model]} {overrides} model.moe.experts={experts}".split()), cluster)
         if fits(peak_memory(setup)[0], setup):
             return experts
     return moe.top_k
 
 
+def tuned(device: torch.device) -> str:
+    """The overrides that turn on every fast path."""
+    return with_fast_paths(device, *get_args(FastPath))
+
+
+def with_fast_paths(device: torch.device, *names: str) -> str:
+    """The overrides that add these to a GPU's defaults. A rehearsal interprets the kernels, and has no graphs."""
+    chosen = {*DEFAULT_FAST_PATHS["cuda"], *names}
+    if device.type == "cuda":
+        return f"train.fast_paths=[{','.join(sorted(chosen))}]"
+    return f"train.fast_paths=[{','.join(sorted(chosen - {'cuda_graphs'}))}] residual.kernels=triton"
+
+
 def time_step(device: torch.device, config: Config) -> dict[str, Any]:
-    with training_step(config) as step:
-        return with_throughput(measure(step, device, repeats=5), config)
+    """Every run has the same weights and batches, so two forms of a step must give the same losses and norms."""
+    losses: list[float] = []
+    norms: list[float] = []
+    batches = cycle([random_batch(config, seed) for seed in range(3)])  # a replayed graph must not keep its first
+    with started_engine(config) as engine:
+
+        def step() -> None:
+            result = engine.compute_gradients(next(batches))
+            engine.update(LEARNING_RATE, result.grad_norm, len(losses))
+            losses.append(result.loss)
+            norms.append(result.grad_norm)
+
+        timing = measure(step, device, repeats=5 if device.type == "cuda" else 1)
+    return with_throughput(timing, config) | {"losses": losses, "grad_norms": norms}
 
 
 def with_throughput(result: dict[str, Any], config: Config) -> dict[str, Any]:
@@ -58,21 +85,22 @@ def with_throughput(result: dict[str, Any], config: Config) -> dict[str, Any]:
     return {"tokens_per_second": round(speed), "mfu": round(mfu, 4), "micro_batch": config.train.micro_batch} | result
 
 
-def random_batch(config: Config) -> Batch:
+def random_batch(config: Config, seed: int = 0) -> Batch:
     shape = config.train.global_batch, config.train.seq_len + 1
-    windows = torch.randint(config.model.vocab_size, shape, generator=torch.Generator().manual_seed(0))
+    windows = torch.randint(config.model.vocab_size, shape, generator=torch.Generator().manual_seed(seed))
     return Batch(windows[:, :-1], windows[:, 1:], torch.zeros_like(windows[:, 1:], dtype=torch.bool))
 
 
 @contextmanager
-def training_step(config: Config) -> Iterator[Callable[[], None]]:
+def started_engine(config: Config) -> Iterator[Engine]:
     with join_job([config]) as job:
         engine = Engine(config, *job.begin(config))
+        torch.manual_seed(0)
         for arena in engine.arenas:  # on the device: the product's own initialisation takes a minute on one rank
             for piece, shard in zip(arena.pieces, arena.shards(arena.master), strict=True):
                 shard.values.copy_(piece.logical.draw(torch.randn_like(shard.values)))
         engine.optimizer.publish()
-        yield step_of(engine)
+        yield engine
 
 
 def step_of(engine: Engine) -> Callable[[], None]:
