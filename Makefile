@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 STDLIB = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('stdlib'))")
+FROM_CHECKOUT = PYTHONPATH="$(CURDIR):$(CURDIR)/parallel$${PYTHONPATH:+:$$PYTHONPATH}"
 # The ends of the range in pyproject.toml.
 TORCH_ENDS := 2.11.0 2.14.*
 INSTALL_CHECK_DIR ?= runs/install-check
@@ -9,7 +10,7 @@ INSTALL_CHECK_DIR ?= runs/install-check
 # Only what gets imported is compiled, and only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test docs install-check gpu-check
+.PHONY: train test docs install-check gpu-check gpu-queue gpu-kit
 
 # More keys go in ARGS: make train ARGS="residual=prenorm run.dir=runs/prenorm"
 train: .venv/installed runs/data/stdlib.idx
@@ -24,6 +25,7 @@ test: .venv/installed-dev
 
 docs: .venv/installed
 	$(BIN)/python -m attnres_train.config.reference > docs/keys.md
+	$(BIN)/python -m benchmarks.gpu_queue docs
 
 # Each end takes about 6 GB.
 install-check:
@@ -33,7 +35,21 @@ install-check:
 
 # It installs nothing, so that it checks the torch and Triton that the machine trains with.
 gpu-check:
-	PYTHONPATH="$(CURDIR):$(CURDIR)/parallel$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.gpu_check $(PARTS)
+	$(FROM_CHECKOUT) $(PYTHON) -m benchmarks.gpu_check $(PARTS)
+
+# With a GPU it runs the next piece, on the machine's own Python. Without one it prepares the kit, or rehearses.
+gpu-queue:
+	@if $(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' 2>/dev/null; then \
+		$(FROM_CHECKOUT) $(PYTHON) -m benchmarks.gpu_queue run $(ARGS); \
+	elif [ -n '$(if $(ARGS),yes)' ]; then \
+		$(if $(filter --rehearse,$(ARGS)),$(MAKE) .venv/installed-dev && $(BIN)/python,$(FROM_CHECKOUT) $(PYTHON)) \
+			-m benchmarks.gpu_queue run $(ARGS); \
+	else \
+		echo "$(PYTHON) sees no GPU, so this prepares the kit for a machine that has one." && $(MAKE) gpu-kit; \
+	fi
+
+gpu-kit: .venv/installed
+	$(BIN)/python -m benchmarks.gpu_queue prepare $(ARGS)
 
 runs/data/stdlib.idx: | .venv/installed
 	$(BIN)/attnres prepare '$(STDLIB)/*.py' --out runs/data/stdlib

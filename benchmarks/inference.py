@@ -9,7 +9,7 @@ import copy
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -41,19 +41,31 @@ def main() -> int:
     args, started = parser.parse_args(), time.monotonic()
     if not (args.rehearse or torch.cuda.is_available()):
         parser.error(f"torch {torch.__version__} sees no GPU. Pass --rehearse")
-    config = load_config(["model=tiny_hybrid", "run.device=cpu"]) if args.rehearse else _largest_that_fits()
-    rounds, steps = (2, 2) if args.rehearse else (7, 32)
-    results: dict[str, Any] = {"rehearsal": args.rehearse, "experts": config.model.moe.experts, "target": TARGET}
+    if args.rehearse:
+        print("REHEARSAL on the CPU: this shows nothing about a GPU")
+    for results in measure(args.rehearse, SECONDS):
+        path = write_record("inference", results, torch.device("cpu" if args.rehearse else "cuda"), args.out)
+    print(f"Wrote {path} after {time.monotonic() - started:.0f} s")
+    return 0
+
+
+def measure(is_rehearsal: bool, seconds: float, only: str | None = None) -> Iterator[dict[str, Any]]:
+    """All results so far, after each case. No case starts after `seconds`. `only` chooses a phase."""
+    started = time.monotonic()
+    config = load_config(["model=tiny_hybrid", "run.device=cpu"]) if is_rehearsal else _largest_that_fits()
+    rounds, steps = (2, 2) if is_rehearsal else (7, 32)
+    cases = [case for case in (REHEARSAL if is_rehearsal else CASES) if only in (None, case[0])]
+    results: dict[str, Any] = {"rehearsal": is_rehearsal, "experts": config.model.moe.experts, "target": TARGET}
     results |= {"chunk": CHUNK, "cases": [], "skipped": []}
-    print("REHEARSAL on the CPU: this shows nothing about a GPU" if args.rehearse else f"{results['experts']} experts")
+    print(f"{results['experts']} experts")
 
     with join_ranks(config, 1) as groups:
         block = Model(config, groups)
         draw_weights(block)
         twins = {"block": block, "prenorm": _prenorm_twin(block)}
-        for phase, sequences, tokens in REHEARSAL if args.rehearse else CASES:
+        for phase, sequences, tokens in cases:
             case: dict[str, Any] = {"phase": phase, "sequences": sequences, "prompt_tokens": tokens}
-            if time.monotonic() - started > SECONDS:
+            if time.monotonic() - started > seconds:
                 results["skipped"].append(case)
                 print(f"{case}: skipped, for lack of time")
             else:
@@ -68,9 +80,7 @@ def main() -> int:
                     f"{case['ms']['block']:.2f} ms, {case['overhead']:+.2%} against a target of {TARGET:+.0%}",
                     flush=True,
                 )
-            path = write_record("inference", results, groups.device, args.out)
-    print(f"Wrote {path} after {time.monotonic() - started:.0f} s")
-    return 0
+            yield results
 
 
 def draw_weights(model: Model) -> None:

@@ -35,14 +35,14 @@ def check(device: torch.device) -> bool:
     went_on = first[:SAVED] == second[:SAVED] and first[SAVED] != second[SAVED]
     print(f"Went on from step {SAVED}: {'ok' if went_on else 'FAILED'}")
     verdicts = [
-        _close("The next step's loss", second[SAVED]["loss"], first[SAVED]["loss"], 0),
-        _close("The last validation loss", second[-1]["val_loss"], first[-1]["val_loss"], LAST_STEP_TOLERANCE),
-        _close("attnres eval", scored["loss"], first[-1]["val_loss"], EVAL_TOLERANCE),
+        is_close("The next step's loss", second[SAVED]["loss"], first[SAVED]["loss"], 0),
+        is_close("The last validation loss", second[-1]["val_loss"], first[-1]["val_loss"], LAST_STEP_TOLERANCE),
+        is_close("attnres eval", scored["loss"], first[-1]["val_loss"], EVAL_TOLERANCE),
     ]
     return went_on and all(verdicts)
 
 
-def _close(name: str, found: float, expected: float, tolerance: float) -> bool:
+def is_close(name: str, found: float, expected: float, tolerance: float) -> bool:
     error = abs(found / expected - 1)
     print(f"{name}: off by {error:.1e}, at most {tolerance:g}: {'ok' if error <= tolerance else 'FAILED'}")
     return error <= tolerance

@@ -1,0 +1,1 @@
+"""Every check and benchmark that needs a GPU, as one queue that goes on where it stopped."""
