@@ -10,10 +10,12 @@ import zipfile
 from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+import toy_jobs
 from attnres_parallel.errors import InputError
 from benchmarks.gpu_check.__main__ import PARTS
 from benchmarks.gpu_queue import __main__ as command
@@ -53,6 +55,10 @@ def piece(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, [ROOT, ROOT / "parallel", ROOT / "tests"])))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16))
     path = tmp_path / "gpu.json"
+    (tmp_path / "clock").touch()
+    clock = SimpleNamespace(monotonic=lambda: toy_jobs.now(tmp_path), sleep=time.sleep)
+    for module in ("piece", "process"):
+        monkeypatch.setattr(f"benchmarks.gpu_queue.{module}.time", clock)
 
     def saved():
         results = Results(is_rehearsal=False)
@@ -60,10 +66,10 @@ def piece(tmp_path, monkeypatch):
             results.read(path)
         return results
 
-    def run(jobs, seconds=60):
+    def run(jobs, seconds=500):
         kernels = KernelCache(tmp_path / "kernels", "today")
         queue = Run(saved(), "today", MACHINE, tmp_path, kernels, [path], tmp_path / "log")
-        passed = queue.piece(jobs, time.monotonic() + seconds, again=False)
+        passed = queue.piece(jobs, clock.monotonic() + seconds, again=False)
         return passed, {job.name: saved().of(job.name, "today") for job in jobs}
 
     handler = signal.getsignal(signal.SIGTERM)
@@ -93,15 +99,15 @@ def test_a_piece_records_each_ending_and_the_next_repeats_none(piece, tmp_path):
 
 
 def test_a_job_that_is_cut_off_has_not_failed_and_goes_on_in_the_next_piece(piece):
-    jobs = [toy("short", seconds=2), toy("long", "end_at_the_second_start", seconds=4)]
-    passed, first = piece(jobs, seconds=3)
+    jobs = [toy("short"), toy("long", "end_at_the_second_start")]
+    passed, first = piece(jobs, seconds=100)
     assert passed
     assert (first["long"].status, first["long"].tries) == ("cut off", 0)
     assert piece(jobs)[1]["long"].figures == {"starts": 2}
 
 
 def test_a_job_that_hangs_is_killed_with_its_ranks_and_keeps_its_figures(piece, tmp_path):
-    passed, found = piece([toy("hangs", "hang", str(tmp_path / "pid"), seconds=2), toy("next")])
+    passed, found = piece([toy("hangs", "hang", str(tmp_path / "pid"), seconds=100), toy("next")])
     assert not passed
     assert (found["hangs"].status, found["hangs"].tries, found["hangs"].figures) == ("timed out", 1, {"so far": 1})
     assert found["next"].status == "passed"
@@ -111,16 +117,14 @@ def test_a_job_that_hangs_is_killed_with_its_ranks_and_keeps_its_figures(piece, 
 
 def test_a_job_longer_than_every_piece_does_not_block_the_rest(piece, tmp_path):
     jobs = [toy("hangs", "hang", str(tmp_path / "pid")), toy("next")]
-    assert piece(jobs, seconds=0.2)[1]["next"] is None
-    assert piece(jobs, seconds=5)[1]["next"].status == "passed"
+    assert piece(jobs, seconds=100)[1]["next"] is None
+    assert piece(jobs, seconds=100)[1]["next"].status == "passed"
 
 
 @pytest.mark.parametrize(("share", "status"), [(0.5, "passed"), (1, "failed")])
 def test_running_out_of_memory_is_a_failure_only_alone(piece, share, status):
-    assert (
-        piece([toy("large", "run_out_of_memory_once", share=share), toy("other", share=0.5)])[1]["large"].status
-        == status
-    )
+    _, found = piece([toy("large", "run_out_of_memory_once", share=share), toy("other", share=0.5)])
+    assert found["large"].status == status
 
 
 def test_what_is_pending():

@@ -1,9 +1,19 @@
-"""Jobs for the tests of the GPU queue. They import nothing slow."""
+"""Jobs for the tests of the GPU queue. They import nothing slow, and only they move the queue's clock."""
 
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+
+def now(work):
+    return sum(map(int, (work / "clock").read_text().split()))
+
+
+def stall(context, seconds):
+    with (context.text.parent / "clock").open("a") as clock:
+        print(seconds, file=clock)
+    time.sleep(60)
 
 
 def give(context, name, value):
@@ -19,14 +29,14 @@ def hang(context, record):
     child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"], start_new_session=True)
     Path(record).write_text(str(child.pid))
     yield "so far", 1
-    time.sleep(60)
+    stall(context, 150)
 
 
 def end_at_the_second_start(context):
     marker = context.folder / "started"
     if not marker.exists():
         marker.touch()
-        time.sleep(60)
+        stall(context, 150)
     return {"starts": 2}
 
 
