@@ -15,6 +15,7 @@ from attnres_parallel.pipeline.simulate import simulate
 from attnres_train.cli import main
 from attnres_train.config.compose import load_config
 from attnres_train.planning import search
+from attnres_train.planning.activations import stage_footprint
 from attnres_train.planning.memory import peak_memory
 from attnres_train.planning.setup import Cluster, Setup
 from attnres_train.planning.timing import least_step_seconds, simulate_step
@@ -124,6 +125,8 @@ def allocated_at_the_peak(config):
         (1, "train.dtype=bfloat16 train.global_batch=2"),
         (1, "train.recompute=selective model.vocab_size=4096"),
         (1, "train.recompute=full"),
+        (1, "train.fast_paths=[fused_experts] model.moe.top_k=4"),
+        (1, "model.vocab_size=32768 train.seq_len=512 train.global_batch=2"),  # the loss has eight chunks
         pytest.param(1, "train.compile=true model.moe.expert_hidden=128", marks=pytest.mark.slow),
         (1, "model.attention=[mla] model.mla.kv_rank=32 model.mla.shared_key_dim=8"),
         (1, "train.seq_len=8 model.moe.expert_hidden=256"),  # the update sets the peak
@@ -157,15 +160,19 @@ def test_the_large_model_has_48b_parameters_and_fits_1024_gpus(plan):
 
 
 def test_zbv_needs_the_activations_of_1f1bs_first_rank_and_still_gains_from_recomputation():
-    def activations(overrides):
+    def setup(overrides):
         shape = "model.layers=32 model.vocab_size=264 model.moe.dense_layers=0 residual.block_size=4 parallel.pp=8"
-        memory = peak_memory(Setup(load_config(f"{MEDIUM} {shape} {overrides}".split()), cluster(8)))
-        return [rank.activations for rank in memory]
+        return Setup(load_config(f"{MEDIUM} {shape} {overrides}".split()), cluster(8))
+
+    def activations(overrides):
+        return [rank.activations for rank in peak_memory(setup(overrides))]
 
     limit = activations("parallel.schedule=1f1b train.compile=false")[0]
     with_head, *others = activations("parallel.schedule=zbv train.compile=false")
-    # Compiled SwiGLU keeps less for a backward pass, but as much for a weight pass.
-    assert max(activations("parallel.schedule=zbv")[1:]) < min(limit, 1.01 * activations("parallel.schedule=1f1b")[0])
+    # Compiled chains keep less for a backward pass, but as much for a weight pass. 1F1B holds 16 of these stages.
+    compiled = setup("parallel.schedule=zbv")
+    stage = stage_footprint(compiled, compiled.pipeline.plan.stages[1])
+    assert max(activations("parallel.schedule=zbv")[1:]) <= min(limit, 16 * 4096 * max(stage.saved, stage.deferred))
     assert max(others) <= limit
     assert with_head <= limit + 4096 * (2 * 2048 + 2 * 264)  # the head's input and logits
     assert max(activations("parallel.schedule=zbv train.recompute=full")) < limit / 10

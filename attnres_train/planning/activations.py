@@ -6,6 +6,7 @@ This follows what the modules in `model/` save for their backward passes. A test
 from dataclasses import dataclass
 
 from attnres_parallel.pipeline.plan import Stage
+from attnres_train.model.cost import loss_chunk
 from attnres_train.planning.setup import Setup
 
 
@@ -32,13 +33,23 @@ def stage_footprint(setup: Setup, stage: Stage) -> Footprint:
     deferred = sum(part.deferred for part in parts)
 
     if stage is setup.pipeline.plan.stages[-1]:
-        logits = model.vocab_size * setup.element_bytes
-        saved.append(row * (1 + residual(model.sublayers).live) + logits)
-        deferred += row + logits
-        # The logits are gone by the time that the sublayers need their scratch memory.
-        float32_copies = 0 if setup.is_compiled else 1.5 + (setup.element_bytes < 4)
-        scratch = max(scratch - logits, float32_copies * 4 * model.vocab_size)
+        head = _head(setup)
+        saved.append(row * (1 + residual(model.sublayers).live) + head.saved)
+        deferred += head.deferred
+        # What the head saved is gone by the time that the sublayers need their scratch memory.
+        scratch = max(scratch - head.saved, head.scratch)
     return Footprint(sum(saved), deferred, scratch)
+
+
+def _head(setup: Setup) -> Footprint:
+    model, tp = setup.config.model, setup.config.parallel.tp
+    row, logits = model.hidden * setup.element_bytes, model.vocab_size * setup.element_bytes
+    float32_copies = 0 if setup.is_compiled else (1.5 + (setup.element_bytes < 4)) * 4 * model.vocab_size
+    share = loss_chunk(model) / (setup.tokens * tp)  # of the tokens, in one chunk
+    if "chunked_loss" not in setup.fast_paths or share >= 1:
+        return Footprint(logits, row + logits, float32_copies)
+    # It takes its gradients in the forward pass, and keeps only that of its input.
+    return Footprint(row, 0, share * (logits + float32_copies) + 2 * tp * row)
 
 
 def _sublayer(setup: Setup, sublayer: int) -> Footprint:
@@ -62,8 +73,11 @@ def _gqa(setup: Setup, gathered: int) -> tuple[float, float, float]:
     model = setup.config.model
     queries, keys = model.heads * model.head_dim, model.key_heads * model.head_dim
     projected = queries + 2 * keys
-    # In bf16 the values are a view that keeps the whole projection. In float32 they are repeated for each head.
-    inputs = projected + queries + keys if setup.element_bytes < 4 or queries == keys else 3 * queries
+    is_repeated = setup.element_bytes == 4 and queries != keys  # float32 attention needs keys and values for each head
+    if model.qk_norm or setup.config.parallel.cp > 1:
+        inputs = 3 * queries if is_repeated else projected + queries + keys  # the values keep the whole projection
+    else:
+        inputs = projected + 2 * queries * is_repeated  # rotated in one piece
     is_reordered = setup.config.train.micro_batch > 1 or setup.config.parallel.cp > 1
     saved = inputs + (1 + is_reordered) * queries + model.qk_norm * (queries + keys)
     return saved, model.hidden + projected + queries + gathered, 3 * queries + gathered
@@ -98,8 +112,10 @@ def _mixture(setup: Setup) -> tuple[float, float, float]:
     """With even routing. A rank whose experts are popular holds more."""
     hidden, moe = setup.config.model.hidden, setup.config.model.moe
     copies, width = moe.top_k * hidden, moe.top_k * moe.expert_hidden
-    inner = copies + (3 if setup.is_compiled else 5) * width
-    saved = inner if setup.config.train.recompute != "selective" else copies * (setup.config.parallel.ep > 1)
+    is_fused, sent = "fused_experts" in setup.fast_paths, copies * (setup.config.parallel.ep > 1)
+    inner = sent + 3 * width if is_fused else copies + (3 if setup.is_compiled else 5) * width
+    saved = inner if setup.config.train.recompute != "selective" else sent
+    deferred = 2 * (max(sent, hidden) if is_fused else copies) + 3 * width
     routing = (4 * moe.experts + 32 * moe.top_k) / setup.element_bytes  # float32 scores, int64 indices
     shared = _feed_forward(setup, moe.shared_experts * moe.expert_hidden, hidden)
-    return saved + routing + shared[0], 2 * copies + 3 * width + shared[1], inner - saved + copies + 2 * width
+    return saved + routing + shared[0], deferred + shared[1], inner - saved + copies + 2 * width

@@ -44,7 +44,7 @@ def _rank_peak(setup: Setup, rank: int, program: Sequence[Action]) -> Memory:
     cost = setup.rank_cost(rank)
     held = sum(elements for elements, _ in setup.held(cost))
     steady = Memory(held * setup.element_bytes, held * 4, _optimizer_bytes(setup, cost))
-    fresh_gradient = _largest_parameter(setup, cost) * setup.element_bytes
+    fresh_gradient = _largest_gradient(setup, cost) * setup.element_bytes
     moments = [
         replace(steady, activations=activations, blocks=blocks, scratch=scratch + fresh_gradient)
         for activations, blocks, scratch in _backward_passes(setup, rank, program)
@@ -104,11 +104,15 @@ def _update_scratch(setup: Setup, cost: Cost) -> float:
     return min(2 / 3 * matrices, MUON_BATCH_ELEMENTS) * 4.5 * setup.element_bytes
 
 
-def _largest_parameter(setup: Setup, cost: Cost) -> float:
+def _largest_gradient(setup: Setup, cost: Cost) -> float:
+    """Of those that are written out before they are added to their sums."""
     model, parallel = setup.config.model, setup.config.parallel
+    table = model.vocab_size / parallel.tp if cost.tables else 0
+    if setup.accumulates_in_products:
+        return table * model.hidden
     rows = [
         (model.heads + 2 * (model.heads if "kda" in model.kinds else model.key_heads)) * model.head_dim / parallel.tp,
-        model.vocab_size / parallel.tp if cost.tables else 0,
+        table,
         2 * model.moe.experts * model.moe.expert_hidden / parallel.ep
         if cost.routed
         else 2 * model.mlp_hidden / parallel.tp,

@@ -55,12 +55,24 @@ RATIOS = [
     Ratio("residual/ours", "residual/prenorm", "busy_ms", "at most 2.1"),
     Ratio("residual/fla", "residual/ours", "busy_ms", "at least 3"),
 ]
+PATH_CHECKS = {
+    "chunked_loss": "check/fast_paths",
+    "cuda_graphs": "check/graphs",
+    "fused_experts": "check/fast_paths",
+    "fused_max_logit": "check/attention",
+    "fused_wgrad": "check/fast_paths",
+    "unpadded_read": "check/kernels",
+}
 CANDIDATES = [
     *(
-        Candidate(f"fast-path/{path}", "fast-path/qk-clip" if path == "fused_max_logit" else "idle/4")
+        Candidate(
+            f"fast-path/{path}",
+            "fast-path/qk-clip" if path == "fused_max_logit" else "idle/4",
+            ("train/tuned", PATH_CHECKS[path]),
+        )
         for path in OPTIONAL_PATHS
     ),
-    Candidate("idle/4-tuned"),
+    Candidate("idle/4-tuned", checks=("train/tuned", *dict.fromkeys(PATH_CHECKS.values()))),
     Candidate("fast-path/fp8", checks=(), tolerance=FP8),
     Candidate("fast-path/fp8-tuned", "idle/4-tuned", tolerance=FP8),
 ]

@@ -106,6 +106,8 @@ JOBS = [
     step("idle/1", "Microbatches of 1", "train.micro_batch=1"),
     step("idle/1-tuned", "The same with every fast path", "train.micro_batch=1", OPTIONAL_PATHS),
     row("tiles", "Phase 1 of the depth read with other tiles", "tiles:tiles"),
+    check("fast_paths", "The fused experts, float32 weight gradients and chunked loss against float64", 360, 0.3),
+    check("graphs", "Training and a resume with CUDA graphs against the same without, in four layouts", _LONG, 0.6),
     *map(_alone, OPTIONAL_PATHS),
     step("fast-path/qk-clip", "The default with QK-clip, for `fused_max_logit` to be compared with", _QK_CLIP),
     step("fast-path/fp8", "FP8 products alone", _FP8),

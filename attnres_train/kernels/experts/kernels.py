@@ -134,7 +134,7 @@ def accumulate_weight_gradient(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ):
-    """One program sums all of an expert's pairs for its tile, so there are no atomics."""
+    """One program sums all of an expert's pairs for its tile, so the order of the sum is fixed."""
     COLUMN_TILES: tl.constexpr = triton.cdiv(INPUTS, BN)
     expert = tl.num_programs(1) - 1 - tl.program_id(1)  # a shared expert is the last, and must not start last
     start, stop = tl.load(ends_ptr + expert - 1, expert > 0, 0), tl.load(ends_ptr + expert)
@@ -153,7 +153,7 @@ def accumulate_weight_gradient(
         total = tl.dot(tl.trans(gradient), rows, total, input_precision="ieee")
     at = total_ptr + (expert.to(tl.int64) * OUTPUTS + output[:, None]) * INPUTS + column
     inside = (output[:, None] < OUTPUTS) & (column < INPUTS)
-    tl.store(at, tl.load(at, inside) + total, inside)
+    tl.atomic_add(at, total, inside, sem="relaxed")  # loading the sum would take 60 more registers
 
 
 @triton.jit
