@@ -81,6 +81,21 @@ def test_only_a_steps_end_waits_for_the_device_and_experts_add_no_launches():
     assert many_experts["launches"] == small["launches"] < longer["launches"]
 
 
+def count_the_main_step():
+    from benchmarks.counts.__main__ import FAST, count_step
+    from benchmarks.counts.on_meta import with_gpu_kernels
+
+    with with_gpu_kernels():
+        return count_step(FAST)
+
+
+def test_the_fast_paths_keep_the_main_step_within_its_launches_and_bytes():
+    (counted,) = run_ranks(1, count_the_main_step)
+    assert counted["launches"] < 7000
+    assert counted["gb_outside_products"] < 750
+    assert counted["waits"] == 3
+
+
 def count_paths(cases):
     from benchmarks.counts.__main__ import count
     from benchmarks.counts.on_meta import META, with_gpu_kernels

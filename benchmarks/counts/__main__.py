@@ -39,6 +39,12 @@ def count(step: Callable[[], object], compiled: bool = True) -> dict[str, Any]:
     }
 
 
+def count_step(overrides: str) -> dict[str, Any]:
+    """Of `throughput`'s model."""
+    config = load_config(f"{MODELS['436m-gqa']} train.dtype=bfloat16 {overrides}".split())
+    return count(whole_step(config), config.train.compiles_on("cuda"))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.counts", description=__doc__)
     parser.add_argument("--out", type=Path, help="the JSON file, with each kernel (runs/benchmarks/counts.json)")
@@ -53,8 +59,7 @@ def main() -> None:
             for arm in ("prenorm", "ours"):
                 report(f"residual path, {case}, {arm}", count(make_step(arm, case, META)))
         for name, overrides in STEPS.items():
-            config = load_config(f"{MODELS['436m-gqa']} train.dtype=bfloat16 {overrides}".split())
-            report(f"step of 436M with GQA, {name}", count(whole_step(config), config.train.compiles_on("cuda")))
+            report(f"step of 436M with GQA, {name}", count_step(overrides))
     print(f"Wrote {write_record('counts', results, torch.device('cpu'), out)}")
 
 
