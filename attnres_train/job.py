@@ -80,7 +80,7 @@ def _describe_device(config: Config, device: torch.device) -> str:
     fast_paths = ", ".join(sorted(config.train.fast_paths_on(device.type))) or "none"
     return (
         f"Device: {device.type}, {name}{compiled}; {delta_rule}depth kernels: {depth}\n"
-        f"Fast paths: {fast_paths}{describe_backend(config)}"
+        f"Fast paths: {fast_paths}{describe_backend(config, device)}"
     )
 
 

@@ -3,7 +3,8 @@
 from torch import Tensor
 
 from attnres_parallel.linear import Linear, Product
-from attnres_parallel.sharding import ParameterStore, Shard
+from attnres_parallel.roles import Role
+from attnres_parallel.sharding import Declared, ParameterStore, Shard
 from attnres_train.backend.fused_wgrad import AccumulatingProduct
 from attnres_train.config.fast_paths import FastPaths
 from attnres_train.kernels import attention
@@ -30,3 +31,9 @@ class Backend:
     def shards(self) -> list[Shard]:
         """State for checkpoints, which all ranks of a stage hold alike."""
         return []
+
+
+def takes_fp8(declared: Declared) -> bool:
+    """The head and the router are tables. The residual scheme's matrices and KDA's few betas keep bf16 too."""
+    is_excepted = declared.parts[0].name.endswith((".beta", "_projection", "highway_gate"))
+    return declared.role is Role.MATRIX and not is_excepted

@@ -11,9 +11,9 @@ import transformer_engine.pytorch as te
 from torch import Tensor
 
 from attnres_parallel.roles import Role
-from attnres_parallel.sharding import Declared, ParameterStore, Shard
+from attnres_parallel.sharding import ParameterStore, Shard
 from attnres_train.backend.delayed import DelayedScales
-from attnres_train.backend.plain import Backend
+from attnres_train.backend.plain import Backend, takes_fp8
 from attnres_train.backend.te_products import Fp8Product, TEProduct
 from attnres_train.model.config import Fp8
 from attnres_train.model.sublayer import Documents
@@ -47,7 +47,7 @@ class TransformerEngine(Backend):
         self._products.update({declared.parameter: TEProduct() for declared in weights})
         if not self._fp8:
             return
-        narrow = list(filter(_takes_fp8, weights))
+        narrow = list(filter(takes_fp8, weights))
         if self._fp8 == "delayed" and narrow:
             self._scales = DelayedScales([declared.parts[0].name for declared in narrow], store.groups)
         for index, declared in enumerate(narrow):
@@ -76,12 +76,6 @@ def why_no_fp8(fp8: Fp8 | None) -> str | None:
     else:
         is_available, reason = te.is_fp8_available(return_reason=True)
     return None if is_available else str(reason)
-
-
-def _takes_fp8(declared: Declared) -> bool:
-    """The head and the router are tables. The residual scheme's matrices and KDA's few betas keep bf16 too."""
-    is_excepted = declared.parts[0].name.endswith((".beta", "_projection", "highway_gate"))
-    return declared.role is Role.MATRIX and not is_excepted
 
 
 @cache

@@ -172,6 +172,11 @@ class Config:
             "model.backend=te does not work with parallel.engine=deepspeed. Set model.backend=torch, or use "
             "parallel.engine=megatron.",
         )
+        require(
+            not (model.fp8 and self.parallel.engine == "deepspeed" and self.parallel.zero_stage == 3),
+            f"model.fp8={model.fp8} keeps rounded copies of whole weights through a step, which would undo "
+            "parallel.zero=3. Set parallel.zero=2, or model.fp8=null.",
+        )
         self._check_fast_paths()
 
     def _check_fast_paths(self) -> None:
@@ -191,7 +196,7 @@ class Config:
             )
 
     def on_torch(self) -> "Config":
-        """The same model without Transformer Engine and DeepSpeed, which only training uses."""
+        """The same model without Transformer Engine, FP8 and DeepSpeed, which only training uses."""
         parallel = replace(self.parallel, engine="megatron", zero=None, offload="none")
         return replace(self, model=replace(self.model, backend="torch", fp8=None), parallel=parallel)
 

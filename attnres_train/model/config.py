@@ -87,13 +87,13 @@ class ModelConfig:
     backend: Literal["torch", "te"] = "torch"
     """Where products and attention come from; see [Transformer Engine](transformer-engine.md)."""
     fp8: Fp8 | None = None
-    """With `te`, the [kind of scaling](transformer-engine.md#fp8)."""
+    """Multiply in [FP8](fp8.md), with this kind of scaling. All but `current` need `te`."""
 
     def __post_init__(self) -> None:
         require(self.attention, "model.attention=[] names no kind of attention. Set it to [gqa], say.")
         require(
-            self.backend == "te" or not self.fp8,
-            f"model.fp8={self.fp8} needs model.backend=te. Set that too, or model.fp8=null.",
+            self.backend == "te" or self.fp8 in (None, "current"),
+            f"model.fp8={self.fp8} needs model.backend=te. Set that too, or model.fp8=current.",
         )
         if "gqa" in self.kinds:
             _require_multiple("model.heads", self.heads, f"model.kv_heads={self.kv_heads}", self.key_heads)

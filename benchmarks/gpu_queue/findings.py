@@ -73,8 +73,8 @@ CANDIDATES = [
         for path in OPTIONAL_PATHS
     ),
     Candidate("idle/4-tuned", checks=("train/tuned", *dict.fromkeys(PATH_CHECKS.values()))),
-    Candidate("fast-path/fp8", checks=(), tolerance=FP8),
-    Candidate("fast-path/fp8-tuned", "idle/4-tuned", tolerance=FP8),
+    Candidate("fast-path/fp8", checks=("check/fp8",), tolerance=FP8),
+    Candidate("fast-path/fp8-tuned", "idle/4-tuned", ("check/fp8", "train/tuned"), FP8),
 ]
 
 

@@ -20,6 +20,7 @@ _MEASURES = "benchmarks.gpu_queue.measures"
 _REAL_TEXT = "benchmarks.gpu_queue.real_text"
 _LONG = 480  # seconds: nearly a whole piece
 _FP8 = "model.fp8=current"
+_FP8_PATHS = tuple(path for path in OPTIONAL_PATHS if path != "fused_experts")
 _QK_CLIP = "optim.qk_clip=100"
 
 
@@ -110,8 +111,9 @@ JOBS = [
     check("graphs", "Training and a resume with CUDA graphs against the same without, in four layouts", _LONG, 0.6),
     *map(_alone, OPTIONAL_PATHS),
     step("fast-path/qk-clip", "The default with QK-clip, for `fused_max_logit` to be compared with", _QK_CLIP),
+    check("fp8", "torch's FP8 products against float64, and a few steps of training against bf16", _LONG, 0.3),
     step("fast-path/fp8", "FP8 products alone", _FP8),
-    step("fast-path/fp8-tuned", "FP8 with every fast path", _FP8, OPTIONAL_PATHS),
+    step("fast-path/fp8-tuned", "FP8 with every fast path that it works with", _FP8, _FP8_PATHS),
     _training("train/tuned", "`train/default` with every fast path", OPTIONAL_PATHS),
     # 3. The remaining checks and rows.
     check("kernels", "The depth kernels against float64, and that two runs are bit-equal", 360),

@@ -15,6 +15,7 @@ FEATURES = [
     ("The fused depth kernels", "In Triton's interpreter", ["check/kernels"]),
     ("Training in bf16, with GQA and experts", "Yes", ["check/training", "train/default"]),
     ("The optional fast paths", "All but CUDA graphs", ["train/tuned"]),
+    ("FP8 through torch", "Rounded alike, multiplied in float32", ["check/fp8"]),
     ("Generating", "Yes", ["check/generation"]),
     ("MLA's attention", "Yes", ["check/attention"]),
     ("KDA", "Yes", ["check/kda"]),
