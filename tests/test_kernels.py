@@ -1,11 +1,10 @@
-"""Both forms of the two phases against one float64 softmax over all sources: on CUDA, else interpreted.
+"""Every form of the two phases against one float64 softmax over all sources: on CUDA, else interpreted.
 
 Shapes: T tokens, D width, N finished blocks, S reads.
 """
 
 from collections.abc import Callable
 from functools import partial as bind
-from types import ModuleType
 
 import numpy as np
 import pytest
@@ -18,13 +17,15 @@ from attnres_train.kernels import fused, plain
 from attnres_train.kernels.fused import inputs as fused_inputs
 from attnres_train.kernels.segment import Segment
 from benchmarks.gpu_check import kernels as gpu_check
+from benchmarks.gpu_check.kernels import FORMS, PLAIN, Phases
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EPS = 1e-2  # large, so that a misplaced one shows
 TOLERANCE = 1e-5  # about a hundred float32 roundings
 
 Named = dict[str, Tensor]
-both_forms = pytest.mark.parametrize("kernels", [plain, fused], ids=["plain", "fused"])
+all_forms = pytest.mark.parametrize("kernels", [PLAIN, *FORMS.values()], ids=["plain", *FORMS])
+fused_forms = pytest.mark.parametrize("kernels", FORMS.values(), ids=FORMS)
 # The interpreter's NumPy warns of exponentials that overflow, also where the result is masked or meant.
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in exp:RuntimeWarning")
 
@@ -60,7 +61,7 @@ def paper_segment(x: Named) -> Named:
     return out
 
 
-def two_phase_segment(kernels: ModuleType, x: Named) -> Named:
+def two_phase_segment(kernels: Phases, x: Named) -> Named:
     mixes, lses, blocks = kernels.read_blocks(x["queries"], starting("block", x), EPS)
     out, partial = {f"passed{i}": block for i, block in enumerate(blocks)}, None
     for i, (mix, lse, query, gain) in enumerate(zip(mixes, lses, x["queries"], x["gains"], strict=True)):
@@ -107,7 +108,7 @@ def compare(
         assert error <= tolerance * size, f"{name}: error {error:.2e} in a tensor of norm {size:.2e}"
 
 
-@both_forms
+@all_forms
 @pytest.mark.parametrize(
     ("T", "D", "N", "S"),
     [
@@ -124,24 +125,24 @@ def compare(
         (0, 8, 18, 3),
     ],
 )
-def test_sizes(kernels: ModuleType, T: int, D: int, N: int, S: int) -> None:
+def test_sizes(kernels: Phases, T: int, D: int, N: int, S: int) -> None:
     compare(bind(two_phase_segment, kernels), draw(T, D, N, S))
 
 
-@both_forms
+@all_forms
 @pytest.mark.parametrize("N", [3, 19])
 @pytest.mark.parametrize(
     "used",
     [("normed",), ("normed2", "passed1", "passed17"), ("mix1",), ("lse2",), ("passed2",), ("partial2",)],
     ids="+".join,
 )
-def test_unused_outputs(kernels: ModuleType, N: int, used: tuple[str, ...]) -> None:
+def test_unused_outputs(kernels: Phases, N: int, used: tuple[str, ...]) -> None:
     compare(bind(two_phase_segment, kernels), draw(T=2, N=N), used=used)
 
 
-@both_forms
+@all_forms
 @pytest.mark.parametrize("frozen", [("block1", "update1"), ("queries", "gains"), ("block", "update")], ids="+".join)
-def test_frozen_inputs(kernels: ModuleType, frozen: tuple[str, ...]) -> None:
+def test_frozen_inputs(kernels: Phases, frozen: tuple[str, ...]) -> None:
     compare(bind(two_phase_segment, kernels), draw(), frozen=frozen)
 
 
@@ -157,9 +158,9 @@ def expanded(tensor: Tensor) -> Tensor:
     return tensor[:1].expand_as(tensor)
 
 
-@both_forms
+@all_forms
 @pytest.mark.parametrize("layout", [strided, at_odd_offset, expanded])
-def test_memory_layouts(kernels: ModuleType, layout: Callable[[Tensor], Tensor]) -> None:
+def test_memory_layouts(kernels: Phases, layout: Callable[[Tensor], Tensor]) -> None:
     compare(bind(two_phase_segment, kernels), draw(D=80), layout=layout)
     compare(bind(two_phase_segment, kernels), draw(D=80), grad_layout=layout, used=("normed", "partial3"))
     compare(bind(two_phase_segment, kernels), draw(D=80), grad_layout=layout, used=("mix", "lse", "passed"))
@@ -172,18 +173,18 @@ def test_only_what_a_gpu_cannot_load_is_copied() -> None:
     assert fused_inputs.dense(at_odd_offset(rows)).data_ptr() % 16 == 0
 
 
-@both_forms
-def test_a_fresh_model_with_zero_gains_and_rows(kernels: ModuleType) -> None:
+@all_forms
+def test_a_fresh_model_with_zero_gains_and_rows(kernels: Phases) -> None:
     drawn = draw()
     for zeros in [drawn["queries"], drawn["gains"][:, ::3], drawn["block1"][2], drawn["update1"]]:
         zeros.zero_()
     compare(bind(two_phase_segment, kernels), drawn)
 
 
-@both_forms
+@all_forms
 @pytest.mark.parametrize("N", [3, 19])
 @pytest.mark.parametrize("logit", [200.0, -200.0])
-def test_logits_whose_exponential_overflows(kernels: ModuleType, N: int, logit: float) -> None:
+def test_logits_whose_exponential_overflows(kernels: Phases, N: int, logit: float) -> None:
     """All logits are near `logit`, so the weights are not saturated and every gradient still matters."""
     drawn = draw(N=N)
     for rows in starting("block", drawn) + starting("update", drawn):
@@ -195,8 +196,8 @@ def test_logits_whose_exponential_overflows(kernels: ModuleType, N: int, logit: 
     compare(bind(two_phase_segment, kernels), drawn, tolerance=tolerance)
 
 
-@both_forms
-def test_recomputation(kernels: ModuleType) -> None:
+@all_forms
+def test_recomputation(kernels: Phases) -> None:
     compare(lambda x: checkpoint(two_phase_segment, kernels, x, use_reentrant=False), draw(T=2, N=18))
 
 
@@ -229,15 +230,16 @@ def poisoned(empty: Callable[..., Tensor], *args: object, **kwargs: object) -> T
     return tensor.fill_(torch.nan) if tensor.is_floating_point() and not tensor.requires_grad else tensor
 
 
+@fused_forms
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_torch_compile_takes_a_segment_as_one_graph(backend: str) -> None:
+def test_torch_compile_takes_a_segment_as_one_graph(kernels: Phases, backend: str) -> None:
     compiled = torch.compile(two_phase_segment, fullgraph=True, backend=backend)
-    compare(bind(compiled, fused), draw(T=2, S=3), used=("normed", "passed1", "partial2"))
+    compare(bind(compiled, kernels), draw(T=2, S=3), used=("normed", "passed1", "partial2"))
 
 
-@both_forms
+@all_forms
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_evaluation_equals_training(kernels: ModuleType, mode: Callable) -> None:
+def test_evaluation_equals_training(kernels: Phases, mode: Callable) -> None:
     x = {name: tensor.requires_grad_() for name, tensor in draw().items()}
     with mode():
         got = two_phase_segment(kernels, x)
@@ -251,7 +253,7 @@ def test_backward_keeps_only_blocks_partial_sums_and_sublayer_inputs(N: int, S: 
     x["block1"] = strided(x["block1"])  # its contiguous copy must not be kept
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        out = two_phase_segment(fused, x)
+        out = two_phase_segment(FORMS["padded"], x)
     allowed = [
         x["queries"],
         x["gains"],
@@ -287,21 +289,22 @@ def bfloat16(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(fused_inputs, "INTERPRETER_DTYPES", fused_inputs.GPU_DTYPES)
 
 
-@both_forms
+@all_forms
 @pytest.mark.usefixtures("bfloat16")
 @pytest.mark.parametrize(("N", "S"), [(3, 4), (35, 2)])
-def test_bfloat16(kernels: ModuleType, N: int, S: int) -> None:
+def test_bfloat16(kernels: Phases, N: int, S: int) -> None:
     drawn = {name: tensor.bfloat16() for name, tensor in draw(T=7, D=300, N=N, S=S).items()}
     drawn["gains"][:, ::7] = 0
     compare(bind(two_phase_segment, kernels), drawn, tolerance=torch.finfo(torch.bfloat16).eps)
 
 
 @pytest.mark.usefixtures("bfloat16")
-def test_the_gpu_check_passes_a_stack_and_fails_a_wrong_one(monkeypatch: pytest.MonkeyPatch) -> None:
+@fused_forms
+def test_the_gpu_check_passes_a_stack_and_fails_a_wrong_one(kernels: Phases) -> None:
     case = gpu_check.Case(torch.bfloat16, tokens=6, width=300, sublayers=5, block_size=3)
-    assert gpu_check.check_case(case, torch.device(DEVICE))
-    monkeypatch.setattr(fused, "read_blocks", lambda queries, *rest: plain.read_blocks(1.1 * queries, *rest))
-    assert not gpu_check.check_case(case, torch.device(DEVICE))
+    assert gpu_check.check_case(case, kernels, torch.device(DEVICE))
+    wrong = kernels._replace(read_blocks=lambda queries, *rest: plain.read_blocks(1.1 * queries, *rest))
+    assert not gpu_check.check_case(case, wrong, torch.device(DEVICE))
 
 
 @pytest.mark.parametrize(
@@ -321,7 +324,7 @@ def test_the_gpu_check_passes_a_stack_and_fails_a_wrong_one(monkeypatch: pytest.
 def test_bad_input(name: str, spoil: Callable, message: str) -> None:
     drawn = draw()
     with pytest.raises(ValueError, match=message):
-        two_phase_segment(fused, drawn | {name: spoil(drawn[name])})
+        two_phase_segment(FORMS["padded"], drawn | {name: spoil(drawn[name])})
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,8 @@ import torch
 
 from attnres_parallel.errors import require
 from attnres_train.config.schema import Config
+from attnres_train.residual.scheme import scheme_for
+from attnres_train.residual.schemes.block import BlockAttnRes
 
 
 def require_fast_paths(config: Config, device: torch.device) -> None:
@@ -18,6 +20,13 @@ def require_fast_paths(config: Config, device: torch.device) -> None:
             not (has_experts and grouped_product_waits(device, dtype)),
             "train.fast_paths has cuda_graphs, but the experts' grouped products would wait for the device: they need "
             "train.dtype=bfloat16 and a Hopper or Blackwell data-centre GPU. Leave it out.",
+        )
+    if "unpadded_read" in paths and isinstance(scheme := scheme_for(config.residual, config.model), BlockAttnRes):
+        kernels = scheme.kernels_on(device, dtype)
+        require(
+            kernels == "triton",
+            f"train.fast_paths has unpadded_read, which is part of the fused depth kernels, but this run's are "
+            f"{kernels}. Leave it out.",
         )
     on_triton = paths & ({"fused_experts", "fused_wgrad"} if device.type == "cuda" else {"fused_experts"})
     for path in sorted(on_triton) if has_experts else ():

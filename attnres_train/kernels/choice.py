@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial as bind
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -43,4 +44,5 @@ def choose_kernels(
 def triton_kernels(fast_paths: FastPaths = frozenset()) -> DepthKernels:
     from attnres_train.kernels import fused
 
-    return DepthKernels("triton", fused.read_blocks, fused.FusedSegment)
+    read_blocks = bind(fused.read_blocks, is_unpadded="unpadded_read" in fast_paths)
+    return DepthKernels("triton", read_blocks, fused.FusedSegment)

@@ -1,7 +1,7 @@
 """The accuracy of the fused depth kernels on a GPU.
 
-One stack of sublayers runs on the fused kernels, on the plain form, and in float64 from the paper's equation,
-all from the same rounded inputs. The rehearsal is small, and runs in Triton's interpreter.
+One stack of sublayers runs on each form of the fused kernels, on the plain form, and in float64 from the paper's
+equation, all from the same rounded inputs. The rehearsal is small, and runs in Triton's interpreter.
 
 Shapes: T tokens, D width, L sublayers.
 """
@@ -9,7 +9,7 @@ Shapes: T tokens, D width, L sublayers.
 import time
 from collections.abc import Callable
 from functools import partial as bind
-from types import ModuleType
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -24,6 +24,18 @@ EPS = 1e-6
 # errors add in squares, so twice the error leaves room for three more roundings for each of the plain form's.
 ALLOWED_RATIO = 2.0
 FLOAT32_NOISE = 1e-5  # below this, order of summation and a GPU's approximate exp and rsqrt decide the ratio
+
+
+class Phases(NamedTuple):
+    read_blocks: Callable[..., tuple[list[Tensor], list[Tensor], list[Tensor]]]
+    merge_and_norm: Callable[..., tuple[Tensor, Tensor | None]]
+
+
+PLAIN = Phases(plain.read_blocks, plain.merge_and_norm)
+FORMS = {
+    "padded": Phases(fused.read_blocks, fused.merge_and_norm),
+    "unpadded": Phases(bind(fused.read_blocks, is_unpadded=True), fused.merge_and_norm),
+}
 
 
 class Case(NamedTuple):
@@ -75,7 +87,7 @@ def paper_stack(x: Inputs, block_size: int) -> Tensor:
     return read(-1)
 
 
-def two_phase_stack(kernels: ModuleType, x: Inputs, block_size: int) -> Tensor:
+def two_phase_stack(kernels: Phases, x: Inputs, block_size: int) -> Tensor:
     blocks, count = [x.embedding], len(x.weights)
     for start in range(0, count, block_size):
         stop = min(start + block_size, count)
@@ -90,7 +102,7 @@ def two_phase_stack(kernels: ModuleType, x: Inputs, block_size: int) -> Tensor:
     return output
 
 
-def check_case(case: Case, device: torch.device) -> bool:
+def check_case(case: Case, form: Phases, device: torch.device) -> bool:
     generator = torch.Generator().manual_seed(0)
 
     def draw(rows: int, std: float = 1.0, mean: float = 0.0) -> Tensor:
@@ -106,8 +118,8 @@ def check_case(case: Case, device: torch.device) -> bool:
         return [output.detach(), *torch.autograd.grad(output, leaves, doutput.to(dtype))]
 
     exact = run(paper_stack, torch.float64)
-    by_plain = run(bind(two_phase_stack, plain), case.dtype)
-    by_fused, again = (run(bind(two_phase_stack, fused), case.dtype) for _ in range(2))
+    by_plain = run(bind(two_phase_stack, PLAIN), case.dtype)
+    by_fused, again = (run(bind(two_phase_stack, form), case.dtype) for _ in range(2))
     passed = all(map(torch.equal, by_fused, again))
     print(f"  {'repeatable':12}{'ok' if passed else 'FAILED':>32}", flush=True)
     names = ["output", *(f"d{name}" for name in Inputs._fields)]
@@ -126,9 +138,10 @@ def check(device: torch.device) -> bool:
     print(f"Depth kernels ({where}): relative L2 error against float64")
     print(f"To pass: at most {ALLOWED_RATIO:g} x the plain form's, or {FLOAT32_NOISE:g}; two runs bit-equal")
     started, passed = time.monotonic(), True
-    for case in GPU_CASES if on_gpu else REHEARSAL_CASES:
+    # The default form comes first, so that a fault in the other cannot cost its verdict.
+    for (name, form), case in product(FORMS.items(), GPU_CASES if on_gpu else REHEARSAL_CASES):
         print(", ".join(f"{key} {value}" for key, value in case._asdict().items()))
-        print(f"  {'':12}{'fused':>12}{'plain':>12}", flush=True)
-        passed &= check_case(case, device)
+        print(f"  {'':12}{name:>12}{'plain':>12}", flush=True)
+        passed &= check_case(case, form, device)
     print(f"Depth kernels {'passed' if passed else 'FAILED'} in {time.monotonic() - started:.0f} s", flush=True)
     return passed

@@ -9,7 +9,9 @@ Plural arguments such as `sources` are tuples of 16 pointers to [T, D]; a `*_bit
 import triton
 import triton.language as tl
 
-ROWS = tl.constexpr(16)
+from attnres_train.kernels.fused.group import GROUP
+
+ROWS = tl.constexpr(GROUP)
 
 
 @triton.jit
