@@ -5,12 +5,11 @@ import torch
 
 from attnres_train.kernels.experts import products
 from benchmarks.gpu_check.fast_paths import SMALL_CASES, TOLERANCES, expert_errors
-from test_kernels import bfloat16  # noqa: F401
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-@pytest.mark.usefixtures("bfloat16")
+@pytest.mark.usefixtures("bfloat16", "poisoned_memory")
 @pytest.mark.parametrize("case", SMALL_CASES, ids=["odd groups", "no tokens"])
 @pytest.mark.parametrize(("dtype", "recomputes"), [(torch.float32, False), (torch.bfloat16, True)])
 def test_output_and_gradients_are_right_and_repeat(case, dtype, recomputes):
@@ -19,6 +18,7 @@ def test_output_and_gradients_are_right_and_repeat(case, dtype, recomputes):
     assert all(error <= TOLERANCES[dtype] for error in errors.values()), errors
 
 
+@pytest.mark.usefixtures("poisoned_memory")
 def test_the_check_notices_a_lost_tile(monkeypatch):
     monkeypatch.setattr(products, "_most_row_tiles", lambda pairs, experts, tile: pairs // tile["BM"])
     assert not expert_errors(SMALL_CASES[0], torch.float32, DEVICE)["output"] < 0.01

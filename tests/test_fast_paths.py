@@ -66,6 +66,20 @@ def test_what_a_gpu_runs_by_default_equals_the_reference():
     assert_equals_reference(2, f"{keys} {sizes}", scored=[4, 3])
 
 
+def test_the_unpadded_read_equals_the_reference():
+    keys = (
+        "train.fast_paths=[unpadded_read] residual.kernels=triton model.layers=2 train.seq_len=2 train.global_batch=1"
+    )
+    assert_equals_reference(1, keys, scored=[2])
+
+
+@pytest.mark.parametrize("overrides", ["", "residual.key_norm=false"])
+def test_the_unpadded_read_is_refused_without_the_fused_kernels(overrides):
+    with pytest.raises(InputError, match="unpadded_read, which is part of the fused depth kernels"):
+        require_fast_paths(small_config(f"train.fast_paths=[unpadded_read] {overrides}"), torch.device("cpu"))
+    require_fast_paths(small_config("train.fast_paths=[unpadded_read] residual=prenorm"), torch.device("cpu"))
+
+
 @pytest.mark.slow
 def test_all_paths_compiled_equal_the_reference():
     assert_equals_reference(2, f"{FEW} {ALL} train.compile=true parallel.ep=2", scored=[24, 3, 0, 9])

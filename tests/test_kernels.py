@@ -6,26 +6,28 @@ Shapes: T tokens, D width, N finished blocks, S reads.
 from collections.abc import Callable
 from functools import partial as bind
 
-import numpy as np
 import pytest
 import torch
-import triton
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from attnres_parallel.fusion import set_compiler
 from attnres_train.kernels import fused, plain
 from attnres_train.kernels.fused import inputs as fused_inputs
 from attnres_train.kernels.segment import Segment
 from benchmarks.gpu_check import kernels as gpu_check
 from benchmarks.gpu_check.kernels import FORMS, PLAIN, Phases
+from tracing import traced
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EPS = 1e-2  # large, so that a misplaced one shows
 TOLERANCE = 1e-5  # about a hundred float32 roundings
 
 Named = dict[str, Tensor]
-all_forms = pytest.mark.parametrize("kernels", [PLAIN, *FORMS.values()], ids=["plain", *FORMS])
-fused_forms = pytest.mark.parametrize("kernels", FORMS.values(), ids=FORMS)
+# The interpreter takes minutes over the unpadded kernels, so by default they have one test of their own.
+FUSED = [pytest.param(form, id=name, marks=[pytest.mark.slow] * (name == "unpadded")) for name, form in FORMS.items()]
+all_forms = pytest.mark.parametrize("kernels", [pytest.param(PLAIN, id="plain"), *FUSED])
+fused_forms = pytest.mark.parametrize("kernels", FUSED)
 # The interpreter's NumPy warns of exponentials that overflow, also where the result is masked or meant.
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in exp:RuntimeWarning")
 
@@ -217,17 +219,12 @@ def folded_segment(kind: type[Segment], x: Named) -> Named:
 
 @pytest.mark.parametrize("kind", [Segment, fused.FusedSegment])
 @pytest.mark.parametrize("used", ["", "normed1", "mix2"])
-def test_a_segment_folds_its_queries(kind: type[Segment], used: str, monkeypatch: pytest.MonkeyPatch) -> None:
+@pytest.mark.usefixtures("poisoned_memory")  # a sum that no read wrote must not count
+def test_a_segment_folds_its_queries(kind: type[Segment], used: str) -> None:
     def paper(x: Named) -> Named:
         return paper_segment(x | {"queries": 0.7 * x["queries"] * x["gains"].flip(0)})
 
-    monkeypatch.setattr(torch, "empty", bind(poisoned, torch.empty))  # a sum that no read wrote must not count
     compare(bind(checkpoint, folded_segment, kind, use_reentrant=False), draw(S=3), used=(used,), reference=paper)
-
-
-def poisoned(empty: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
-    tensor = empty(*args, **kwargs)
-    return tensor.fill_(torch.nan) if tensor.is_floating_point() and not tensor.requires_grad else tensor
 
 
 @fused_forms
@@ -265,30 +262,6 @@ def test_backward_keeps_only_blocks_partial_sums_and_sublayer_inputs(N: int, S: 
     assert large == {t.untyped_storage().data_ptr() for t in allowed}
 
 
-@pytest.fixture
-def bfloat16(monkeypatch: pytest.MonkeyPatch) -> None:
-    """Teach the interpreter to multiply bfloat16 matrices, and to round to nearest as a GPU does."""
-    if not triton.knobs.runtime.interpret:
-        return
-    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
-
-    dot, cast, tl = InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl, triton.language
-
-    def rounding_cast(builder: InterpreterBuilder, source: TensorHandle, to: tl.dtype) -> TensorHandle:
-        if source.dtype.scalar == tl.bfloat16 and to.scalar == tl.float32:
-            return TensorHandle((source.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
-        if to.scalar == tl.bfloat16:
-            return TensorHandle(torch.tensor(source.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
-        return cast(builder, source, to)
-
-    def wide_dot(builder: InterpreterBuilder, a: TensorHandle, b: TensorHandle, *rest: object) -> TensorHandle:
-        return dot(builder, rounding_cast(builder, a, tl.float32), rounding_cast(builder, b, tl.float32), *rest)
-
-    monkeypatch.setattr(InterpreterBuilder, "cast_impl", rounding_cast)
-    monkeypatch.setattr(InterpreterBuilder, "create_dot", wide_dot)
-    monkeypatch.setattr(fused_inputs, "INTERPRETER_DTYPES", fused_inputs.GPU_DTYPES)
-
-
 @all_forms
 @pytest.mark.usefixtures("bfloat16")
 @pytest.mark.parametrize(("N", "S"), [(3, 4), (35, 2)])
@@ -296,6 +269,32 @@ def test_bfloat16(kernels: Phases, N: int, S: int) -> None:
     drawn = {name: tensor.bfloat16() for name, tensor in draw(T=7, D=300, N=N, S=S).items()}
     drawn["gains"][:, ::7] = 0
     compare(bind(two_phase_segment, kernels), drawn, tolerance=torch.finfo(torch.bfloat16).eps)
+
+
+@pytest.mark.usefixtures("bfloat16", "poisoned_memory")
+@pytest.mark.parametrize(
+    ("dtype", "D", "N", "S"), [(torch.float32, 19, 17, 2), (torch.float32, 24, 2, 9), (torch.bfloat16, 1168, 3, 6)]
+)
+def test_the_unpadded_form(dtype: torch.dtype, D: int, N: int, S: int) -> None:
+    drawn = {name: tensor.to(dtype) for name, tensor in draw(2, D, N, S).items()}
+    compare(bind(two_phase_segment, FORMS["unpadded"]), drawn, tolerance=max(TOLERANCE, torch.finfo(dtype).eps))
+
+
+def test_the_compiled_plain_form_serves_any_number_of_tokens() -> None:
+    """As in generation, whose prompts come in all sizes."""
+
+    def read(T: int) -> None:
+        x = draw(T=T, N=2, S=2)
+        mixes, _, _ = plain.read_blocks(x["queries"], starting("block", x), EPS)
+        torch.testing.assert_close(mixes[1], paper_segment(x)["mix1"])
+
+    set_compiler(traced, sizes_vary=True)
+    try:
+        read(7)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            read(11)
+    finally:
+        set_compiler(None)
 
 
 @pytest.mark.usefixtures("bfloat16")

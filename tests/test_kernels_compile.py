@@ -76,8 +76,8 @@ def test_few_variants_compile_for_sm90_and_fit(dtype: str, width: int, tmp_path:
 @pytest.mark.parametrize(
     ("dtype", "width", "reads"),
     [
-        ("bfloat16", 2304, 2),
-        *slow(*(("bfloat16", width, reads) for width in (1168, 2304, 7168) for reads in (1, 6, 8))),
+        ("bfloat16", 2304, 1),
+        *slow(*(("bfloat16", width, reads) for width in (1168, 2304, 7168) for reads in (2, 6, 8))),
         *slow(("float32", 1168, 6)),
     ],
 )

@@ -12,10 +12,10 @@ from benchmarks.counts.counter import Counter
 from benchmarks.counts.on_meta import META, whole_step, with_gpu_kernels
 from benchmarks.record import write_record
 from benchmarks.speed.residual_path import make_step
-from benchmarks.speed.rows import MAIN_CASE, OTHER_CASES
+from benchmarks.speed.rows import MAIN_CASE, OTHER_CASES, OUR_ARMS
 from benchmarks.speed.whole_step import MODELS
 
-FAST = "train.fast_paths=[chunked_loss,fused_experts,fused_wgrad]"
+FAST = "train.fast_paths=[chunked_loss,fused_experts,fused_wgrad,unpadded_read]"
 STEPS = {
     "block, fast paths": FAST,
     "block": "",
@@ -56,7 +56,7 @@ def main() -> None:
 
     with with_gpu_kernels():
         for case in (MAIN_CASE, *OTHER_CASES):
-            for arm in ("prenorm", "ours"):
+            for arm in ("prenorm", *OUR_ARMS):
                 report(f"residual path, {case}, {arm}", count(make_step(arm, case, META)))
         for name, overrides in STEPS.items():
             report(f"step of 436M with GQA, {name}", count_step(overrides))

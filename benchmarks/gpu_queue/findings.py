@@ -53,6 +53,7 @@ RATIOS = [
         for figure, limit in {"step_ms": step_limit, "peak_gib": 1.05}.items()
     ),
     Ratio("residual/ours", "residual/prenorm", "busy_ms", "at most 2.1"),
+    Ratio("residual/unpadded", "residual/prenorm", "busy_ms", "at most 2.1"),
     Ratio("residual/fla", "residual/ours", "busy_ms", "at least 3"),
 ]
 PATH_CHECKS = {

@@ -83,6 +83,7 @@ def _warm_up(job: Job, function: str, arguments: tuple[str | int, ...], share: f
 
 _FLA = _residual("fla", "The same with FLA's `fused_attnres`", "fla")
 _OURS = _residual("ours", "The residual path alone")
+_UNPADDED = _residual("unpadded", "The same with `unpadded_read`")
 
 JOBS = [
     # 1. The main job works. Beside it, spare cores compile what the timed jobs need.
@@ -93,6 +94,7 @@ JOBS = [
     _warm_up(_twins("436m")[0], "warm_step", ("436m",), 0.05, "overhead-436m/*"),
     _warm_up(_FLA, "residual_path", ("fla", 256), 0.02, _FLA.name),
     _warm_up(_OURS, "residual_path", ("ours", 256), 0.02, _OURS.name, "overhead-48b/*"),
+    _warm_up(_UNPADDED, "residual_path", ("unpadded", 256), 0.02, _UNPADDED.name, "overhead-48b/*"),
     *(_warm_up(_peer(name), "warm_peer", (name,), 0.1, f"throughput/{name}") for name in PEERS),
     # 2. The main figures.
     step("throughput/default", "Ours with AttnRes and AdamW", "optim=adamw"),
@@ -100,13 +102,14 @@ JOBS = [
     *map(_peer, PEERS),
     *_twins("48b"),
     _OURS,
+    _UNPADDED,
     _residual("prenorm", "The same for PreNorm"),
     _FLA,
     step("idle/4", "Ours with Muon and microbatches of 4. The fast paths are compared with it"),
     step("idle/4-tuned", "The same with every fast path", paths=OPTIONAL_PATHS),
     step("idle/1", "Microbatches of 1", "train.micro_batch=1"),
     step("idle/1-tuned", "The same with every fast path", "train.micro_batch=1", OPTIONAL_PATHS),
-    row("tiles", "Phase 1 of the depth read with other tiles", "tiles:tiles"),
+    row("tiles", "Both forms of the depth read's phase 1 with other tiles", "tiles:tiles"),
     check("fast_paths", "The fused experts, float32 weight gradients and chunked loss against float64", 360, 0.3),
     check("graphs", "Training and a resume with CUDA graphs against the same without, in four layouts", _LONG, 0.6),
     *map(_alone, OPTIONAL_PATHS),

@@ -13,6 +13,7 @@ from torch.nn.functional import rms_norm
 
 from attnres_parallel.fusion import inductor, set_compiler
 from attnres_train.config.compose import load_config
+from attnres_train.config.fast_paths import FastPaths
 from attnres_train.kernels.choice import choose_kernels
 from attnres_train.residual.scheme import scheme_for
 from attnres_train.residual.schemes.block import BlockAttnRes
@@ -26,6 +27,10 @@ class Case(NamedTuple):
     tokens: int
     sublayers: int
     block_size: int  # 1 is Full AttnRes
+
+    @property
+    def scheme(self) -> str:
+        return "block" if self.block_size > 1 else "full"
 
     def __str__(self) -> str:
         return f"d={self.width} T={self.tokens} L={self.sublayers} S={self.block_size}"
@@ -78,14 +83,14 @@ def draw(case: Case, device: torch.device) -> Leaves:
     return Leaves(leaf(case.tokens, case.width, std=1), *vectors)
 
 
-def _ours(name: str, case: Case, leaves: Leaves) -> Path:
+def _ours(name: str, case: Case, leaves: Leaves, paths: FastPaths = frozenset()) -> Path:
     sizes = f"model.layers={case.sublayers // 2} model.hidden={case.width} model.norm_eps={EPS}"
     config = load_config([*sizes.split(), f"residual={name}", f"residual.block_size={case.block_size}"])
     scheme = scheme_for(config.residual, config.model)
     for key, vectors in zip(("depth_query", "depth_key_norm", "norm"), leaves[1:], strict=True):
         scheme.built.update({f"{read}/{key}": vector for read, vector in enumerate(vectors)})
     if isinstance(scheme, BlockAttnRes):
-        scheme.kernels = choose_kernels("triton", leaves.embedding.device, leaves.embedding.dtype)
+        scheme.kernels = choose_kernels("triton", leaves.embedding.device, leaves.embedding.dtype, paths)
 
     def path(sublayer: Sublayer) -> Tensor:
         state = scheme.start(leaves.embedding)
@@ -166,7 +171,8 @@ def _flash_attn_res(case: Case, leaves: Leaves) -> Path:
 PEERS = {"fla": _fla, "liger": _liger, "flash-attn-res": _flash_attn_res, "fast-attnres": _fast_attnres}
 ARMS: dict[str, Callable[[Case, Leaves], Path]] = {
     "prenorm": lambda case, leaves: _ours("prenorm", case, leaves),
-    "ours": lambda case, leaves: _ours("block" if case.block_size > 1 else "full", case, leaves),
+    "ours": lambda case, leaves: _ours(case.scheme, case, leaves),
+    "unpadded": lambda case, leaves: _ours(case.scheme, case, leaves, frozenset({"unpadded_read"})),
     "equation": _equation,
     **PEERS,
 }

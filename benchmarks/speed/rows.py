@@ -20,14 +20,16 @@ Results = Iterator[tuple[str, Any]]
 MAIN_CASE = Case(width=2304, tokens=16384, sublayers=54, block_size=6)
 # Fewer tokens in the last two, so that peers which stack their sources fit too. Only 2048 suits every peer.
 OTHER_CASES = [Case(1168, 16384, 54, 6), Case(7168, 4096, 54, 6), Case(2048, 8192, 32, 1)]
+OUR_ARMS = ("ours", "unpadded")  # the default, and with `unpadded_read`
 
 
 def residual(arms: Arms) -> Results:
     case, found = sized(MAIN_CASE, arms.device), {}
-    for name in ("ours", "prenorm"):
+    for name in (*OUR_ARMS, "prenorm"):
         found[name] = arms.ours(time_path, name, case)
         yield name, found[name]
-    yield "ours / prenorm (at most 2.1)", _ratio(found["ours"], found["prenorm"], "busy_ms")
+    for name in OUR_ARMS:
+        yield f"{name} / prenorm (at most 2.1)", _ratio(found[name], found["prenorm"], "busy_ms")
     for name in ("fla", "liger", "fast-attnres"):  # the fourth needs a width that is a power of two
         found[name] = arms.peer(time_path, name, case, share=0.8)  # FLA compiles a hundred kernels
         yield name, found[name]
@@ -37,10 +39,11 @@ def residual(arms: Arms) -> Results:
 def residual_sizes(arms: Arms) -> Results:
     cases = [sized(case, arms.device) for case in OTHER_CASES]
     if not arms.is_rehearsal:  # compiles them all at once, on a few tokens
-        warm_ups = [(time_path, (name, case._replace(tokens=256))) for name in ("ours", *PEERS) for case in cases]
+        warm_ups = [(time_path, (name, case._replace(tokens=256))) for name in (*OUR_ARMS, *PEERS) for case in cases]
         arms.together(warm_ups, share=0.4)
     ours = {case: arms.ours(time_path, "ours", case) for case in cases}
     yield from ((f"{case}: ours", result) for case, result in ours.items())
+    yield from ((f"{case}: unpadded", arms.ours(time_path, "unpadded", case)) for case in cases)
     for number, (name, case) in enumerate(runs := list(product(PEERS, cases))):
         result = arms.peer(time_path, name, case, share=min(1, 2 / (len(runs) - number)))
         yield f"{case}: {name}", result

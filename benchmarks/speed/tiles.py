@@ -1,4 +1,7 @@
-"""The `tiles` row: phase 1 of the depth read with other tiles."""
+"""The `tiles` row: both forms of the depth read's phase 1 with other tiles.
+
+The product's are fixed in kernels/fused/, so that runs repeat bit for bit.
+"""
 
 from collections.abc import Iterator
 from itertools import product
@@ -8,22 +11,42 @@ import torch
 
 from benchmarks.speed.arms import Arms, Result
 from benchmarks.speed.residual_path import Case, time_path
+from benchmarks.speed.rows import MAIN_CASE
+
+Tile = dict[str, Any]
+
+
+def _grid(**axes: tuple[Any, ...]) -> list[Tile]:
+    return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+
+
+TILES = {
+    "unpadded": _grid(columns=(20, 10, 40), registers=(120, 72), prefetch=(True, False)),
+    "ours": _grid(TILE=(128, 256, 512), num_warps=(2, 4, 8), num_stages=(2, 4)),
+}
 
 
 def tiles(arms: Arms) -> Iterator[tuple[str, Any]]:
-    """Other tiles for phase 1. The product's are fixed in kernels/fused/read.py, so that runs repeat bit for bit."""
-    case = Case(128, 3, 4, 3) if arms.is_rehearsal else Case(2304, 16384, 54, 6)
-    shapes = [(64, 4, 3)] if arms.is_rehearsal else list(product((128, 256, 512), (2, 4, 8), (2, 4)))
+    case = Case(128, 3, 4, 3) if arms.is_rehearsal else MAIN_CASE
+    trials = [(arm, tile) for arm, own in TILES.items() for tile in own[: 1 if arms.is_rehearsal else None]]
     if not arms.is_rehearsal:
-        arms.together([(_time_tile, (case._replace(tokens=256), *shape)) for shape in shapes], share=0.4)
-    for shape in shapes:
-        result = arms.peer(_time_tile, case, *shape, share=0.5)
-        times = {name: ms for name, ms in result.get("profile_ms", {}).items() if "read_" in name}
-        yield "TILE={} num_warps={} num_stages={}".format(*shape), times or result
+        arms.together([(_time_tile, (case._replace(tokens=256), *trial)) for trial in trials], share=0.4)
+    for arm, tile in trials:
+        result = arms.peer(_time_tile, case, arm, tile, share=0.5)
+        # The whole path's time too, since the padded form leaves the queries' gradient to matrix products.
+        times = {"busy_ms": result.get("busy_ms"), **result.get("profile_ms", {})}
+        shown = {name: ms for name, ms in times.items() if any(word in name for word in ("busy", "read_", "unpadded_"))}
+        yield (
+            " ".join([arm, *(f"{key}={value}" for key, value in tile.items())]),
+            result if "error" in result else shown,
+        )
 
 
-def _time_tile(device: torch.device, case: Case, tile: int, warps: int, stages: int) -> Result:
-    from attnres_train.kernels.fused.read import TILES
+def _time_tile(device: torch.device, case: Case, arm: str, tile: Tile) -> Result:
+    from attnres_train.kernels.fused import padded, unpadded
 
-    TILES.update(dict.fromkeys(TILES, {"TILE": tile, "num_warps": warps, "num_stages": stages}))  # noqa: RUF024
-    return time_path(device, "ours", case)
+    if arm == "unpadded":
+        unpadded.TILE = unpadded.Tile(**tile)
+    else:
+        padded.TILES.update(dict.fromkeys(padded.TILES, tile))
+    return time_path(device, arm, case)

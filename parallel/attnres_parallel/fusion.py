@@ -62,7 +62,8 @@ def fusable(varying_rows: bool = False) -> Callable[[F], F]:
             if not torch.is_grad_enabled():
                 arguments = tuple(a.detach() if isinstance(a, Tensor) else a for a in arguments)
             if varying_rows or _sizes_vary:
-                arguments = tuple(_with_free_sizes(a) if isinstance(a, Tensor) else a for a in arguments)
+                for argument in arguments:
+                    _free_sizes(argument)
             with torch._dynamo.config.patch(recompile_limit=_VARIANTS):
                 return _compiler(chain)(*arguments)
 
@@ -71,7 +72,8 @@ def fusable(varying_rows: bool = False) -> Callable[[F], F]:
     return decorate
 
 
-def _with_free_sizes(tensor: Tensor) -> Tensor:
+def _free_sizes(argument: Any) -> None:
     """A matrix's width stays fixed, since the kernel's vector loads depend on it."""
-    torch._dynamo.maybe_mark_dynamic(tensor, list(range(max(tensor.ndim - 1, min(tensor.ndim, 1)))))
-    return tensor
+    for each in argument if isinstance(argument, list) else [argument]:
+        if isinstance(each, Tensor):
+            torch._dynamo.maybe_mark_dynamic(each, list(range(max(each.ndim - 1, min(each.ndim, 1)))))
