@@ -42,11 +42,11 @@ def _largest_lse(q: Tensor, k: Tensor, scale: float, device_type: str) -> Tensor
     if device_type != "cuda":
         lse = aten._scaled_dot_product_flash_attention_for_cpu(q, k, k, is_causal=True, scale=scale)[1]
     elif q.dtype == torch.float32:
-        padded = aten._scaled_dot_product_efficient_attention(q, k, k, None, True, is_causal=True, scale=scale)[1]
-        lse = padded[..., :positions]
+        lse = aten._scaled_dot_product_efficient_attention(q, k, k, None, True, is_causal=True, scale=scale)[1]
+        lse = lse[..., :positions]  # it is padded
     else:
         lse = aten._scaled_dot_product_flash_attention(q, k, k, is_causal=True, scale=scale)[1]
-    return lse.amax((0, 2))
+    return torch.amax(lse, (0, 2))
 
 
 def _largest_packed_lse(q: Tensor, k: Tensor, scale: float, bounds: Tensor, longest: int) -> Tensor:

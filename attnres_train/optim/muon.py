@@ -29,8 +29,8 @@ class Muon:
     def step(self, lr: Tensor, clip_divisor: Tensor, earlier_updates: Tensor) -> None:
         config, master, gradients = self._config, self.arena.master, self.arena.owned_gradients
         flat = master, self.state["muon_momentum"], gradients
-        for chunks in zip(*(tensor.split(MUON_BATCH_ELEMENTS) for tensor in flat), strict=True):
-            _decay_and_look_ahead(*chunks, lr, clip_divisor, config.weight_decay, config.momentum)
+        for weights, momentum, own in zip(*(tensor.split(MUON_BATCH_ELEMENTS) for tensor in flat), strict=True):
+            _decay_and_look_ahead(weights, momentum, own, lr, clip_divisor, config.weight_decay, config.momentum)
         for batch in self._batches:
             sizes = [span.stop - span.start for span in batch.spans]
             directions = master.new_empty(sum(sizes), dtype=self._dtype)

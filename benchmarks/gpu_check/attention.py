@@ -55,7 +55,7 @@ def check_largest_logits(device: torch.device) -> bool:
 def _masked_scores(q: Tensor, k: Tensor, documents: Documents | None) -> Tensor:
     numbers = documents.numbers if documents else q.new_zeros(q.shape[1], len(q))
     visible = (numbers.unsqueeze(1) == numbers.unsqueeze(2)).tril().unsqueeze(1)
-    scores = torch.einsum("ibnd,jbnd->bnij", q, repeat_heads(k, HEADS)) * q.shape[-1] ** -0.5
+    scores: Tensor = torch.einsum("ibnd,jbnd->bnij", q, repeat_heads(k, HEADS)) * q.shape[-1] ** -0.5
     return scores.masked_fill(~visible, -torch.inf)
 
 

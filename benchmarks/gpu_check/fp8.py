@@ -76,7 +76,7 @@ def products(case: Case, rows: Tensor, weights: Tensor, gradient: Tensor) -> dic
     return {"output": output.detach(), "rows": drows, "weights": dweights}
 
 
-def reference(case: Case, rows: Tensor, weights: Tensor, gradient: Tensor, rounds: bool) -> dict[str, Tensor]:
+def reference(case: Case, rows: Tensor, weights: Tensor, gradient: Tensor, *, rounds: bool) -> dict[str, Tensor]:
     """In float64, expert by expert, without padding and without torch's FP8 types."""
     sizes = [case.tokens] if isinstance(case.tokens, int) else case.tokens
     stack = weights.view(-1, case.outputs, case.inputs)
@@ -115,7 +115,7 @@ def _check_case(case: Case, device: torch.device) -> bool:
     for rounds, tolerance in {True: KERNEL_TOLERANCE, False: ROUNDING_TOLERANCE}.items():
         errors = {
             name: float((found[name] - exact).norm() / exact.norm().clamp(min=1e-30))
-            for name, exact in reference(case, *given, rounds).items()
+            for name, exact in reference(case, *given, rounds=rounds).items()
         }
         passed &= all(error <= tolerance for error in errors.values())
         figures = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())

@@ -96,6 +96,7 @@ def two_phase_stack(kernels: Phases, x: Inputs, block_size: int) -> Tensor:
         for i, mix, lse in zip(range(start, stop), mixes, lses, strict=True):
             normed, partial = kernels.merge_and_norm(mix, lse, x.queries[i], x.gains[i], update, partial, EPS)
             update = sublayer(normed, x.weights[i])
+        assert update is not None
         blocks.append(update if partial is None else partial + update)
     (mix,), (lse,), _ = kernels.read_blocks(x.queries[-1:], blocks, EPS)
     output: Tensor = kernels.merge_and_norm(mix, lse, x.queries[-1], x.gains[-1], None, None, EPS)[0]

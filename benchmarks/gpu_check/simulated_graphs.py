@@ -52,7 +52,7 @@ class SimulatedPool(TorchDispatchMode, GraphPool):
     @contextmanager
     def on_its_stream(self) -> Iterator[None]:
         # On a CPU these pass by the dispatcher.
-        waits = {name: self._refused(getattr(Tensor, name)) for name in ("tolist", "numpy", "cpu")}
+        waits: dict[str, Any] = {name: self._refused(getattr(Tensor, name)) for name in ("tolist", "numpy", "cpu")}
         with self, patch.multiple(Tensor, **waits):
             yield
 
@@ -80,7 +80,7 @@ class SimulatedPool(TorchDispatchMode, GraphPool):
             for launch in launches:
                 _repeat(launch)
             for address in freed:  # a real pool hands it to later graphs
-                self._memory[address].fill_(0xFF)
+                self._memory[address].fill_(0xFF)  # type: ignore[attr-defined]
 
         return replay
 

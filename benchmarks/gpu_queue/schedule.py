@@ -27,7 +27,7 @@ def pending(
         if job in left or job in warm_ups:
             result = known[job.name]
             chosen.append(alone(job) if result and result.status == "crowded out" else job)
-    return sorted(chosen, key=lambda job: result.tries if (result := known[job.name]) else 0)
+    return sorted(chosen, key=lambda job: earlier.tries if (earlier := known[job.name]) else 0)
 
 
 def alone(job: Job) -> Job:

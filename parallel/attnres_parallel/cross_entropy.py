@@ -99,7 +99,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         else:
             weight_gradient = linear.queue.run_now(weight, score)
             ctx.save_for_backward(scatter_row_sums(torch.cat(rows_gradients), group), weight_gradient, scale)
-        return _loss_sum(*(torch.cat(parts) for parts in zip(*softmaxes, strict=True)), labels)
+        largest, total, chosen = map(torch.cat, zip(*softmaxes, strict=True))
+        return _loss_sum(largest, total, chosen, labels)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,4 +1,4 @@
-# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+# mypy: disable-error-code="no-untyped-def, untyped-decorator, assignment"
 """Triton helpers that spread one token's row over a program's threads, and its sources over a warp's lanes.
 
 A *piece* is a tensor [threads, k]: k neighbouring columns in each thread. A *slab* is a tuple of pieces, which is

@@ -1,4 +1,4 @@
-# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+# mypy: disable-error-code="no-untyped-def, untyped-decorator, assignment"
 """Phase 1 in Triton without padded tiles: plain multiply-adds, one token a program. See `lanes` for its words.
 
 Shapes: T tokens, D width, N sources in the group, S reads. Each S is a compilation of its own, and N is not.
