@@ -1,5 +1,6 @@
-"""docs/results.md against the runs that it reports."""
+"""The manual's figures against the runs that it reports."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -37,3 +38,12 @@ def test_the_runs_have_the_settings_that_the_command_would_give_them():
         assert (config.model, config.eval) == (settings.model, settings.eval)
         assert replace(config.train, steps=settings.train.steps) == settings.train
         assert replace(config.optim, lr=settings.optim.lr) == settings.optim
+
+
+def test_the_speeds_on_a_cpu_are_those_of_the_record():
+    page = (ROOT / "docs" / "performance.md").read_text()
+    results = json.loads((RESULTS / "throughput-cpu.json").read_text())["results"]
+    for peer in ("transformers", "megatron-core", "torchtitan"):
+        (row,) = (line.replace("*", "") for line in page.splitlines() if line.startswith(f"| {peer} "))
+        ratio = "{median:.2f} ({q1:.2f} to {q3:.2f})".format(**results[f"block / {peer}, speed"])
+        assert row.endswith(f"| {results[peer]['tokens_per_second']} | {ratio} |")

@@ -6,8 +6,8 @@ from typing import Literal
 FastPath = Literal["chunked_loss", "cuda_graphs", "fused_experts", "fused_max_logit", "fused_wgrad", "unpadded_read"]
 FastPaths = frozenset[FastPath]
 
-# A path joins a device's list once it has been measured there, and is right and faster.
+# A path joins a device's list once it has been measured there, and is right and saves time or memory.
 DEFAULT_FAST_PATHS: dict[str, FastPaths] = {
-    "cpu": frozenset({"chunked_loss", "fused_max_logit", "fused_wgrad"}),
+    "cpu": frozenset({"chunked_loss", "fused_wgrad"}),
     "cuda": frozenset(),
 }
