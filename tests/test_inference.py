@@ -54,7 +54,7 @@ def worst_error(model, expected, chunk):
     pairs = [(model.logits(Decoder(model, prompts).read_prompts(chunk, positions, sequences)), sequences, positions)]
     decoder = Decoder(model, prompts)
     pairs.append((decoder.prefill(chunk), everyone, lengths - 1))
-    pairs += [(decoder.step(TOKENS[everyone, lengths + i]), everyone, lengths + i) for i in range(STEPS)]
+    pairs += [(decoder.step(TOKENS[everyone, lengths + i]).clone(), everyone, lengths + i) for i in range(STEPS)]
     return max(float(((own - expected[b, s]).norm(dim=1) / expected[b, s].norm(dim=1)).max()) for own, b, s in pairs)
 
 

@@ -34,7 +34,8 @@ class Muon:
         for batch in self._batches:
             sizes = [span.stop - span.start for span in batch.spans]
             directions = master.new_empty(sum(sizes), dtype=self._dtype)
-            torch._foreach_copy_(directions.split(sizes), [gradients[span] for span in batch.spans])
+            if sizes:  # a rank that owns none of the batch still joins its exchanges
+                torch._foreach_copy_(directions.split(sizes), [gradients[span] for span in batch.spans])
             updates = batch.apply(orthogonalise, directions.to(self._device)).to(master.device)
             scale = _ADAMW_RMS * math.sqrt(max(batch.shape))
             for span, part in zip(batch.spans, updates.split(sizes), strict=True):
