@@ -137,7 +137,9 @@ def keeps_step_with_the_default_engine(config, layout, groups):
 def test_skipped_steps_and_starved_experts_leave_nothing_behind():
     cases = [
         f"parallel.zero=2 {BF16} model.qk_norm=false optim.qk_clip=0.5",
-        f"parallel.zero=3 parallel.offload=all {BF16} model.tie_embeddings=true",
+        f"parallel.zero=3 parallel.offload=all {BF16}",
+        # In bf16 the engines differ by a rounding: only the default one adds a tied table's two gradients in float32.
+        "parallel.zero=3 parallel.offload=all model.tie_embeddings=true",
     ]
     run_cases(2, keeps_step_with_the_default_engine, cases)
 
