@@ -53,7 +53,7 @@ class Engine:
         self.pipeline = Pipeline(config, layout)
         plan, rank = self.pipeline.plan, groups.pipeline.rank()
 
-        fast_paths = config.train.fast_paths_on(groups.device.type)
+        fast_paths = config.fast_paths_on(groups.device.type)
         store = ParameterStore(groups, self.dtype)
         self.backend = make_backend(config, fast_paths)
         self.stages = nn.ModuleDict()

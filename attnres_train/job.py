@@ -67,6 +67,8 @@ def usable_device(configs: Sequence[Config]) -> torch.device:
             load_deepspeed(device)
         if config.train.compiles_on(device.type):
             require_compiler(device)
+            if config.parallel.offload != "none":  # part of the update is then compiled for the host
+                require_compiler(torch.device("cpu"))
         _describe_device(config, device)  # fails if another kernel is missing
     return device
 
@@ -77,7 +79,7 @@ def _describe_device(config: Config, device: torch.device) -> str:
     delta_rule = f"KDA kernels: {choose_delta_rule(device, dtype).name}; " if "kda" in config.model.kinds else ""
     depth = scheme_for(config.residual, config.model).kernels_on(device, dtype)
     compiled = ", compiled" if config.train.compiles_on(device.type) else ""
-    fast_paths = ", ".join(sorted(config.train.fast_paths_on(device.type))) or "none"
+    fast_paths = ", ".join(sorted(config.fast_paths_on(device.type))) or "none"
     return (
         f"Device: {device.type}, {name}{compiled}; {delta_rule}depth kernels: {depth}\n"
         f"Fast paths: {fast_paths}{describe_backend(config, device)}"

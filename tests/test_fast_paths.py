@@ -12,6 +12,7 @@ from attnres_parallel.errors import InputError
 from attnres_parallel.linear import Linear
 from attnres_train import job
 from attnres_train.backend.fast_paths import require_fast_paths
+from attnres_train.config.fast_paths import DEFAULT_FAST_PATHS
 from attnres_train.job import join_job
 from attnres_train.model import cost
 from attnres_train.verify.compare import compare_with_one_process
@@ -156,6 +157,13 @@ def test_a_chunked_loss_refuses_another_gradient_than_it_was_promised():
 def test_keys_that_do_not_go_together_are_refused(overrides, complaint):
     with pytest.raises(InputError, match=complaint):
         small_config(overrides)
+
+
+def test_a_default_leaves_out_what_does_not_go_with_the_other_keys(monkeypatch):
+    monkeypatch.setitem(DEFAULT_FAST_PATHS, "cuda", frozenset({"cuda_graphs", "fused_experts"}))
+    assert small_config().fast_paths_on("cuda") == {"cuda_graphs", "fused_experts"}
+    assert small_config("data.separate_documents=true").fast_paths_on("cuda") == {"fused_experts"}
+    assert small_config("parallel.ep=2 model.backend=te").fast_paths_on("cuda") == set()
 
 
 def leave_the_interpreter():

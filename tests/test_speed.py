@@ -15,6 +15,7 @@ from attnres_train import job
 from attnres_train.planning.traffic import residual_traffic
 from attnres_train.residual.scheme import scheme_for
 from benchmarks.speed import clock
+from benchmarks.speed.whole_step import config_for, started_engine
 from ranks import run_ranks
 from small import (
     assert_close,
@@ -130,6 +131,15 @@ def test_a_trace_that_cannot_be_written_costs_no_run(train, tmp_path):
     (tmp_path / "run" / "traces").touch()
     outcome = train(1, "train.steps=2 profile.steps=[1]")
     assert "Training goes on" in outcome.stdout + outcome.stderr
+
+
+def starting_weights(paths):
+    with started_engine(config_for("436m-gqa", f"train.fast_paths=[{paths}]", torch.device("cpu"))) as engine:
+        return state_of(engine)
+
+
+def test_the_forms_of_a_step_start_from_the_same_weights():
+    assert_close(*(run_ranks(1, starting_weights, paths)[0] for paths in ("", "fused_experts")), 0)
 
 
 def test_kernels_on_two_streams_count_once_as_busy_time():

@@ -72,7 +72,7 @@ def describe_backend(config: Config, device: torch.device) -> str:
     if config.model.backend == "torch":
         if not config.model.fp8:
             return ""
-        is_fused = "fused_wgrad" in config.train.fast_paths_on(device.type)
+        is_fused = "fused_wgrad" in config.fast_paths_on(device.type)
         products = "outputs and input gradients; fused_wgrad keeps weight gradients out" if is_fused else "all products"
         kernels = "torch's scaled products" if device.type == "cuda" else "emulated on the CPU"
         return f"\nFP8 ({kernels}): {products}"

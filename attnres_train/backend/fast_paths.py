@@ -12,7 +12,7 @@ from attnres_train.residual.schemes.block import BlockAttnRes
 
 
 def require_fast_paths(config: Config, device: torch.device) -> None:
-    paths, dtype = config.train.fast_paths_on(device.type), getattr(torch, config.train.dtype_on(device.type))
+    paths, dtype = config.fast_paths_on(device.type), getattr(torch, config.train.dtype_on(device.type))
     has_experts = "moe" in config.model.kinds
     if "cuda_graphs" in paths:
         require(device.type == "cuda", "train.fast_paths has cuda_graphs, which needs a GPU. Leave it out on a CPU.")
@@ -21,7 +21,8 @@ def require_fast_paths(config: Config, device: torch.device) -> None:
             "train.fast_paths has cuda_graphs, but the experts' grouped products would wait for the device: they need "
             "train.dtype=bfloat16 and a Hopper or Blackwell data-centre GPU. Leave it out.",
         )
-    if "unpadded_read" in paths and isinstance(scheme := scheme_for(config.residual, config.model), BlockAttnRes):
+    scheme = scheme_for(config.residual, config.model)
+    if "unpadded_read" in (config.train.fast_paths or ()) and isinstance(scheme, BlockAttnRes):
         kernels = scheme.kernels_on(device, dtype)
         require(
             kernels == "triton",

@@ -48,9 +48,6 @@ class TrainConfig:
     def compiles_on(self, device_type: str) -> bool:
         return device_type == "cuda" if self.compile is None else self.compile
 
-    def fast_paths_on(self, device_type: str) -> FastPaths:
-        return DEFAULT_FAST_PATHS[device_type] if self.fast_paths is None else frozenset(self.fast_paths)
-
     def dtype_on(self, device_type: str) -> str:
         if self.dtype != "auto":
             return self.dtype
@@ -177,9 +174,19 @@ class Config:
             f"model.fp8={model.fp8} keeps rounded copies of whole weights through a step, which would undo "
             "parallel.zero=3. Set parallel.zero=2, or model.fp8=null.",
         )
-        self._check_fast_paths()
+        for path, obstacle in self._obstacles().items():
+            require(
+                path not in (self.train.fast_paths or ()),
+                f"train.fast_paths has {path}, which does not work with {obstacle}. Leave out one of them.",
+            )
 
-    def _check_fast_paths(self) -> None:
+    def fast_paths_on(self, device_type: str) -> FastPaths:
+        """The default is those of the device's that work with the other keys."""
+        if self.train.fast_paths is None:
+            return DEFAULT_FAST_PATHS[device_type].difference(self._obstacles())
+        return frozenset(self.train.fast_paths)
+
+    def _obstacles(self) -> dict[FastPath, str]:
         model, parallel = self.model, self.parallel
         obstacles: list[tuple[FastPath, object, str]] = [
             ("cuda_graphs", parallel.ep > 1, f"parallel.ep={parallel.ep}, whose exchanges wait for the routing"),
@@ -189,11 +196,7 @@ class Config:
             ("fused_experts", model.backend == "te", "model.backend=te"),
             ("fused_experts", model.fp8, f"model.fp8={model.fp8}"),
         ]
-        for path, is_present, obstacle in obstacles:
-            require(
-                not (is_present and path in (self.train.fast_paths or ())),
-                f"train.fast_paths has {path}, which does not work with {obstacle}. Leave out one of them.",
-            )
+        return {path: obstacle for path, is_present, obstacle in obstacles if is_present}
 
     def on_torch(self) -> "Config":
         """The same model without Transformer Engine, FP8 and DeepSpeed, which only training uses."""

@@ -30,7 +30,7 @@ class Setup:
         self.pipeline = Pipeline(config, self.layout, costs)
         device_type = "cpu" if config.run.device == "cpu" else "cuda"
         self.dtype, self.is_compiled = config.train.dtype_on(device_type), config.train.compiles_on(device_type)
-        self.fast_paths = config.train.fast_paths_on(device_type)
+        self.fast_paths = config.fast_paths_on(device_type)
         self.element_bytes = 2 if self.dtype == "bfloat16" else 4
         self.accumulates_in_products = (
             "fused_wgrad" in self.fast_paths

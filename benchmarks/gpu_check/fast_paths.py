@@ -19,6 +19,7 @@ from attnres_parallel.wgrad import WeightGradientQueue
 from attnres_parallel.world import joined
 from attnres_train.backend.fused_wgrad import AccumulatingProduct
 from attnres_train.model.fused_experts import FusedExperts
+from benchmarks.gpu_check.attention import check_largest_logits
 from benchmarks.gpu_check.layouts import verify_all
 
 # In bf16 up to four results in a row are rounded, each by 2^-9 on average. In float32 the order of summation decides.
@@ -56,6 +57,7 @@ def check(device: torch.device) -> bool:
             report(f"fused_experts, {dtype}, {case}", expert_errors(case, dtype, device), TOLERANCES[dtype])
             report(f"fused_wgrad, {dtype}, {case}", wgrad_errors(case, dtype, device), SUM_TOLERANCE)
         report(f"chunked_loss, {dtype}", _loss_errors(dtype, device), TOLERANCES[dtype])
+    verdicts.append(check_largest_logits(device))
     return verify_all([f"{layout} {'' if is_gpu else REHEARSAL}" for layout in LAYOUTS], device) and all(verdicts)
 
 

@@ -1,6 +1,6 @@
 """The accuracy of the fused depth kernels on a GPU.
 
-One stack of sublayers runs on each form of the fused kernels, on the plain form, and in float64 from the paper's
+One stack of sublayers runs on the fused kernels, on the plain form, and in float64 from the paper's
 equation, all from the same rounded inputs. The rehearsal is small, and runs in Triton's interpreter.
 
 Shapes: T tokens, D width, L sublayers.
@@ -9,13 +9,14 @@ Shapes: T tokens, D width, L sublayers.
 import time
 from collections.abc import Callable
 from functools import partial as bind
-from itertools import product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from attnres_parallel.fusion import inductor, set_compiler
 from attnres_train.kernels import fused, plain
+from attnres_train.kernels.segment import Segment
 
 EPS = 1e-6
 
@@ -29,12 +30,13 @@ FLOAT32_NOISE = 1e-5  # below this, order of summation and a GPU's approximate e
 class Phases(NamedTuple):
     read_blocks: Callable[..., tuple[list[Tensor], list[Tensor], list[Tensor]]]
     merge_and_norm: Callable[..., tuple[Tensor, Tensor | None]]
+    segment: type[Segment]
 
 
-PLAIN = Phases(plain.read_blocks, plain.merge_and_norm)
+PLAIN = Phases(plain.read_blocks, plain.merge_and_norm, Segment)
 FORMS = {
-    "padded": Phases(fused.read_blocks, fused.merge_and_norm),
-    "unpadded": Phases(bind(fused.read_blocks, is_unpadded=True), fused.merge_and_norm),
+    "padded": Phases(fused.read_blocks, fused.merge_and_norm, fused.FusedSegment),
+    "unpadded": Phases(bind(fused.read_blocks, is_unpadded=True), fused.merge_and_norm, fused.FusedSegment),
 }
 
 
@@ -88,19 +90,25 @@ def paper_stack(x: Inputs, block_size: int) -> Tensor:
 
 
 def two_phase_stack(kernels: Phases, x: Inputs, block_size: int) -> Tensor:
+    """By segments, as the scheme runs it."""
+
+    def segment(reads: slice) -> Segment:
+        queries = x.queries[reads].unbind()
+        return kernels.segment(queries, [torch.ones_like(query) for query in queries], x.gains[reads].unbind(), 1.0)
+
     blocks, count = [x.embedding], len(x.weights)
     for start in range(0, count, block_size):
-        stop = min(start + block_size, count)
-        mixes, lses, blocks = kernels.read_blocks(x.queries[start:stop], blocks, EPS)
+        vectors = segment(slice(start, min(start + block_size, count)))
+        mixes, lses, blocks = kernels.read_blocks(vectors.queries, blocks, EPS)
         update = partial = None
-        for i, mix, lse in zip(range(start, stop), mixes, lses, strict=True):
-            normed, partial = kernels.merge_and_norm(mix, lse, x.queries[i], x.gains[i], update, partial, EPS)
-            update = sublayer(normed, x.weights[i])
+        for i, (mix, lse) in enumerate(zip(mixes, lses, strict=True)):
+            normed, partial = vectors.merge_and_norm(i, mix, lse, update, partial, EPS)
+            update = sublayer(normed, x.weights[start + i])
         assert update is not None
         blocks.append(update if partial is None else partial + update)
-    (mix,), (lse,), _ = kernels.read_blocks(x.queries[-1:], blocks, EPS)
-    output: Tensor = kernels.merge_and_norm(mix, lse, x.queries[-1], x.gains[-1], None, None, EPS)[0]
-    return output
+    vectors = segment(slice(count, None))
+    (mix,), (lse,), _ = kernels.read_blocks(vectors.queries, blocks, EPS)
+    return vectors.merge_and_norm(0, mix, lse, None, None, EPS)[0]
 
 
 def check_case(case: Case, form: Phases, device: torch.device) -> bool:
@@ -120,7 +128,11 @@ def check_case(case: Case, form: Phases, device: torch.device) -> bool:
 
     exact = run(paper_stack, torch.float64)
     by_plain = run(bind(two_phase_stack, PLAIN), case.dtype)
-    by_fused, again = (run(bind(two_phase_stack, form), case.dtype) for _ in range(2))
+    set_compiler(inductor if device.type == "cuda" else None)
+    try:
+        by_fused, again = (run(bind(two_phase_stack, form), case.dtype) for _ in range(2))
+    finally:
+        set_compiler(None)
     passed = all(map(torch.equal, by_fused, again))
     print(f"  {'repeatable':12}{'ok' if passed else 'FAILED':>32}", flush=True)
     names = ["output", *(f"d{name}" for name in Inputs._fields)]
@@ -132,17 +144,16 @@ def check_case(case: Case, form: Phases, device: torch.device) -> bool:
     return passed
 
 
-def check(device: torch.device) -> bool:
+def check(device: torch.device, name: str = "padded") -> bool:
     """Print each error as it is found, and return whether all are within bounds."""
     on_gpu = device.type == "cuda"
     where = torch.cuda.get_device_name(device) if on_gpu else "REHEARSAL in Triton's interpreter, not a GPU"
     print(f"Depth kernels ({where}): relative L2 error against float64")
     print(f"To pass: at most {ALLOWED_RATIO:g} x the plain form's, or {FLOAT32_NOISE:g}; two runs bit-equal")
     started, passed = time.monotonic(), True
-    # The default form comes first, so that a fault in the other cannot cost its verdict.
-    for (name, form), case in product(FORMS.items(), GPU_CASES if on_gpu else REHEARSAL_CASES):
+    for case in GPU_CASES if on_gpu else REHEARSAL_CASES:
         print(", ".join(f"{key} {value}" for key, value in case._asdict().items()))
         print(f"  {'':12}{name:>12}{'plain':>12}", flush=True)
-        passed &= check_case(case, form, device)
+        passed &= check_case(case, FORMS[name], device)
     print(f"Depth kernels {'passed' if passed else 'FAILED'} in {time.monotonic() - started:.0f} s", flush=True)
     return passed

@@ -19,7 +19,8 @@ class Tolerance(NamedTuple):
 
 
 # Both forms round to bf16 in other places, and now and then that sends a token to another expert.
-BF16 = Tolerance(losses=1e-3, grad_norms=2e-2)
+# On random tokens even another model's loss is close, so its bound is tight.
+BF16 = Tolerance(losses=1e-4, grad_norms=2e-2)
 FP8 = Tolerance(losses=1e-2, grad_norms=1e-1)
 
 
@@ -60,9 +61,9 @@ PATH_CHECKS = {
     "chunked_loss": "check/fast_paths",
     "cuda_graphs": "check/graphs",
     "fused_experts": "check/fast_paths",
-    "fused_max_logit": "check/attention",
+    "fused_max_logit": "check/fast_paths",
     "fused_wgrad": "check/fast_paths",
-    "unpadded_read": "check/kernels",
+    "unpadded_read": "check/unpadded",
 }
 CANDIDATES = [
     *(

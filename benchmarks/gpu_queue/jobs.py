@@ -110,7 +110,10 @@ JOBS = [
     step("idle/1", "Microbatches of 1", "train.micro_batch=1"),
     step("idle/1-tuned", "The same with every fast path", "train.micro_batch=1", OPTIONAL_PATHS),
     row("tiles", "Both forms of the depth read's phase 1 with other tiles", "tiles:tiles"),
-    check("fast_paths", "The fused experts, float32 weight gradients and chunked loss against float64", 360, 0.3),
+    check(
+        "fast_paths", "The fused experts, weight gradients, chunked loss and largest logits against float64", 360, 0.3
+    ),
+    check("unpadded", "The unpadded depth kernels against float64", _LONG),
     check("graphs", "Training and a resume with CUDA graphs against the same without, in four layouts", _LONG, 0.6),
     *map(_alone, OPTIONAL_PATHS),
     step("fast-path/qk-clip", "The default with QK-clip, for `fused_max_logit` to be compared with", _QK_CLIP),

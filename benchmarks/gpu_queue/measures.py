@@ -86,7 +86,8 @@ class _ResumingArms(Arms):
     def together(self, calls: Sequence[tuple[Measure, tuple[Any, ...]]], share: float) -> list[Result]:
         self._calls += 1
         key = f"{self._calls}: {[(measure.__name__, arguments) for measure, arguments in calls]}"
-        if key not in self._kept:
-            self._kept[key] = super().together(calls, share)
+        results = self._kept.get(key) or super().together(calls, share)
+        if not any("no result within" in result.get("error", "") for result in results):
+            self._kept[key] = results
             replace_text(self._path, json.dumps(self._kept))
-        return self._kept[key]
+        return results

@@ -31,8 +31,10 @@ def tiles(arms: Arms) -> Iterator[tuple[str, Any]]:
     trials = [(arm, tile) for arm, own in TILES.items() for tile in own[: 1 if arms.is_rehearsal else None]]
     if not arms.is_rehearsal:
         arms.together([(_time_tile, (case._replace(tokens=256), *trial)) for trial in trials], share=0.4)
+    timed: set[str] = set()
     for arm, tile in trials:
         result = arms.peer(_time_tile, case, arm, tile, share=0.5)
+        timed |= set() if "error" in result else {arm}
         # The whole path's time too, since the padded form leaves the queries' gradient to matrix products.
         times = {"busy_ms": result.get("busy_ms"), **result.get("profile_ms", {})}
         shown = {name: ms for name, ms in times.items() if any(word in name for word in ("busy", "read_", "unpadded_"))}
@@ -40,6 +42,7 @@ def tiles(arms: Arms) -> Iterator[tuple[str, Any]]:
             " ".join([arm, *(f"{key}={value}" for key, value in tile.items())]),
             result if "error" in result else shown,
         )
+    arms.one_of_ours_failed |= timed != TILES.keys()  # a single tile may well not fit
 
 
 def _time_tile(device: torch.device, case: Case, arm: str, tile: Tile) -> Result:

@@ -1,5 +1,6 @@
 """A training step of the product on one GPU: its gradients and its update, from random tokens."""
 
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import cycle
@@ -95,10 +96,11 @@ def random_batch(config: Config, seed: int = 0) -> Batch:
 def started_engine(config: Config) -> Iterator[Engine]:
     with join_job([config]) as job:
         engine = Engine(config, *job.begin(config))
-        torch.manual_seed(0)
+        generator = torch.Generator(engine.groups.device)
         for arena in engine.arenas:  # on the device: the product's own initialisation takes a minute on one rank
             for piece, shard in zip(arena.pieces, arena.shards(arena.master), strict=True):
-                shard.values.copy_(piece.logical.draw(torch.randn_like(shard.values)))
+                generator.manual_seed(zlib.crc32(shard.name.encode()))  # a fast path may change their order
+                shard.values.copy_(piece.logical.draw(shard.values.normal_(generator=generator)))
         engine.optimizer.publish()
         yield engine
 
