@@ -15,10 +15,11 @@ from attnres_parallel.groups import Groups, all_reduce
 from attnres_parallel.holding import Holding
 from attnres_parallel.layout import Layout
 from attnres_parallel.pipeline.check import check_programs
-from attnres_parallel.pipeline.executor import Executor, StageFunction
+from attnres_parallel.pipeline.executor import Executor, Progress, StageFunction
 from attnres_parallel.pipeline.state import DepthState
 from attnres_parallel.pipeline.transport import Transport
-from attnres_parallel.sharding import ParameterStore, Shard
+from attnres_parallel.sharding import Declared, ParameterStore, Shard
+from attnres_parallel.weights import WeightGatherer
 from attnres_parallel.zero.engine import Zero
 from attnres_train.backend.choice import make_backend
 from attnres_train.config.schema import Config
@@ -27,7 +28,7 @@ from attnres_train.model.attention.softmax import SoftmaxAttention
 from attnres_train.model.builder import Builder
 from attnres_train.model.initialise import initialise
 from attnres_train.model.router import Router, imbalance
-from attnres_train.model.stage import DecoderStage, Microbatch, StageOutput
+from attnres_train.model.stage import Cues, DecoderStage, Microbatch, StageOutput
 from attnres_train.model.sublayer import Documents, Notes, Sequences
 from attnres_train.model.tally import Tally
 from attnres_train.optim.optimizer import Optimizer
@@ -50,7 +51,7 @@ class Engine:
     def __init__(self, config: Config, layout: Layout, groups: Groups) -> None:
         self.config, self.groups = config, groups
         self.dtype: torch.dtype = getattr(torch, config.train.dtype_on(groups.device.type))
-        self.pipeline = Pipeline(config, layout)
+        self.pipeline = Pipeline(config, layout, groups.device.type, groups.expert_within.size())
         plan, rank = self.pipeline.plan, groups.pipeline.rank()
 
         fast_paths = config.fast_paths_on(groups.device.type)
@@ -77,16 +78,19 @@ class Engine:
 
         self.arenas: Sequence[Holding]
         self.reducer: GradientReducer | Zero
+        self.weights: WeightGatherer | Zero
         self._executor: Executor | Zero
         if layout.config.engine == "deepspeed":
-            zero = Zero(self.stages, store, layout.config)
-            self.arenas, self.reducer, self._executor = zero.partitions, zero, zero
+            self.reducer = self.weights = self._executor = zero = Zero(self.stages, store, layout.config)
+            self.arenas = zero.partitions
         else:
-            arenas = make_arenas(store)
-            self.arenas, self.reducer = arenas, GradientReducer(arenas, groups)
-            self.backend.linear.queue.buffers = self.reducer
-            self._executor = Executor(plan, self._transport, self.backend.linear.queue)
-        self.optimizer = Optimizer(self.arenas, self.reducer.publish, config, self.dtype, groups.device)
+            self.arenas = arenas = make_arenas(store)
+            self.reducer = GradientReducer(arenas, groups, layout.overlaps)
+            self.weights = WeightGatherer(arenas, store.declared)
+            queue, self.backend.linear.exchanges.overlaps = self.backend.linear.queue, layout.overlaps
+            queue.buffers, queue.work = self.reducer, {each.parameter: self._work(each) for each in store.declared}
+            self._executor = Executor(plan, self._transport, queue, self.pipeline.covers, self.weights, self.reducer)
+        self.optimizer = Optimizer(self.arenas, self.weights.publish, config, self.dtype, groups.device)
 
         pool = GraphPool(groups.device) if "cuda_graphs" in fast_paths else None
         self._replay_passes: Replay[Tally] = Replay(pool)
@@ -115,7 +119,10 @@ class Engine:
         """Applies what `compute_gradients` found."""
         numbers = self.optimizer.step_numbers(lr, grad_norm, earlier_updates)
         self._replay_update(self._run_update, numbers, self._tally.counts, self._tally.logits)
-        self.optimizer.publish()
+        if self.config.parallel.overlap:
+            self.weights.publish_later()
+        else:
+            self.weights.publish()
         self.backend.update()
 
     def evaluate(self, batch: Batch) -> tuple[float, int]:
@@ -127,6 +134,7 @@ class Engine:
 
     @torch.no_grad()
     def run_forward(self, stage_function: StageFunction) -> None:
+        self.weights.complete()
         self.backend.begin_passes()
         self._executor.run(self._evaluation, stage_function)
 
@@ -144,6 +152,15 @@ class Engine:
         biases = [Shard(f"buffer/{each.name}_bias", tuple(each.bias.shape), (0,), each.bias) for each in self.routers]
         replicated = biases + self.backend.shards() if with_copies or self.groups.stage.rank() == 0 else []
         return self.optimizer.shards(with_copies) + replicated
+
+    def _work(self, weight: Declared) -> float:
+        """The FLOPs of its gradient for a microbatch, with even routing."""
+        rows: float = self.pipeline.message_shape[0]
+        if weight.parameter.ndim == 3:
+            rows *= self.config.model.moe.top_k / len(weight.parameter)
+        elif weight.parts[0].split_axis is not None:
+            rows *= self.groups.tensor.size()
+        return 2 * rows * weight.parameter.numel()
 
     def _own_positions(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """This context-parallel rank's tokens and labels, on the device."""
@@ -195,10 +212,11 @@ class Engine:
         stage: int,
         microbatch: int,
         state: DepthState,
+        progress: Progress,
     ) -> tuple[DepthState, Tensor | None]:
         """Each term is divided once, by a count over the whole job. Gradients are then only ever summed."""
         batch, notes, train = microbatches[microbatch], Notes(wants_logits), self.config.train
-        output: StageOutput = self.stage(stage)(state, batch, notes)
+        output: StageOutput = self.stage(stage)(state, batch, notes, Cues(self.weights.wait_for, progress))
         if batch.loss_scale is None:
             tally.add(notes, output.loss_sum)
             return output.state, None

@@ -1,22 +1,33 @@
 """The pipeline's plan and programs for a configuration, without processes or memory."""
 
+import math
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import pairwise
 
+from attnres_parallel.backlog import Cover
 from attnres_parallel.layout import Layout
-from attnres_parallel.pipeline.cuts import balanced_cuts, with_head_charged_to_first_stage
-from attnres_parallel.pipeline.orders import Compute, Pass, evaluation_order, training_order
-from attnres_parallel.pipeline.plan import Plan, make_plan
-from attnres_parallel.pipeline.program import Action, make_programs
+from attnres_parallel.pipeline.cuts import default_cuts
+from attnres_parallel.pipeline.orders import Compute, Pass, evaluation_order, training_order, with_late_weight_passes
+from attnres_parallel.pipeline.plan import Plan, Stage, make_plan
+from attnres_parallel.pipeline.program import Action, make_programs, with_replica_exchanges
 from attnres_train.config.schema import Config
-from attnres_train.model.cost import Cost, part_costs
+from attnres_train.model.cost import Cost, loss_chunk, part_costs
+from attnres_train.model.outline import Finish, Passes, Shape, WeightGradient, stage_outline
 from attnres_train.residual.scheme import scheme_for
 
 
 class Pipeline:
-    def __init__(self, config: Config, layout: Layout, costs: Sequence[Cost] | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        layout: Layout,
+        device_type: str = "cuda",
+        node_ranks: int = 0,
+        costs: Sequence[Cost] | None = None,
+    ) -> None:
         """`costs` are `part_costs(config)`. No layout changes them, so a search of layouts counts them once."""
-        model, train = config.model, config.train
+        model, train, parallel = config.model, config.train, layout.config
         self._layout, self._recompute = layout, train.recompute
         self.microbatches = train.global_batch // (train.micro_batch * layout.dp)
         self.message_shape = (
@@ -32,37 +43,74 @@ class Pipeline:
         cuts = layout.config.cuts
         if cuts is None:
             live = tuple(carried(cut).live for cut in range(model.sublayers + 1))
-            stages = len(layout.placement)
-            # The interleaved order runs its stages in step, and with even ranks is often slower.
-            charged = with_head_charged_to_first_stage(flops, stages) if layout.schedule == "zbv" else flops
-            cuts = balanced_cuts(tuple(charged), stages, live)
+            enough = min(self.microbatches, 4 * parallel.pp)  # for the steady state to count
+            cuts = default_cuts(tuple(flops), live, layout.schedule, parallel.pp, layout.chunks, enough)
         self.plan: Plan = make_plan(layout.placement, cuts, model.sublayers, carried, layout.config.block_cache)
         # Each stage's slice of the list of embedding, sublayers and head.
         self.parts = [slice(*ends) for ends in pairwise([0, *(cut + 1 for cut in cuts), len(flops)])]
         self._stage_flops = [sum(flops[part]) for part in self.parts]
 
+        tokens = self.message_shape[0]
+        chunks_loss = "chunked_loss" in config.fast_paths_on(device_type) and tokens * parallel.tp > loss_chunk(model)
+        sizes = parallel.tp, parallel.cp, parallel.ep, node_ranks
+        self._shape = Shape(model, tokens, train.seq_len, *sizes, train.recompute, chunks_loss)
+
+    @cached_property
+    def outlines(self) -> list[Passes]:
+        """Of each stage."""
+        return [stage_outline(self._shape, range(part.start, part.stop)) for part in self.parts]
+
+    @cached_property
+    def covers(self) -> dict[tuple[Pass, int], Cover]:
+        """A backward pass spreads half of its weight gradients over its exchanges, and the next forward pass the rest.
+
+        They would pin what recomputation has just rebuilt, so with that only a layer's worth may wait.
+        """
+        covers = {}
+        for stage, passes in zip(self.plan.stages, self.outlines, strict=True) if self._layout.covers_exchanges else ():
+            forward, backward = (tuple(s.cover for s in steps if isinstance(s, Finish) and s.cover) for steps in passes)
+            work = sum(step.work.flops for step in passes.backward if isinstance(step, WeightGradient))
+            held = work * self.waiting_share(stage)
+            covers[Pass.FORWARD, stage.index] = Cover(forward, math.inf)
+            covers[Pass.BACKWARD, stage.index] = Cover(
+                backward, work - held, math.inf if self._recompute == "none" else held
+            )
+        return covers
+
+    def waiting_share(self, stage: Stage) -> float:
+        """Of a stage's weight gradients, what its backward pass leaves for later."""
+        if not self._layout.covers_exchanges:
+            return float(self._layout.splits_backward)
+        return 0.5 if self._recompute == "none" else 2 / max(4, len(stage.sublayers))
+
     def flops_per_token(self, compute: Compute) -> float:
-        """Input and weight gradients are each taken to cost a forward pass."""
-        passes = 1
-        if compute.kind is Pass.BACKWARD:
-            passes += (not self._layout.splits_backward) + (self._recompute == "full")
-        return passes * self._stage_flops[compute.stage]
+        """An estimate, for the order of messages. Input and weight gradients are each taken to cost a forward pass."""
+        waiting = self.waiting_share(self.plan.stages[compute.stage])
+        covering = 0.9 * waiting * self._layout.covers_exchanges
+        passes = {
+            Pass.FORWARD: 1 + covering,
+            Pass.BACKWARD: 2 - waiting + (self._recompute == "full"),
+            Pass.WEIGHTS: waiting - covering,
+        }
+        return passes[compute.kind] * self._stage_flops[compute.stage]
 
     def training_orders(self, microbatches: int) -> list[list[Compute]]:
         layout, ranks = self._layout, self._layout.config.pp
-        return [
+        orders = [
             training_order(layout.schedule, rank, ranks, layout.chunks, microbatches, self._recompute != "none")
             for rank in range(ranks)
         ]
+        return list(map(with_late_weight_passes, orders)) if layout.covers_exchanges else orders
 
     def training_programs(self, microbatches: int) -> list[list[Action]]:
-        return make_programs(self.plan, self.training_orders(microbatches), self.flops_per_token)
+        overlaps = self._layout.overlaps
+        programs = make_programs(self.plan, self.training_orders(microbatches), self.flops_per_token, overlaps)
+        return [with_replica_exchanges(program, overlaps) for program in programs]
 
     def evaluation_programs(self) -> list[list[Action]]:
         stages = [[stage.index for stage in self.plan.stages_on(rank)] for rank in range(self.plan.ranks)]
-        return make_programs(
-            self.plan, [evaluation_order(own, self.microbatches) for own in stages], self.flops_per_token
-        )
+        orders = [evaluation_order(own, self.microbatches) for own in stages]
+        return make_programs(self.plan, orders, self.flops_per_token, self._layout.overlaps)
 
     def step_bytes(self, tensors: list[int], element_bytes: int) -> list[int]:
         """What each hop moves in one step, over the whole job and both ways, given its tensors a microbatch."""

@@ -108,7 +108,7 @@ def test_every_value_returns_to_its_place_in_any_layout(tmp_path):
     for other, complaint in [
         ("model.layers=4", "lacks weight/layers.3"),
         ("model.layers=2", "layers.2.attention.depth_key_norm, which this model lacks"),
-        ("model.mlp_hidden=48", "as [56, 32], but the model needs [48, 32]"),
+        ("model.mlp_hidden=48", "as [32, 56], but the model needs [32, 48]"),
     ]:
         assert all(complaint in text for text in run_ranks(2, load, small_config(f"{tied} {other}"), tmp_path))
 

@@ -130,7 +130,7 @@ def keeps_step_with_the_default_engine(config, layout, groups):
         changes = [{name: state[name] - before[name] for name in before} for state in (after, state_of(default))]
         assert_close(*changes, OPTIMIZER_TOLERANCE)
         before = after
-    for shard in zero.reducer.parameter_shards():
+    for shard in zero.weights.parameter_shards():
         assert torch.equal(shard.values, before[f"weight/{shard.name}"].to(zero.dtype)), shard.name
 
 

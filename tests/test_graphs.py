@@ -34,7 +34,7 @@ def steps(config):
         (1, "", f"{HYBRID} model.qk_norm=false optim.qk_clip=0.5 train.global_batch=2"),
         (4, "", "parallel.pp=2 parallel.vpp=2 model.tie_embeddings=true train.recompute=full"),
         (2, "", "parallel.pp=2 parallel.schedule=zbv train.recompute=selective train.dtype=bfloat16 optim=adamw"),
-        (4, "", "parallel.tp=2 parallel.cp=2 train.global_batch=1 model.layers=2"),
+        (4, "", "parallel.tp=2 parallel.cp=2 train.global_batch=2 model.layers=2"),
         (
             1,
             "fused_experts,fused_max_logit,fused_wgrad,",

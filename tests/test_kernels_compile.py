@@ -86,8 +86,7 @@ def test_the_unpadded_kernels_stay_in_registers(dtype: str, width: int, reads: i
         is_product = kernel["name"] == "unpadded_query_gradient"
         assert kernel["spilled_bytes"] == 0, kernel
         assert kernel["tensor_cores"] == (dtype == "bfloat16" and is_product), kernel
-        # The rest is a row's end, and the statistics. The kernel for over 16 sources loads one of those for each row.
-        assert kernel["share_of_16_byte_loads"] >= 0.75 or kernel["name"].endswith("share"), kernel
+        assert kernel["share_of_16_byte_loads"] >= 0.75, kernel  # the rest is a row's end, and the statistics
         # Those of the one sum over warps. More mean that the compiler moves tables through shared memory.
         assert is_product or kernel["barriers"] <= 2, kernel
 
@@ -135,7 +134,7 @@ def launch_unpadded(dtype: torch.dtype, width: int, reads: int) -> None:
 
 def launch_experts(dtype: torch.dtype, width: int, expert_width: int) -> None:
     """As `fused_experts` and `fused_wgrad` call them."""
-    from attnres_parallel.dispatch import Sorting
+    from attnres_parallel.sorting import Sorting
     from attnres_train.kernels.experts import products
 
     experts, choices = 256, 8

@@ -90,7 +90,7 @@ def weights_after_steps(config):
         for step in range(3):
             result = engine.compute_gradients(own_rows(engine, random_batch(config, step)))
             engine.update(0.01, result.grad_norm, step)
-        shards = [shard for arena in engine.arenas for shard in arena.parameter_shards()]
+        shards = engine.weights.parameter_shards()
         return {(shard.name, shard.start): shard.values.clone() for shard in shards}
 
 

@@ -1,11 +1,12 @@
 """Every layout against one process: initial weights, all gradients, and updates."""
 
 from itertools import combinations
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from attnres_parallel.arena import Arena
+from attnres_parallel.arena import Arena, Bucket
 from attnres_parallel.roles import Role
 from attnres_train.job import join_job
 from attnres_train.model.cost import part_costs
@@ -156,14 +157,14 @@ def test_verify_under_torchrun():
 
 def sum_in_another_order_on_several_ranks():
     """As a GPU's kernels may, when a layout batches other matrices together."""
-    orthogonalise, publish = muon.orthogonalise, Arena.publish
+    orthogonalise, publish = muon.orthogonalise, Arena.round_master
 
     def note_the_layout(self):
         flipped = lambda matrices: orthogonalise(matrices.flip(1, 2)).flip(1, 2)  # noqa: E731
         muon.orthogonalise = flipped if self.replicas.size() > 1 else orthogonalise
         return publish(self)
 
-    Arena.publish = note_the_layout
+    Arena.round_master = note_the_layout
 
 
 def test_verify_allows_for_the_order_of_summation_in_muon():
@@ -175,19 +176,17 @@ def test_verify_allows_for_the_order_of_summation_in_muon():
     assert not line.endswith("0.0e+00")
 
 
+NOTHING = SimpleNamespace(wait=lambda: None)
+
+
 def forget_to_reduce_queries():
-    reduce = Arena.reduce
-    Arena.reduce = lambda self, span: [] if self.role is Role.QUERY else reduce(self, span)
+    reduce = Bucket.reduce
+    Bucket.reduce = lambda self: NOTHING if self.arena.role is Role.QUERY else reduce(self)
 
 
 def forget_to_publish():
-    publish, calls = Arena.publish, []
-
-    def only_at_first(self):
-        calls.append(self)
-        return publish(self) if calls.count(self) <= 2 or self.replicas.size() == 1 else []
-
-    Arena.publish = only_at_first
+    gather, calls = Bucket.gather, []
+    Bucket.gather = lambda self: calls.append(self) or (gather(self) if calls.count(self) <= 2 else NOTHING)
 
 
 @pytest.mark.parametrize(

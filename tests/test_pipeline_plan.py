@@ -8,10 +8,26 @@ from types import SimpleNamespace
 import pytest
 
 from attnres_parallel.pipeline.check import check_programs
-from attnres_parallel.pipeline.cuts import SLACK, balanced_cuts
-from attnres_parallel.pipeline.orders import Compute, Pass, evaluation_order, placement, training_order
+from attnres_parallel.pipeline.cuts import SLACK, balanced_cuts, default_cuts
+from attnres_parallel.pipeline.orders import (
+    Compute,
+    Pass,
+    evaluation_order,
+    placement,
+    training_order,
+    with_late_weight_passes,
+)
 from attnres_parallel.pipeline.plan import Carried, make_plan
-from attnres_parallel.pipeline.program import Receive, Release, ScheduleError, Send, make_programs
+from attnres_parallel.pipeline.program import (
+    Gather,
+    Receive,
+    Reduce,
+    Release,
+    ScheduleError,
+    Send,
+    make_programs,
+    with_replica_exchanges,
+)
 from attnres_train.config.compose import load_config
 from attnres_train.pipelines import Pipeline
 from attnres_train.residual.config import ResidualConfig
@@ -91,7 +107,9 @@ def random_case(generator):
     microbatches = generator.randint(1, 3 * ranks + 1)
     recomputes = generator.random() < 0.3
     orders = [training_order(schedule, rank, ranks, chunks, microbatches, recomputes) for rank in range(ranks)]
-    return schedule, plan, carried, microbatches, orders
+    if generator.random() < 0.5:
+        orders = list(map(with_late_weight_passes, orders))
+    return plan, carried, microbatches, orders
 
 
 def assert_blocks_arrive_once(plan, carried):
@@ -112,14 +130,14 @@ def assert_blocks_arrive_once(plan, carried):
 def test_random_plans(seed):
     generator = random.Random(seed)
     for _ in range(600):
-        schedule, plan, carried, microbatches, orders = random_case(generator)
+        plan, carried, microbatches, orders = random_case(generator)
         assert_blocks_arrive_once(plan, carried)
         costs = {(kind, stage.index): generator.choice([1, 1, 2, 7.5]) for kind in Pass for stage in plan.stages}
         programs = make_programs(plan, orders, lambda compute, costs=costs: costs[compute[:2]])
-        check_programs(plan, programs)
+        check_programs(plan, [with_replica_exchanges(program, overlaps=True) for program in programs])
 
         actions = Counter(type(action) for program in programs for action in program)
-        assert actions[Compute] == len(plan.stages) * microbatches * (3 if schedule == "zbv" else 2)
+        assert actions[Compute] == len(plan.stages) * microbatches * len({compute.kind for compute in orders[0]})
         sent = sum(action.message.tensors for program in programs for action in program if isinstance(action, Send))
         assert sent == 2 * microbatches * sum(plan.forward_tensors)
 
@@ -153,6 +171,34 @@ def test_the_check_finds_faults(spoil, complaint):
     spoil(programs)
     with pytest.raises(ScheduleError, match=complaint):
         check_programs(plan, programs)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "complaint"),
+    [
+        (lambda program: program.append(program.pop(1)), "before its weights are gathered"),
+        (lambda program: program.insert(9, Reduce(2)), "while its gradients are in flight"),
+        (lambda program: program.insert(5, Gather(0)), "repeated"),
+        (lambda program: program.remove(Reduce(0)), "never reduced"),
+    ],
+)
+def test_the_check_finds_faults_between_replicas(spoil, complaint):
+    plan, programs = two_rank_programs()
+    programs = [with_replica_exchanges(program, overlaps=True) for program in programs]
+    check_programs(plan, programs)
+    spoil(programs[0])
+    with pytest.raises(ScheduleError, match=complaint):
+        check_programs(plan, programs)
+
+
+def test_default_cuts_even_out_the_ranks_where_stages_cannot_be_even():
+    def busiest(cuts):
+        stages = [sum(costs[a:b]) for a, b in pairwise([0, *(cut + 1 for cut in cuts), len(costs)])]
+        return max(sum(stages[rank::2]) for rank in range(2))
+
+    costs, live = (0.01, *[1] * 16, 10), (0,) * 17
+    assert busiest(balanced_cuts(costs, 4, live)) == 15
+    assert busiest(default_cuts(costs, live, "interleaved", 2, 2, 8)) == pytest.approx(13, abs=0.02)
 
 
 def most_stages_in_flight(order, freed_by):

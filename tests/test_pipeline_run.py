@@ -8,10 +8,9 @@ import torch.distributed as dist
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import reference
-from attnres_parallel import gradients
-from attnres_parallel.arena import Arena
 from attnres_parallel.pipeline.executor import Executor
 from attnres_parallel.pipeline.orders import Pass
+from attnres_parallel.pipeline.transport import Transport
 from attnres_train.model.sublayer import Notes
 from ranks import run_ranks
 from small import engine_for, own_rows, perturb, random_batch, small_config, state_of
@@ -128,21 +127,24 @@ def test_evaluation_goes_through_the_pipeline(world, overrides):
         assert loss_sum / tokens == pytest.approx(reference.loss_and_gradients(state, batch, config)[0], rel=1e-6)
 
 
-def events_of_a_step(config):
-    gradients.BUCKET_ELEMENTS, events = 4000, []
-    reduce, backward = Arena.reduce, Executor._backward
-    Arena.reduce = lambda self, span: events.append(span.stop - span.start) or reduce(self, span)
-    Executor._backward = lambda self, compute: backward(self, compute) or events.append("backward ends")
+def events_around_sends(config):
+    events, isend, wait, run = [], dist.isend, Transport._wait, torch.autograd.backward
+    dist.isend = lambda *args, **kwargs: events.append("send") or isend(*args, **kwargs)
+    Transport._wait = lambda self, consumer, count: events.append((consumer.kind, count)) or wait(self, consumer, count)
+    torch.autograd.backward = lambda *args: events.append("backward") or run(*args)
     with engine_for(config) as engine:
-        engine.compute_gradients(own_rows(engine, random_batch(config)))
+        for module in engine.stage(dist.get_rank()).sublayers.values():
+            module.register_forward_hook(lambda *_: events.append("sublayer"))
+        engine.compute_gradients(random_batch(config))
     return events
 
 
-@pytest.mark.parametrize(("world", "overrides"), [(2, ""), (4, "parallel.pp=2 parallel.vpp=2")])
-def test_gradients_are_reduced_in_buckets_while_the_backward_pass_runs(world, overrides):
-    for events in run_ranks(world, events_of_a_step, small_config(overrides)):
-        assert events[0] == events[-1] == "backward ends"
-        assert sum(event != "backward ends" for event in events) > 6
+def test_a_block_leaves_once_it_is_finished_and_a_relayed_blocks_gradient_is_awaited_last():
+    config = small_config("model.layers=5 residual.block_size=2 parallel.pp=3 parallel.cuts=[2,7] train.global_batch=1")
+    events = run_ranks(3, events_around_sends, config)[1]
+    relayed, block = ["send"] * 2, ["sublayer", "sublayer", "send"]
+    assert events[:11] == [(Pass.FORWARD, 2), *relayed, *block, *block, "sublayer", "send"]
+    assert events[11:14] == [(Pass.BACKWARD, 3), "backward", (Pass.BACKWARD, 2)]
 
 
 def hidden_tensors_kept(config):

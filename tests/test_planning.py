@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from attnres_parallel.pipeline.orders import Pass, placement, training_order
 from attnres_parallel.pipeline.plan import Carried, make_plan
@@ -16,11 +17,12 @@ from attnres_train.cli import main
 from attnres_train.config.compose import load_config
 from attnres_train.planning import search
 from attnres_train.planning.activations import stage_footprint
+from attnres_train.planning.bounds import least_seconds_in_any_pipeline, least_step_seconds
 from attnres_train.planning.memory import peak_memory
 from attnres_train.planning.setup import Cluster, Setup
-from attnres_train.planning.timing import least_step_seconds, simulate_step
+from attnres_train.planning.timing import simulate_step, step_seconds
 from ranks import run_ranks
-from small import SMALL, engine_for, metrics_of, own_rows, random_batch, small_config
+from small import SMALL, engine_for, metrics_of, noise, own_rows, random_batch, small_config
 from tracing import traced
 
 MEDIUM = (
@@ -52,7 +54,9 @@ def timeline(schedule, ranks, chunks, microbatches, transfer=0.0):
     def duration(compute):
         return 2 if compute.kind is Pass.BACKWARD and schedule != "zbv" else 1
 
-    return simulate(make_programs(plan, orders, duration), duration, lambda _: transfer)
+    return simulate(
+        make_programs(plan, orders, duration), lambda each, start: start + duration(each), lambda _: transfer
+    )
 
 
 def test_simulated_bubbles_equal_their_formulas():
@@ -108,7 +112,7 @@ def allocated_at_the_peak(config):
     with torch.profiler.profile(profile_memory=True) as profile, engine_for(config) as engine:
         for router in engine.routers:  # the outputs of the kernels are garbage, so route evenly without them
             router.logits = partial(
-                lambda logits, rows: logits(rows).nan_to_num() * 0 + torch.rand(len(rows), 8), router.logits
+                lambda logits, rows: logits(rows).nan_to_num() * 0 + noise("routing", (len(rows), 8)), router.logits
             )
         engine.compute_gradients(own_rows(engine, random_batch(config)))
         engine.update(0.01, 1.0, 0)
@@ -134,6 +138,9 @@ def allocated_at_the_peak(config):
         (2, "parallel.pp=2 parallel.schedule=zbv"),
         (2, "parallel.pp=2 parallel.schedule=zbv train.recompute=full"),
         (2, "parallel.pp=2 residual=full train.recompute=full"),
+        (2, "parallel.ep=2"),
+        (2, "parallel.tp=2"),
+        (2, "parallel.cp=2 parallel.ep=2 train.recompute=full"),
     ],
 )
 def test_estimated_memory_is_near_a_real_steps(world, overrides):
@@ -141,7 +148,18 @@ def test_estimated_memory_is_near_a_real_steps(world, overrides):
     config = small_config(f"{shape} train.seq_len=256 train.micro_batch=2 train.global_batch=8 {overrides}")
     measured = run_ranks(world, allocated_at_the_peak, config)
     estimated = [memory.total for memory in peak_memory(Setup(config, cluster(world)))]
-    assert estimated == pytest.approx(measured, rel=0.15)
+    assert estimated * (world // config.parallel.pp) == pytest.approx(measured, rel=0.15)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="`make gpu-check` measures the GPU itself")
+@pytest.mark.parametrize("dimension", ["parallel.ep=2", "parallel.tp=2"])
+def test_overlap_adds_little_to_a_real_steps_peak(dimension):
+    keys = f"model.layers=6 model.hidden=64 train.seq_len=256 train.micro_batch=2 train.global_batch=8 {dimension}"
+    overlapped, blocking = (
+        max(run_ranks(2, allocated_at_the_peak, small_config(f"{keys} parallel.overlap={key}")))
+        for key in ("true", "false")
+    )
+    assert overlapped <= 1.1 * blocking
 
 
 @pytest.mark.parametrize("millions", [194, 241, 296, 436, 528])
@@ -191,7 +209,7 @@ def test_faster_links_and_the_cache_shorten_the_simulated_step():
 
 
 def test_one_rank_takes_its_flops_over_its_speed(plan):
-    planned = plan(f"--world 1 --tflops 100 --memory-speed 1e9 {MEDIUM}")
+    planned = plan(f"--world 1 --tflops 100 --memory-speed 1e9 {MEDIUM} optim=adamw")
     assert planned["simulated_step"]["tokens_per_second"] == pytest.approx(1e14 / planned["flops_per_token"], rel=1e-4)
 
 
@@ -201,7 +219,11 @@ def test_attnres_costs_its_traffic_on_one_rank_and_more_in_a_pipeline_without_th
     assert twin["simulated_overhead"] is None
     extra = alone["simulated_step"]["seconds"] / twin["simulated_step"]["seconds"] - 1
     assert alone["simulated_overhead"] == pytest.approx({"cached": extra, "uncached": extra})
-    assert plan(f"--world 1 --memory-speed 1500 {MEDIUM}")["simulated_overhead"]["cached"] > 1.9 * extra > 0
+    slow = [
+        plan(f"--world 1 --memory-speed 1500 {MEDIUM} {keys}")["simulated_step"]["seconds"]
+        for keys in ("", "residual=prenorm")
+    ]
+    assert slow[0] - slow[1] == pytest.approx(2 * extra * twin["simulated_step"]["seconds"])
 
     words = f"--world 4 --node-gpus 1 {MEDIUM} parallel.pp=4 parallel.vpp=2"
     overhead = plan(words)["simulated_overhead"]
@@ -211,12 +233,49 @@ def test_attnres_costs_its_traffic_on_one_rank_and_more_in_a_pipeline_without_th
 
 def test_the_search_finds_what_trying_every_layout_finds():
     config, small_gpus = load_config(f"{MEDIUM} model.layers=4 train.global_batch=8".split()), cluster(4, gpu_gib=4)
-    candidates = list(search._candidates(config, small_gpus))
+    families = [list(family) for family in search._families(config, small_gpus)]
+    candidates = [candidate for family in families for candidate in family]
     fitting = [setup for candidate in candidates if (setup := search._with_least_recomputation(candidate))]
     assert 3 < len(fitting) < len(candidates)
-    seconds = sorted(simulate_step(setup).seconds for setup in fitting)
-    assert [step.seconds for _, step in search.best_layouts(config, small_gpus, 3)] == seconds[:3]
-    assert all(least_step_seconds(setup) <= simulate_step(setup).seconds * (1 + 1e-9) for setup in candidates)
+    seconds = sorted(map(step_seconds, fitting))
+    found = [step.seconds for _, step in search.best_layouts(config, small_gpus, 3)]
+    assert found == pytest.approx(seconds[:3], rel=search.TIE)
+    for family in filter(None, families):
+        for setup in family:
+            assert max(least_seconds_in_any_pipeline(family[0]), least_step_seconds(setup)) <= step_seconds(setup) * (
+                1 + 1e-9
+            )
+
+
+def test_small_products_latency_and_uneven_routing_cost_time(plan):
+    def seconds(words):
+        return plan(f"--world 8 --node-link 1e9 {MEDIUM} model.layers=2 {words}")["simulated_step"]["seconds"]
+
+    assert seconds("model.moe.experts=512") > 1.2 * seconds(
+        "model.moe.experts=512 train.micro_batch=4"
+    )  # 16 rows for each expert, or 64
+    even = seconds("parallel.ep=8 --routing-spread 0 --latency 0")
+    assert seconds("parallel.ep=8 --routing-spread 0 --latency 100") > 1.01 * even
+    assert seconds("parallel.ep=8 --routing-spread 1 --latency 0") > 1.01 * even
+
+
+@pytest.mark.parametrize("dimension", ["", "parallel.ep=8", "parallel.tp=4", "parallel.cp=4 train.seq_len=16384"])
+def test_overlap_hides_most_of_the_simulated_exchanges_in_little_memory(plan, dimension):
+    overlapped, blocking = (plan(f"--world 8 {MEDIUM} {dimension} parallel.overlap={key}") for key in ("true", "false"))
+    exposed = [each["simulated_step"]["exposed_communication"] for each in (overlapped, blocking)]
+    assert exposed[0] < 0.4 * exposed[1]
+    assert overlapped["estimated_memory"][0]["total"] <= 1.1 * blocking["estimated_memory"][0]["total"]
+
+
+def test_the_budget_has_the_runs_length_and_a_real_checkpoints_size(plan, train, tmp_path):
+    train(2, "train.steps=2")
+    planned = plan(f"--world 2 {SMALL} train.steps=2")
+    budget, seconds = planned["budget"], planned["simulated_step"]["seconds"]
+    files = list((tmp_path / "run" / "checkpoints").rglob("*.safetensors"))
+    tensors = [tensor for file in files for name, tensor in load_file(file).items() if "buffer/" not in name]
+    assert budget["checkpoint_bytes"] == budget["host_bytes"] == sum(tensor.nbytes for tensor in tensors)
+    assert (budget["days"] * 86400, budget["gpu_hours"] * 3600) == pytest.approx((2 * seconds, 4 * seconds))
+    assert budget["mfu"] == pytest.approx(planned["flops_per_token"] * 4 * 16 / seconds / 2 / 989e12)
 
 
 def test_the_best_layouts_overrides_reproduce_its_plan(plan):

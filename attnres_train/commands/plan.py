@@ -28,6 +28,9 @@ _CLUSTER_FLAGS = {
     "node-link": (300.0, "GB/s of one GPU within a node, each way"),
     "network-link": (40.0, "GB/s of one GPU between nodes, each way"),
     "memory-speed": (3000.0, "GB/s of one GPU's own memory"),
+    "peak-tflops": (989.0, "TFLOP/s of one GPU at its peak, for MFU"),
+    "latency": (10.0, "microseconds that a message takes however small it is"),
+    "routing-spread": (0.2, "standard deviation of the experts' loads, as a share of their mean"),
 }
 
 
@@ -47,7 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     for flag in ("world", "best", *_CLUSTER_FLAGS):
         value = getattr(args, flag.replace("-", "_"))
-        require(value is None or 0 < value < math.inf, f"--{flag} {value} must be a number above 0.")
+        is_left_out = value is None or (value == 0 and flag in ("latency", "routing-spread"))
+        require(is_left_out or 0 < value < math.inf, f"--{flag} {value} must be a number above 0.")
     require(
         not args.timeline or args.timeline.suffix.lower() in (".png", ".svg", ".pdf"),
         f"--timeline {args.timeline} must end in .png, .svg or .pdf.",
@@ -65,14 +69,22 @@ def run(args: argparse.Namespace) -> None:
     from attnres_train.planning.timing import simulate_step
 
     speeds = (args.tflops * 1e12, args.node_link * 1e9, args.network_link * 1e9, args.memory_speed * 1e9)
-    cluster = Cluster(args.world, args.node_gpus, args.gpu_gib * 2**30, *speeds)
+    cluster = Cluster(
+        args.world,
+        args.node_gpus,
+        args.gpu_gib * 2**30,
+        *speeds,
+        args.latency / 1e6,
+        args.routing_spread,
+        args.peak_tflops * 1e12,
+    )
     if args.best:
-        print("Searching layouts; a large cluster can take a minute.", file=sys.stderr)
+        print("Searching layouts; a large cluster can take a minute or two.", file=sys.stderr)
         best = best_layouts(config, cluster, args.best)
         require(
             best,
             f"No layout on --world {args.world} fits --gpu-gib {args.gpu_gib:g} and divides train.global_batch="
-            f"{config.train.global_batch} by train.micro_batch={config.train.micro_batch}. Change one of these.",
+            f"{config.train.global_batch}. Change one of these.",
         )
         setup, step = best[0]
     else:

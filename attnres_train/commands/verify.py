@@ -2,7 +2,8 @@
 
 Launch it like `attnres train`, with the same keys. It narrows the model, takes
 a step on random tokens, and compares gradients and updates with those of one
-process. It reads no data, writes no file, and exits 1 if a tensor differs.
+process. It also checks the order of the ranks' exchanges. It reads no data,
+writes no file, and exits 1 if a check fails.
 
 example:
   torchrun --nproc-per-node 2 -m attnres_train verify parallel.pp=2
@@ -29,16 +30,27 @@ def run(args: argparse.Namespace) -> None:
     config = config_from(args)
     layout = config.layout(world_size())
 
+    from attnres_train.engine import Engine
     from attnres_train.job import join_job
     from attnres_train.verify.compare import compare_with_one_process
+    from attnres_train.verify.order import first_fault, record_step
     from attnres_train.verify.shrink import shrink
 
     small = shrink(config, layout)
     with join_job([small]) as job:
-        comparisons = compare_with_one_process(small, *job.begin(small))
+        layout, groups = job.begin(small)
+        comparisons = compare_with_one_process(small, layout, groups)
         for comparison in comparisons:
             log.info(comparison)
+        fault = None
+        if layout.world > 1 and layout.config.engine == "megatron":
+            engine = Engine(small, layout, groups)
+            engine.initialise()
+            fault = first_fault(record_step(engine), groups.control)
+            log.info(f"order and buffers of the exchanges: {fault or 'ok'}")
     for comparison in comparisons:
         if comparison.failures:
             raise RunError(f"This layout differs from one process in its {comparison}. Do not train with it.")
+    if fault:
+        raise RunError(f"This layout breaks a rule of NCCL: {fault}. Do not train with it.")
     log.info("This layout equals one process.")

@@ -220,6 +220,11 @@ class Config:
             f"train.seq_len={train.seq_len} must be a multiple of parallel.tp={parallel.tp} x "
             f"parallel.cp={parallel.cp}, which split each sequence. Round it, or lower these.",
         )
+        require(
+            self.model.lanes(parallel.tp, parallel.cp) == 1 or train.seq_len % (2 * parallel.cp) == 0,
+            f"train.seq_len={train.seq_len} must be a multiple of 2 x parallel.cp={parallel.cp}, since several ranks "
+            "share each head. Round it, or lower parallel.cp.",
+        )
         tokens = FP8_ALIGNMENT * parallel.tp * parallel.cp
         require(
             not self.model.fp8 or train.micro_batch * train.seq_len % tokens == 0,

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from attnres_parallel.collectives import gather_rows, scatter_row_sums
-from attnres_parallel.dispatch import Sorting, dispatch
+from attnres_parallel.sorting import Sorting
 from attnres_train.backend.fast_paths import grouped_product_waits
 from attnres_train.model.mlp import swiglu
 from attnres_train.model.moe import MoE
@@ -17,7 +17,7 @@ def run_experts(moe: MoE, rows: Tensor, is_step: bool) -> Tensor:
     else:
         choices, weights = moe.router.choose(rows)
         counts = _count(choices, moe.router.config.experts)
-        routed = dispatch(rows, choices, weights, counts, moe.local_experts, moe.group)
+        routed = moe.dispatch(rows, choices, weights, counts, moe.local_experts, lambda: None)
     return routed + moe.shared(rows, Sequences(1), Notes()) if moe.shared else routed
 
 

@@ -52,17 +52,20 @@ def attend(q: Tensor, k: Tensor, v: Tensor, documents: Documents | None) -> Tens
 
 @torch.no_grad()
 def largest_logits(q: Tensor, k: Tensor, documents: Documents | None) -> Tensor:
-    """[N]: each head's largest logit that the mask lets through. From the scores, a few rows at a time."""
-    positions, sequences, heads, width = q.shape
+    """[N]: each head's largest logit that the mask lets through. From the scores, a few rows at a time.
+
+    Without documents there may be fewer queries than keys. They are then those of the last positions.
+    """
+    positions, earlier, (sequences, heads, width) = len(k), len(k) - len(q), q.shape[1:]
     q, k = q.permute(1, 2, 0, 3), repeat_heads(k, heads).permute(1, 2, 0, 3).contiguous()
     index, rows = torch.arange(positions, device=q.device), max(1, _SCORE_ELEMENTS // (sequences * heads * positions))
     largest = []
-    for start in range(0, positions, rows):
+    for start in range(earlier, positions, rows):
         stop = start + rows
         hidden = index[start:stop, None] < index[:stop]
         if documents:
             hidden = hidden | (documents.numbers[:, None, start:stop, None] != documents.numbers[:, None, None, :stop])
-        scores = q[:, :, start:stop] @ k[:, :, :stop].mT
+        scores = q[:, :, start - earlier : stop - earlier] @ k[:, :, :stop].mT
         largest.append(scores.masked_fill_(hidden, -torch.inf).amax((0, 2, 3)))
     return torch.stack(largest).amax(0).float().mul(width**-0.5)
 

@@ -1,7 +1,11 @@
-"""Softmax attention of new positions over cached ones.
+"""Softmax attention of some positions over all earlier ones: those in a cache, or on other ranks.
 
 Shapes: S new positions, L all positions, B sequences, N heads, G key heads, D key width, V value width.
 """
+
+from collections.abc import Iterator
+from itertools import groupby, pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,8 +14,11 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from attnres_train.kernels.attention import repeat_heads
+from attnres_train.model.sublayer import Documents
 
 _MASKED_QUERIES = 512  # at a time on a CPU, whose kernel needs the [S, L] mask in memory
+# Sized for each call: its constructor reserves host memory for the whole mask, and fails under a dispatch mode.
+_MASK = causal_lower_right(0, 0)
 
 
 def attend_chunk(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -28,6 +35,34 @@ def attend_chunk(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return torch.cat(outputs)
 
 
+class CausalPart(NamedTuple):
+    """The arguments of `attend_chunk`, and the first sequence that they are from."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    sequence: int
+
+
+def attend_span(q: Tensor, k: Tensor, v: Tensor, span: range, documents: Documents | None) -> Tensor:
+    """Causal, for the queries at the positions of `span`. The keys and values are those of whole sequences."""
+    by_sequence = groupby(causal_parts(q, k, v, span, documents), key=lambda part: part.sequence)
+    return torch.cat([torch.cat([attend_chunk(*part[:3]) for part in parts]) for _, parts in by_sequence], dim=1)
+
+
+def causal_parts(q: Tensor, k: Tensor, v: Tensor, span: range, documents: Documents | None) -> Iterator[CausalPart]:
+    """Of `attend_span`: one, or one for each document that has some of the queries."""
+    if documents is None:
+        yield CausalPart(q, k[: span.stop], v[: span.stop], 0)
+        return
+    for first, end in pairwise(documents.host_bounds.tolist()):
+        sequence, start = divmod(first, len(k))
+        stop, own = min(start + end - first, span.stop), slice(sequence, sequence + 1)
+        if max(start, span.start) < stop:
+            queries = q[max(0, start - span.start) : stop - span.start, own]
+            yield CausalPart(queries, k[start:stop, own], v[start:stop, own], sequence)
+
+
 def attend_step(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: float) -> Tensor:
     """One query [B, N, D] a sequence, over the slots of k [B, G, L, D] and v up to its position [B]. Gives [B, N, V].
 
@@ -42,13 +77,11 @@ def attend_step(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: float
 
 
 def _attend_last(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    # Made empty and then sized: its constructor reserves host memory for the whole mask, which it never uses.
-    mask = causal_lower_right(0, 0)
-    mask.seq_len_q, mask.seq_len_kv = len(q), len(k)
+    _MASK.seq_len_q, _MASK.seq_len_kv = len(q), len(k)
     q, k, v = (tensor.permute(1, 2, 0, 3) for tensor in (q, k, v))
     # Not cuDNN, which builds a plan for every new length.
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
-        mixed = scaled_dot_product_attention(q, k, v, mask, enable_gqa=q.shape[1] != k.shape[1])
+        mixed = scaled_dot_product_attention(q, k, v, _MASK, enable_gqa=q.shape[1] != k.shape[1])
     return mixed.permute(2, 0, 1, 3)
 
 

@@ -51,13 +51,14 @@ def scan(*arguments: Any) -> Tensor:
     """From an empty state. Takes the inputs of `resume`, and then the documents or None."""
     *inputs, documents = arguments
     sequences, _, heads, width = inputs[0].shape
-    return resume(inputs[0].new_zeros(sequences, heads, width, width), *inputs, documents=documents)[0]
+    return resume(inputs[0].new_zeros(sequences, heads, width, inputs[2].shape[3]), *inputs, documents=documents)[0]
 
 
 def resume(state: Tensor, *inputs: Tensor, documents: Documents | None = None) -> tuple[Tensor, Tensor]:
     """The outputs, and the state [B, N, D, D] after them.
 
-    The inputs are q, k, v and decay [B, S, N, D], beta [B, S, N], log_rate [N] and bias [N x D].
+    The inputs are q, k, v and decay [B, S, N, D], beta [B, S, N], log_rate [N] and bias [N x D]. The columns of v
+    are independent, so it may have only some of them.
     """
     q = inputs[0]
     numbers = documents.numbers if documents else torch.zeros(q.shape[:2], device=q.device)
@@ -124,7 +125,7 @@ def _fla_scan(*arguments: Any) -> Tensor:
     *inputs, log_rate, bias, documents = arguments
     packed, bounds = _for_fla(inputs, documents)
     output: Tensor = chunk_kda(*packed, **_fla_options(log_rate, bias), **bounds)[0]
-    return output.view(inputs[0].shape)
+    return output.view(inputs[2].shape)
 
 
 def _fla_resume(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:

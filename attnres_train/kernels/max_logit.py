@@ -21,6 +21,9 @@ def fused_largest_logits(q: Tensor, k: Tensor, documents: Documents | None) -> T
     """[N], in float32: what `attention.largest_logits` gives."""
     factor = CPU_FACTOR if q.is_cpu else GPU_FACTOR
     scale = factor * q.shape[-1] ** -0.5
+    if earlier := len(k) - len(q):  # all queries see these keys
+        seen = _largest_lse(q, k[:earlier], scale, q.device.type, is_causal=False) / factor
+        return seen.maximum(fused_largest_logits(q, k[earlier:], None))
     if documents is None:
         return _largest_lse(q, k, scale, q.device.type) / factor
     longest = len(q)
@@ -32,7 +35,7 @@ def fused_largest_logits(q: Tensor, k: Tensor, documents: Documents | None) -> T
     return torch.stack([_largest_lse(*document, scale, q.device.type) for document in each]).amax(0) / factor
 
 
-def _largest_lse(q: Tensor, k: Tensor, scale: float, device_type: str) -> Tensor:
+def _largest_lse(q: Tensor, k: Tensor, scale: float, device_type: str, is_causal: bool = True) -> Tensor:
     """The keys stand in for the values, since the output is dropped."""
     positions, aten = len(q), torch.ops.aten
     if q.dtype == torch.float32:  # CUDA's only fused kernel for it cannot share key heads
@@ -40,12 +43,12 @@ def _largest_lse(q: Tensor, k: Tensor, scale: float, device_type: str) -> Tensor
     q, k = (tensor.permute(1, 2, 0, 3) for tensor in (q, k))
     lse: Tensor  # [B, N, S]
     if device_type != "cuda":
-        lse = aten._scaled_dot_product_flash_attention_for_cpu(q, k, k, is_causal=True, scale=scale)[1]
+        lse = aten._scaled_dot_product_flash_attention_for_cpu(q, k, k, is_causal=is_causal, scale=scale)[1]
     elif q.dtype == torch.float32:
-        lse = aten._scaled_dot_product_efficient_attention(q, k, k, None, True, is_causal=True, scale=scale)[1]
+        lse = aten._scaled_dot_product_efficient_attention(q, k, k, None, True, is_causal=is_causal, scale=scale)[1]
         lse = lse[..., :positions]  # it is padded
     else:
-        lse = aten._scaled_dot_product_flash_attention(q, k, k, is_causal=True, scale=scale)[1]
+        lse = aten._scaled_dot_product_flash_attention(q, k, k, is_causal=is_causal, scale=scale)[1]
     return torch.amax(lse, (0, 2))
 
 

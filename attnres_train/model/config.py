@@ -1,5 +1,6 @@
 """The `model` section of the configuration."""
 
+import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -134,11 +135,23 @@ class ModelConfig:
             return "output"
         return f"layers.{read // 2}.{'mlp' if read % 2 else 'attention'}"
 
+    def lanes(self, tp: int, cp: int) -> int:
+        """The context-parallel ranks that share each head."""
+        return cp // math.gcd(self.heads // tp, cp)
+
     def check_sharding(self, parallel: ParallelConfig) -> None:
         tp, cp, ep = parallel.tp, parallel.cp, parallel.ep
         for key in ("mlp_hidden", "vocab_size", *(["kv_heads"] if self.kv_heads and "gqa" in self.kinds else [])):
             _require_multiple(f"model.{key}", getattr(self, key), f"parallel.tp={tp}", tp)
-        _require_multiple("model.heads", self.heads, f"parallel.tp={tp} x parallel.cp={cp}", tp * cp)
+        _require_multiple("model.heads", self.heads, f"parallel.tp={tp}", tp)
+        lanes = self.lanes(tp, cp)
+        sharing = f"the {lanes} ranks that share a head under parallel.tp={tp} x parallel.cp={cp}"
+        if "kda" in self.kinds:
+            _require_multiple("model.head_dim", self.head_dim, sharing, lanes)
+        require(
+            lanes == 1 or self.backend == "torch" or not {"gqa", "mla"} & self.kinds,
+            f"model.backend=te cannot divide attention among {sharing}. Lower parallel.cp, or set model.backend=torch.",
+        )
         require(
             ep == 1 or self.moe.experts,
             f"parallel.ep={ep} spreads experts, but model.moe.experts=0. Set parallel.ep=1.",

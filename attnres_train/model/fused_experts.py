@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from attnres_parallel.dispatch import Sorting
 from attnres_parallel.fusion import fusable
 from attnres_parallel.linear import Product
+from attnres_parallel.sorting import Sorting
 from attnres_parallel.wgrad import WeightGradientQueue
 from attnres_train.kernels.experts.products import accumulate_weight_gradient, down_backward, gate_up_forward
 

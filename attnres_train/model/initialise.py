@@ -15,7 +15,7 @@ def initialise(arena: Holding, seed: int) -> None:
     """Fills the master weights that this rank owns."""
     for logical, pieces in groupby(arena.pieces, key=lambda piece: piece.logical):
         whole = _draw(logical, seed)
-        for shard in (piece.shard(arena.master, arena.owned.start) for piece in pieces):
+        for shard in (piece.shard(arena.master) for piece in pieces):
             shard.values.copy_(whole[shard.box])
 
 

@@ -3,7 +3,6 @@
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from attnres_parallel.collectives import scatter_row_sums
 from attnres_parallel.fusion import fusable
 from attnres_train.model.builder import Builder
 from attnres_train.model.recompute import recomputed
@@ -24,10 +23,10 @@ class MLP(nn.Module):
         self.down = build.matrices({f"{name}.down": (hidden, width)}, split_axis=1 if split else None)
 
     def forward(self, rows: Tensor, sequences: Sequences, notes: Notes) -> Tensor:
-        return scatter_row_sums(recomputed(self._summands, self.recompute)(rows), self.group)
+        return recomputed(self._output, self.recompute)(rows)
 
-    def _summands(self, rows: Tensor) -> Tensor:
-        return self.linear(swiglu(self.linear(rows, self.gate_up, self.group)), self.down)
+    def _output(self, rows: Tensor) -> Tensor:
+        return self.linear.scattered(swiglu(self.linear(rows, self.gate_up, self.group)), self.down, self.group)
 
 
 @fusable()

@@ -2,8 +2,9 @@
 
 from torch import Tensor, nn
 
-from attnres_parallel.dispatch import Sorting, dispatch
+from attnres_parallel.dispatch import make_dispatcher
 from attnres_parallel.fusion import fusable
+from attnres_parallel.sorting import Sorting
 from attnres_train.model.builder import Builder
 from attnres_train.model.mlp import MLP, swiglu
 from attnres_train.model.recompute import recomputed
@@ -18,6 +19,7 @@ class MoE(nn.Module):
         super().__init__()
         config, hidden = build.model.moe, build.model.hidden
         self.group, self.linear = build.groups.expert, build.backend.linear
+        self.dispatch = make_dispatcher(build.groups, self.linear.exchanges)
         self.recompute = build.recompute == "selective"
         self.is_fused = "fused_experts" in build.fast_paths
         # Where the shared expert is replicated and shaped like the others, it is simply one that all tokens choose.
@@ -37,8 +39,11 @@ class MoE(nn.Module):
 
     def forward(self, rows: Tensor, sequences: Sequences, notes: Notes) -> Tensor:
         routing = notes.routings[self.router] = self.router(rows, sequences.batch)
-        shared = self.shared(rows, sequences, notes) if self.shared else None
-        return dispatch(rows, routing.choices, routing.weights, routing.counts, self.local_experts, self.group, shared)
+
+        def shared() -> Tensor | None:
+            return self.shared(rows, sequences, notes) if self.shared else None
+
+        return self.dispatch(rows, routing.choices, routing.weights, routing.counts, self.local_experts, shared)
 
     def local_experts(
         self, rows: Tensor, weights: Tensor, by_expert: Sorting, ends: Tensor, addend: Tensor | None = None

@@ -40,6 +40,13 @@ class StageOutput(NamedTuple):
     loss_sum: Tensor | None  # from the last stage alone
 
 
+class Cues(NamedTuple):
+    """What a stage tells the schedule during its forward pass."""
+
+    uses: Callable[[nn.Module], None] = lambda _: None  # ahead of the first use of a module's weights
+    has: Callable[[DepthState], None] = lambda _: None  # its state so far
+
+
 class DecoderStage(nn.Module):
     def __init__(self, residual: ResidualConfig, sublayers: range, is_last: bool, build: Builder) -> None:
         super().__init__()
@@ -56,25 +63,35 @@ class DecoderStage(nn.Module):
         self.head = Head(build) if is_last else None
         self.segments = self.scheme.segments(sublayers, by_layer=self.recompute)
 
-    def forward(self, state: DepthState, batch: Microbatch, notes: Notes) -> StageOutput:
+    def forward(self, state: DepthState, batch: Microbatch, notes: Notes, cues: Cues = Cues()) -> StageOutput:  # noqa: B008
         if self.embedding:
+            cues.uses(self.embedding)
             state = self.scheme.start(self.embedding(batch.tokens))
+        cues.uses(self.scheme)
         run_segment = recomputed(self._run_segment, self.recompute)
         for segment in self.segments:
-            state, noted = run_segment(state, segment, batch.sequences, notes.wants_logits)
+            cues.has(state)
+            state, noted = run_segment(state, segment, batch.sequences, notes.wants_logits, cues.uses)
             notes.update(noted)
         if self.head:
+            cues.uses(self.head)
             with record_function("head"):
                 return StageOutput(DepthState(), self.head(self.scheme.finish(state), batch.labels, batch.loss_scale))
         return StageOutput(state, None)
 
     def _run_segment(
-        self, state: DepthState, segment: range, sequences: Sequences, wants_logits: bool
+        self,
+        state: DepthState,
+        segment: range,
+        sequences: Sequences,
+        wants_logits: bool,
+        uses: Callable[[nn.Module], None],
     ) -> tuple[DepthState, Notes]:
         notes = Notes(wants_logits)
 
         def run(sublayer: int, rows: Tensor) -> Tensor:
             module = self.sublayers[str(sublayer)]
+            uses(module)
             with record_function(f"sublayer {sublayer}: {type(module).__name__}"):
                 output: Tensor = module(rows, sequences, notes)
             return output

@@ -32,14 +32,13 @@ class Muon:
         for weights, momentum, own in zip(*(tensor.split(MUON_BATCH_ELEMENTS) for tensor in flat), strict=True):
             _decay_and_look_ahead(weights, momentum, own, lr, clip_divisor, config.weight_decay, config.momentum)
         for batch in self._batches:
-            sizes = [span.stop - span.start for span in batch.spans]
+            sizes = [span.stop - span.start for span, _ in batch.runs]
             directions = master.new_empty(sum(sizes), dtype=self._dtype)
             if sizes:  # a rank that owns none of the batch still joins its exchanges
-                torch._foreach_copy_(directions.split(sizes), [gradients[span] for span in batch.spans])
+                torch._foreach_copy_(directions.split(sizes), [gradients[span] for span, _ in batch.runs])
             updates = batch.apply(orthogonalise, directions.to(self._device)).to(master.device)
-            scale = _ADAMW_RMS * math.sqrt(max(batch.shape))
-            for span, part in zip(batch.spans, updates.split(sizes), strict=True):
-                master[span].addcmul_(part, lr, value=-scale)
+            for (span, shape), part in zip(batch.runs, updates.split(sizes) if sizes else (), strict=True):
+                master[span].addcmul_(part, lr, value=-_ADAMW_RMS * math.sqrt(max(shape)))
 
 
 @fusable()

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from attnres_parallel.holding import Holding
 from attnres_parallel.roles import Role
@@ -30,7 +29,6 @@ class Optimizer:
             if config.optim.name == "muon" and arena.role is Role.MATRIX
             else AdamW(arena, config.optim)
             for arena in arenas
-            if len(arena.master)  # with padding alone, a rank may still have to join Muon's exchanges
         ]
 
     def step_numbers(self, lr: float, gradient_norm: float, earlier_updates: int) -> Tensor:
@@ -53,8 +51,7 @@ class Optimizer:
                     shard.values.mul_(scales[shard.name][shard.box[0]].unsqueeze(1).to(shard.values.device))
 
     def publish(self) -> None:
-        with record_function("publish weights"):
-            self._publish()
+        self._publish()
 
     def shards(self, with_copies: bool) -> list[Shard]:
         """Views of the master weights and the state. Without copies, the job holds each value once."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from attnres_parallel.pipeline.plan import Stage
 from attnres_train.model.cost import loss_chunk
+from attnres_train.model.outline import copies_of_a_token
 from attnres_train.planning.setup import Setup
 
 
@@ -27,7 +28,8 @@ def stage_footprint(setup: Setup, stage: Stage) -> Footprint:
     scratch = max((part.scratch for part in parts), default=0)
     if setup.config.train.recompute == "full":
         # One layer is rebuilt at a time. What a split pass will go on holding of it is counted as deferred.
-        rebuilt = [own - part.deferred * setup.layout.splits_backward for own, part in zip(saved, parts, strict=True)]
+        is_deferred = setup.pipeline.waiting_share(stage) == 1
+        rebuilt = [own - part.deferred * is_deferred for own, part in zip(saved, parts, strict=True)]
         scratch += max((sum(rebuilt[i : i + 2]) for i in range(len(saved))), default=0)
         saved = [row * residual(i).live for i in stage.sublayers if i % 2 == 0 or i == stage.sublayers.start]
     deferred = sum(part.deferred for part in parts)
@@ -66,6 +68,11 @@ def _sublayer(setup: Setup, sublayer: int) -> Footprint:
             saved, deferred, scratch = _feed_forward(setup, model.mlp_hidden, gathered)
         case "moe":
             saved, deferred, scratch = _mixture(setup)
+    if model.kind(sublayer) != "moe":
+        deferred += gathered - model.hidden  # the input is gathered again in the backward pass
+    if model.kind(sublayer) in ("gqa", "mla", "kda"):  # every lane holds its heads' keys for the whole sequence
+        heads = {"gqa": 2 * model.key_heads, "mla": 2 * model.heads, "kda": 6 * model.heads}[model.kind(sublayer)]
+        saved += (model.lanes(setup.config.parallel.tp, setup.config.parallel.cp) - 1) * heads * model.head_dim
     return Footprint(saved * element, deferred * element, scratch * element)
 
 
@@ -112,10 +119,11 @@ def _mixture(setup: Setup) -> tuple[float, float, float]:
     """With even routing. A rank whose experts are popular holds more."""
     hidden, moe = setup.config.model.hidden, setup.config.model.moe
     copies, width = moe.top_k * hidden, moe.top_k * moe.expert_hidden
-    is_fused, sent = "fused_experts" in setup.fast_paths, copies * (setup.config.parallel.ep > 1)
+    is_fused, sent = "fused_experts" in setup.fast_paths, hidden * copies_of_a_token(moe, setup.config.parallel.ep)
+    sent *= setup.config.parallel.ep > 1
     inner = sent + 3 * width if is_fused else copies + (3 if setup.is_compiled else 5) * width
     saved = inner if setup.config.train.recompute != "selective" else sent
     deferred = 2 * (max(sent, hidden) if is_fused else copies) + 3 * width
     routing = (4 * moe.experts + 32 * moe.top_k) / setup.element_bytes  # float32 scores, int64 indices
     shared = _feed_forward(setup, moe.shared_experts * moe.expert_hidden, hidden)
-    return saved + routing + shared[0], deferred + shared[1], inner - saved + copies + 2 * width
+    return saved + routing + shared[0], deferred + shared[1], inner - saved + copies + sent + 2 * width

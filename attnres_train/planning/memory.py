@@ -40,10 +40,20 @@ def fits(memory: Memory, setup: Setup) -> bool:
     return memory.total <= USABLE * setup.cluster.gpu_bytes
 
 
+def could_fit(setup: Setup) -> bool:
+    """A quick test, of what no recomputation can save."""
+    blocks = len(setup.pipeline.scheme.carried(setup.config.model.sublayers).blocks) * setup.tensor_bytes
+    return fits(replace(_steady(setup, setup.rank_cost(setup.pipeline.plan.stages[-1].rank)), blocks=blocks), setup)
+
+
+def _steady(setup: Setup, cost: Cost) -> Memory:
+    held = sum(elements for elements, _ in setup.held(cost))
+    return Memory(held * setup.element_bytes, held * 4, _optimizer_bytes(setup, cost))
+
+
 def _rank_peak(setup: Setup, rank: int, program: Sequence[Action]) -> Memory:
     cost = setup.rank_cost(rank)
-    held = sum(elements for elements, _ in setup.held(cost))
-    steady = Memory(held * setup.element_bytes, held * 4, _optimizer_bytes(setup, cost))
+    steady = _steady(setup, cost)
     fresh_gradient = _largest_gradient(setup, cost) * setup.element_bytes
     moments = [
         replace(steady, activations=activations, blocks=blocks, scratch=scratch + fresh_gradient)
@@ -54,7 +64,8 @@ def _rank_peak(setup: Setup, rank: int, program: Sequence[Action]) -> Memory:
 
 def _backward_passes(setup: Setup, rank: int, program: Sequence[Action]) -> Iterator[tuple[float, float, float]]:
     """Bytes of activations, blocks and scratch in each. Nothing else in a program needs as much."""
-    pipeline, is_split = setup.pipeline, setup.layout.splits_backward
+    pipeline = setup.pipeline
+    waiting: dict[tuple[int, int], float] = {}  # what weight gradients hold, by stage and microbatch
     footprints = {stage.index: stage_footprint(setup, stage) for stage in pipeline.plan.stages_on(rank)}
     activations, blocks = 0.0, 0
     under_way: dict[Compute, int] = {}
@@ -65,17 +76,18 @@ def _backward_passes(setup: Setup, rank: int, program: Sequence[Action]) -> Iter
             under_way[action.message.consumer] = pipeline.plan.stages[action.message.consumer.stage].live
         elif isinstance(action, Send | Receive):
             under_way[action.message.consumer] = action.message.tensors
-        else:
+        elif isinstance(action, Compute):
             under_way.pop(action, None)
             stage, footprint = pipeline.plan.stages[action.stage], footprints[action.stage]
             passed = len(pipeline.scheme.carried(stage.sublayers.stop).blocks)
             if action.kind is Pass.FORWARD:
                 activations, blocks = activations + footprint.saved, blocks + passed - len(stage.cached)
             elif action.kind is Pass.WEIGHTS:
-                activations -= footprint.deferred
+                activations -= waiting.pop(action[1:])
             else:
                 # A split pass swaps saved tensors for deferred ones as it goes, so it peaks at one of its ends.
-                after = activations - footprint.saved + footprint.deferred * is_split
+                waiting[action[1:]] = footprint.deferred * pipeline.waiting_share(stage)
+                after = activations - footprint.saved + waiting[action[1:]]
                 gradients = passed - len(stage.kept)  # those of kept blocks were here already
                 yield (
                     max(activations, after) * setup.tokens,
@@ -91,9 +103,11 @@ def _owned(setup: Setup, cost: Cost) -> float:
 
 
 def _optimizer_bytes(setup: Setup, cost: Cost) -> float:
-    master = 4 if setup.element_bytes < 4 else 0  # float32 weights are their own master copy
+    # Without replicas, float32 weights are their own master copy.
+    is_copied = setup.element_bytes < 4
+    master = sum(4 * elements / replicas for elements, replicas in setup.held(cost) if is_copied or replicas > 1)
     for_adamw = Cost(tables=cost.tables, small=cost.small) if setup.config.optim.name == "muon" else cost
-    return (master + 4) * _owned(setup, cost) + 4 * _owned(setup, for_adamw)
+    return master + 4 * _owned(setup, cost) + 4 * _owned(setup, for_adamw)
 
 
 def _update_scratch(setup: Setup, cost: Cost) -> float:

@@ -43,7 +43,7 @@ def draw_timeline(setup: Setup, step: SimulatedStep, path: Path) -> None:
     legend = {
         kind.value: colour for kind, colour in _COLOURS.items() if any(c.kind is kind for c in timeline.passes[0])
     }
-    legend |= {"send": "#333333", "exchange between replicas": "#dddddd"}
+    legend |= {"send": "#333333", "end of the reduction, and the update": "#dddddd"}
     figure.legend(
         handles=[Patch(color=c, label=name) for name, c in legend.items()], loc="outside lower center", ncols=5
     )

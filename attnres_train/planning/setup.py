@@ -1,5 +1,6 @@
 """A configuration placed on a cluster."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,9 @@ class Cluster:
     node_link: float  # bytes a second for each GPU, in each direction
     network_link: float
     memory_speed: float = 3e12  # bytes a second
+    latency: float = 0  # of one message, in seconds
+    routing_spread: float = 0  # the standard deviation of an expert's load in a microbatch, over the mean
+    peak_flops: float = math.inf  # for MFU
 
     def link(self, span: int) -> float:
         """The speed within a group that stretches over `span` consecutive ranks."""
@@ -27,8 +31,9 @@ class Cluster:
 class Setup:
     def __init__(self, config: Config, cluster: Cluster, costs: Sequence[Cost] | None = None) -> None:
         self.config, self.cluster, self.layout = config, cluster, config.layout(cluster.world)
-        self.pipeline = Pipeline(config, self.layout, costs)
         device_type = "cpu" if config.run.device == "cpu" else "cuda"
+        self.node_ranks = cluster.node_gpus if cluster.world > cluster.node_gpus else 0
+        self.pipeline = Pipeline(config, self.layout, device_type, self.node_ranks, costs)
         self.dtype, self.is_compiled = config.train.dtype_on(device_type), config.train.compiles_on(device_type)
         self.fast_paths = config.fast_paths_on(device_type)
         self.element_bytes = 2 if self.dtype == "bfloat16" else 4
@@ -48,11 +53,17 @@ class Setup:
     def rank_cost(self, rank: int) -> Cost:
         return sum((self.stage_costs[stage.index] for stage in self.pipeline.plan.stages_on(rank)), Cost())
 
+    def replicas(self, kind: str) -> int:
+        """The ranks that hold the same shard of a parameter of this kind, as `Cost` names them."""
+        parallel = self.config.parallel
+        return self.layout.stage_ranks // {"split": parallel.tp, "tables": parallel.tp, "routed": parallel.ep}.get(
+            kind, 1
+        )
+
     def held(self, cost: Cost) -> list[tuple[float, int]]:
         """For each kind of sharding, the elements on one rank and the number of ranks that hold the same."""
-        tp, ep, ranks = self.config.parallel.tp, self.config.parallel.ep, self.layout.stage_ranks
+        by_kind = {"replicated": cost.replicated + cost.small, "split": cost.split + cost.tables, "routed": cost.routed}
         return [
-            (cost.replicated + cost.small, ranks),
-            ((cost.split + cost.tables) / tp, ranks // tp),
-            (cost.routed / ep, ranks // ep),
+            (size * self.replicas(kind) / self.layout.stage_ranks, self.replicas(kind))
+            for kind, size in by_kind.items()
         ]

@@ -7,6 +7,7 @@ from typing import Any
 
 from attnres_train.model.cost import training_flops_per_token
 from attnres_train.monitor.console import describe_layout, describe_model, format_bytes
+from attnres_train.planning.budget import budget
 from attnres_train.planning.memory import USABLE, fits, peak_memory
 from attnres_train.planning.search import overrides_of
 from attnres_train.planning.setup import Setup
@@ -29,6 +30,7 @@ def summarise(setup: Setup, step: SimulatedStep) -> dict[str, Any]:
         ],
         "fits": all(fits(rank, setup) for rank in memory),
         "simulated_step": _step_figures(setup, step),
+        "budget": budget(setup, step.seconds),
         "simulated_overhead": residual_overhead(setup, step.seconds),
     }
 
@@ -72,6 +74,13 @@ def as_text(setup: Setup, summary: dict[str, Any]) -> str:
     if overhead := summary["simulated_overhead"]:
         uncached = f" ({overhead['uncached']:+.1%} without the block cache)" if summary["cuts"] else ""
         lines.append(f"Simulated time against PreNorm: {overhead['cached']:+.1%}{uncached}")
+    cost = summary["budget"]
+    lines += [
+        f"Simulated run: {cost['days']:.3g} days, {cost['gpu_hours']:,.0f} GPU-hours, "
+        f"{cost['tflops_per_gpu']:.0f} TFLOP/s a GPU, MFU {cost['mfu']:.1%}",
+        f"A checkpoint: {format_bytes(cost['checkpoint_bytes'])}, and {format_bytes(cost['host_bytes'])} of each "
+        "node's host memory while it is written",
+    ]
     return "\n".join(lines)
 
 

@@ -80,7 +80,7 @@ def compare_with_one_process(config: Config, layout: Layout, groups: Groups) -> 
 
 def _live_shards(engine: Engine) -> list[Shard]:
     """What each rank computes with. Unlike master weights, these show a replica that was left behind."""
-    weights = [shard._replace(name=f"weight/{shard.name}") for shard in engine.reducer.parameter_shards()]
+    weights = [shard._replace(name=f"weight/{shard.name}") for shard in engine.weights.parameter_shards()]
     return weights + [shard for shard in engine.shards(with_copies=True) if shard.name.startswith("buffer/")]
 
 

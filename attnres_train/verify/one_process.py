@@ -41,7 +41,7 @@ def record(config: Config, alone: Groups) -> Expected:
     engine.initialise()
     initial, generator = _copy(engine.shards(with_copies=False)), torch.Generator().manual_seed(config.run.seed)
     for updates in range(EARLIER_UPDATES):
-        engine.update(LR, engine.compute_gradients(_draw(config, generator)).grad_norm, updates)
+        engine.update(LR, engine.compute_gradients(draw_batch(config, generator)).grad_norm, updates)
     for shard in engine.shards(with_copies=False):
         if shard.name.startswith("muon_momentum/"):
             # An expert with few tokens has momentum of low rank, in whose null space Muon magnifies rounding.
@@ -63,7 +63,7 @@ def _copy(shards: Iterable[Shard]) -> Tensors:
     return {shard.name: shard.values.to("cpu", copy=True) for shard in shards}
 
 
-def _draw(config: Config, generator: torch.Generator) -> Batch:
+def draw_batch(config: Config, generator: torch.Generator) -> Batch:
     """Sequences differ in how many tokens they score, which a mean of means would get wrong."""
     rows, length = config.train.global_batch, config.train.seq_len
     windows = torch.randint(config.model.vocab_size, (rows, length + 1), generator=generator)
@@ -74,7 +74,7 @@ def _draw(config: Config, generator: torch.Generator) -> Batch:
 
 def _draw_without_ties(engine: Engine, generator: torch.Generator) -> Batch:
     """A token that changed expert would fail a correct layout, so sequences with near ties are drawn again."""
-    batch = _draw(engine.config, generator)
+    batch = draw_batch(engine.config, generator)
     tied = torch.zeros(len(batch.tokens), dtype=torch.bool)
 
     def find_ties(router: Router, inputs: tuple[Tensor, int], _: Any) -> None:
@@ -89,7 +89,7 @@ def _draw_without_ties(engine: Engine, generator: torch.Generator) -> Batch:
         engine.evaluate(batch)
         if not tied.any():
             break
-        fresh = _draw(engine.config, generator)
+        fresh = draw_batch(engine.config, generator)
         batch = Batch(*(new.where(tied.unsqueeze(1), old) for old, new in zip(batch, fresh, strict=True)))
     for hook in hooks:
         hook.remove()

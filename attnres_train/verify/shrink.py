@@ -18,7 +18,7 @@ def shrink(config: Config, layout: Layout) -> Config:
     experts = min(model.moe.experts, math.lcm(8, 2 * parallel.ep))
     moe = replace(model.moe, experts=experts, top_k=min(model.moe.top_k, max(1, experts // 2)), expert_hidden=24)
     mla = replace(model.mla, kv_rank=28, shared_key_dim=8)
-    hidden = math.lcm(64, config.residual.heads)
+    hidden, lanes = math.lcm(64, config.residual.heads), model.lanes(parallel.tp, parallel.cp)
     micro_batch, microbatches = min(train.micro_batch, 2), min(pipeline.microbatches, 2 * parallel.pp + 1)
     return replace(
         config,
@@ -28,7 +28,7 @@ def shrink(config: Config, layout: Layout) -> Config:
             norm_eps=1e-3,
             hidden=hidden,
             mla=mla,
-            head_dim=16,
+            head_dim=math.lcm(16, lanes),
             mlp_hidden=40 * parallel.tp,
             vocab_size=88 * parallel.tp,
             moe=moe,
@@ -38,7 +38,7 @@ def shrink(config: Config, layout: Layout) -> Config:
             train,
             dtype="float32",
             fast_paths=train.fast_paths and tuple(path for path in train.fast_paths if path != "cuda_graphs"),
-            seq_len=math.lcm(20, parallel.tp * parallel.cp),
+            seq_len=math.lcm(20, parallel.tp * parallel.cp, 2 * parallel.cp if lanes > 1 else 1),
             micro_batch=micro_batch,
             global_batch=micro_batch * microbatches * layout.dp,
         ),

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, silu
 
 from attnres_parallel.cross_entropy import chunked_cross_entropy_sum
-from attnres_parallel.dispatch import Sorting
 from attnres_parallel.linear import Linear
+from attnres_parallel.sorting import Sorting
 from attnres_parallel.wgrad import WeightGradientQueue
 from attnres_parallel.world import joined
 from attnres_train.backend.fused_wgrad import AccumulatingProduct

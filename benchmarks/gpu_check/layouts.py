@@ -20,10 +20,10 @@ def check(device: torch.device) -> bool:
     return verify_all(LAYOUTS, device)
 
 
-def verify_all(layouts: list[str], device: torch.device) -> bool:
+def verify_all(layouts: list[str], device: torch.device, module: str = "attnres_train") -> bool:
     def verify(layout: str) -> bool:
         common = f"model.layers=5 residual.block_size=3 run.device={device.type} run.share_gpus=true"
-        passed, output = attnres(["verify", *common.split(), *layout.split()], ranks=4)
+        passed, output = attnres(["verify", *common.split(), *layout.split()], ranks=4, module=module)
         shown = [line for line in output.splitlines() if "within" in line or not passed]
         print(f"{layout}: {'ok' if passed else 'FAILED'}", *(f"  {line}" for line in shown[-60:]), sep="\n", flush=True)
         return passed

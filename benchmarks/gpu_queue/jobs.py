@@ -127,6 +127,7 @@ JOBS = [
     check("attention", "GQA and MLA in bf16 against float64, with documents apart too, and which kernel each reaches"),
     check("generation", "Cached decoding with CUDA graphs against training's forward pass, and on two NCCL ranks", 360),
     check("layouts", "`attnres verify` on four NCCL ranks that share the card: TP, CP, EP and each schedule", 360, 0.6),
+    check("overlap", "`verify` of each overlapped exchange, on four NCCL ranks that share the card", _LONG, 0.6),
     check("zero", "`verify` at each ZeRO stage, and resumed bf16 runs with offload", _LONG, 0.6, ("deepspeed",)),
     check("training", "Block and PreNorm in bf16, `plan`'s memory estimate, and shared ranks in bf16", _LONG, 1),
     Job("generation/decode", "Decoding against the PreNorm twin", f"{_MEASURES}:generation", ("decode",), _LONG),

@@ -12,6 +12,7 @@ from benchmarks.gpu_queue.results import Result, Results
 # For the README: what it is, whether it has run on CPU ranks, and the jobs that show it on a GPU.
 FEATURES = [
     ("Pipeline, tensor, expert and context parallelism against one process", "Yes", ["check/layouts"]),
+    ("Exchanges that overlap with arithmetic", "Yes", ["check/overlap"]),
     ("The fused depth kernels", "In Triton's interpreter", ["check/kernels"]),
     ("Training in bf16, with GQA and experts", "Yes", ["check/training", "train/default"]),
     ("The optional fast paths", "All but CUDA graphs", ["train/tuned"]),

@@ -1,100 +1,130 @@
 """Flat memory for parameters that are treated alike, with one owner for every element.
 
-Each replica owns one contiguous range, cut only between whole matrices. Gradients are summed onto the
-owner, which alone holds master weights and optimizer state for the range and broadcasts the new weights.
+It is a row of buckets, each cut into an equal shard for each replica. A reduce-scatter sums a bucket's gradients onto
+their owners, which alone hold master weights and optimizer state, and an all-gather returns the new weights. Both work
+in place. A layer's experts mostly fall into the shards whole; `matrices.py` joins any matrix that does not.
 """
 
 import math
-from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from functools import partial
-from itertools import pairwise
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from attnres_parallel.holding import Holding, Piece
-from attnres_parallel.matrices import MatrixBatch, merged, on_split_matrices
-from attnres_parallel.roles import Role
+from attnres_parallel.buckets import fill_buckets
+from attnres_parallel.holding import Holding, boxes, cut
+from attnres_parallel.matrices import Matrix, MatrixBatch, matrix_batches
 from attnres_parallel.sharding import Declared, ParameterStore, Shard
 
 ALIGNMENT = 128  # elements; matrix kernels are slower on, or refuse, unaligned weights
 
 
+@dataclass(frozen=True, eq=False)
+class Bucket:
+    """Neighbouring parameters of one stage."""
+
+    arena: "Arena"
+    members: list[Declared]
+    span: slice  # of the arena's weights and gradients
+    own: slice  # this rank's shard of that
+    owned: slice  # where that shard lies among the master weights
+
+    @property
+    def stage(self) -> int:
+        return self.members[0].stage
+
+    @property
+    def is_shared(self) -> bool:
+        return self.arena.replicas.size() > 1
+
+    def reduce(self) -> dist.Work:
+        """Starts to sum the gradients into each replica's shard. The other shards are then undefined."""
+        gradients = self.arena.gradients
+        work: dist.Work = dist.reduce_scatter_tensor(
+            gradients[self.own], gradients[self.span], group=self.arena.replicas, async_op=True
+        )
+        return work
+
+    def gather(self) -> dist.Work:
+        """Starts to bring in the other replicas' shards of the weights."""
+        weights = self.arena.weights
+        work: dist.Work = dist.all_gather_into_tensor(
+            weights[self.span], weights[self.own], group=self.arena.replicas, async_op=True
+        )
+        return work
+
+
 class Arena(Holding):
     def __init__(self, members: Sequence[Declared], store: ParameterStore) -> None:
-        self.members, self._store, self._tensor_group = members, store, store.groups.tensor
+        self.members, self._store = members, store
         self.role, self.replicas, self.tied = members[0].role, members[0].replicas, members[0].tied
         # The last stage's copy of tied embeddings is trained alike, but counted and saved only once.
         self.is_copy = self.tied and store.groups.ends.rank() > 0
-
         self.spans: dict[Declared, slice] = {}
-        pieces, size = [], 0
-        for member in members:
-            self.spans[member] = slice(size, size + member.parameter.numel())
-            for part in member.parts:
-                pieces.append(Piece(part, size, store.local_start(part), store.local_shape(part)))
-                size = pieces[-1].stop
-            size += -size % ALIGNMENT
+        self.buckets: list[Bucket] = []
+        self.pieces = []
+        self._matrices: list[Matrix] = []
+        rank_elements = sum(map(_elements, store.declared))
+        for _, of_stage in groupby(members, key=lambda member: member.stage):  # stages finish at different times
+            for neighbours in fill_buckets(of_stage, _elements, rank_elements):
+                self._add_bucket(neighbours)
 
-        self.weights = torch.zeros(size, dtype=store.dtype, device=store.groups.device)
-        self.gradients = torch.zeros(size, dtype=torch.float32, device=store.groups.device)
+        size, device = self.buckets[-1].span.stop, store.groups.device
+        self.weights = torch.zeros(size, dtype=store.dtype, device=device)
+        self.gradients = torch.zeros(size, dtype=torch.float32, device=device)
         for member, span in self.spans.items():
             member.parameter.data = self.weights[span].view(member.parameter.shape)
-
-        owners, rank = self.replicas.size(), self.replicas.rank()
-        self._bounds = [0, *(self._cut_near(size * i // owners, pieces) for i in range(1, owners)), size]
-        self.owned = slice(self._bounds[rank], self._bounds[rank + 1])
-        self.pieces = [owned for piece in pieces if (owned := _within(piece, self.owned))]
-        self.master = self.weights[self.owned].float()  # in float32 training, the weights themselves
+        # Without replicas, float32 weights are their own master copy.
+        is_alone = self.replicas.size() == 1
+        self.master = self.weights.float() if is_alone else self.gradients[: self.buckets[-1].owned.stop].clone()
 
     @property
     def owned_gradients(self) -> Tensor:
-        return self.gradients[self.owned]
+        """After `collect_gradients`."""
+        return self.gradients[: len(self.master)]
+
+    def collect_gradients(self) -> None:
+        """Moves the reduced shards to the front, over what is undefined by now. That spares a buffer for them."""
+        for bucket in self.buckets:
+            if bucket.own != bucket.owned:
+                shard = self.gradients[bucket.own]
+                self.gradients[bucket.owned] = shard.clone() if bucket.own.start < bucket.owned.stop else shard
+
+    def round_master(self) -> None:
+        """Writes this rank's shards of the weights. The buckets' gathers must follow."""
+        if self.replicas.size() == 1:
+            self.weights.copy_(self.master)
+            return
+        shards = [self.weights[bucket.own] for bucket in self.buckets]
+        torch._foreach_copy_(shards, [self.master[bucket.owned] for bucket in self.buckets])
 
     def matrix_batches(self, elements: int) -> list[MatrixBatch]:
-        alike, batches, origin = defaultdict(list), [], self.owned.start
-        for piece in self.pieces:
-            span = slice(piece.offset - origin, piece.stop - origin)
-            alike[piece.logical.shape, piece.shape, piece.logical.split_axis].append(span)
-        for (whole, local, axis), spans in alike.items():
-            count = max(self._tensor_group.size(), elements // math.prod(local))
-            apply = partial(on_split_matrices, local, axis, self._tensor_group)
-            batches += [MatrixBatch(whole, merged(spans[i : i + count]), apply) for i in range(0, len(spans), count)]
-        return batches
+        return matrix_batches(self._matrices, elements, self.replicas, self._store.groups.tensor)
 
     def parameter_shards(self) -> list[Shard]:
         """The weights that this rank computes with, owned or not."""
         return [shard for member in self.members for shard in self._store.shards(member, member.parameter)]
 
-    def reduce(self, span: slice) -> list[dist.Work]:
-        """Starts to sum a range of gradients onto its owners. Elsewhere the range is then undefined."""
-        return [
-            dist.reduce(self.gradients[part], group=self.replicas, group_dst=owner, async_op=True)
-            for owner, part in self._by_owner(span)
-        ]
-
-    def publish(self) -> list[dist.Work]:
-        """Starts to copy the master weights into every replica's parameters."""
-        self.weights[self.owned].copy_(self.master)
-        return [
-            dist.broadcast(self.weights[part], group=self.replicas, group_src=owner, async_op=True)
-            for owner, part in self._by_owner(slice(0, len(self.weights)))
-        ]
-
-    def _by_owner(self, span: slice) -> Iterator[tuple[int, slice]]:
-        if self.replicas.size() > 1:
-            for owner, (low, high) in enumerate(pairwise(self._bounds)):
-                if (start := max(low, span.start)) < (stop := min(high, span.stop)):
-                    yield owner, slice(start, stop)
-
-    def _cut_near(self, target: int, pieces: list[Piece]) -> int:
-        piece = pieces[min(bisect_left(pieces, target, key=lambda piece: piece.stop), len(pieces) - 1)]
-        grain = piece.shape[1] if self.role is Role.TABLE else math.prod(piece.shape)
-        nearest = piece.offset + round((target - piece.offset) / grain) * grain
-        return min(max(nearest, piece.offset), piece.stop)
+    def _add_bucket(self, members: list[Declared]) -> None:
+        store, replicas, rank = self._store, self.replicas.size(), self.replicas.rank()
+        start, owned = (self.buckets[-1].span.stop, self.buckets[-1].owned.stop) if self.buckets else (0, 0)
+        share = _aligned(math.ceil(sum(_aligned(_elements(member)) for member in members) / replicas))
+        at = 0
+        for member in members:
+            self.spans[member] = slice(start + at, start + at + _elements(member))
+            for logical in member.parts:
+                shape = store.local_shape(logical)
+                parts = cut(at, math.prod(shape), share, owned)
+                self._matrices.append(Matrix(logical, shape, parts))
+                self.pieces += boxes(logical, store.local_start(logical), shape, parts, rank)
+                at += math.prod(shape)
+            at = _aligned(at)
+        span, own = slice(start, start + replicas * share), slice(start + rank * share, start + (rank + 1) * share)
+        self.buckets.append(Bucket(self, members, span, own, slice(owned, owned + share)))
 
 
 def make_arenas(store: ParameterStore) -> list[Arena]:
@@ -104,10 +134,9 @@ def make_arenas(store: ParameterStore) -> list[Arena]:
     return [Arena(members, store) for members in alike.values()]
 
 
-def _within(piece: Piece, span: slice) -> Piece | None:
-    start, stop = max(piece.offset, span.start), min(piece.stop, span.stop)
-    if start >= stop:
-        return None
-    width = math.prod(piece.shape[1:])
-    first_row = piece.start[0] + (start - piece.offset) // width
-    return Piece(piece.logical, start, (first_row, *piece.start[1:]), ((stop - start) // width, *piece.shape[1:]))
+def _elements(member: Declared) -> int:
+    return member.parameter.numel()
+
+
+def _aligned(elements: int) -> int:
+    return elements + -elements % ALIGNMENT

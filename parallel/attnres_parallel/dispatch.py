@@ -1,121 +1,118 @@
-"""Takes tokens to their experts and brings the results back, over an expert-parallel group of any size.
+"""Takes tokens to their experts and brings the results back. No token is dropped, and nothing is summed with atomics.
 
-No token is dropped, nothing is summed with atomics, and of this file only an exchange waits for the device.
-Shapes: T tokens, K choices a token, H hidden, E experts.
+Shapes: T tokens, K choices a token, H hidden, E experts, R rows on this rank, P (row, expert) pairs.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from attnres_parallel.collectives import exchange_rows
-from attnres_parallel.fusion import fusable
-
-
-class Sorting(NamedTuple):
-    """A stable sort of the T x K (token, choice) pairs."""
-
-    order: Tensor  # the pair at each sorted place
-    tokens: Tensor  # and its token
-    inverse: Tensor  # the sorted place of each pair
-    choices: int
-
-    @classmethod
-    def by(cls, keys: Tensor) -> "Sorting":
-        order = keys.flatten().short().argsort(stable=True)  # a GPU's sort takes a pass for each byte
-        return cls(order, *_tokens_and_inverse(order, keys.shape[1]), keys.shape[1])
-
-    def spread(self, rows: Tensor) -> Tensor:
-        """[T, H] -> [T x K, H]: a copy of each row for each of its choices, in sorted order."""
-        spread: Tensor = _Spread.apply(rows, self)
-        return spread
-
-    def collect(self, rows: Tensor, addend: Tensor | None = None) -> Tensor:
-        """[T x K, H] -> [T, H]: the sum over each token's choices, and of `addend` [T, H]."""
-        collected: Tensor = _Collect.apply(rows, addend, self)
-        return collected
-
-    def sort(self, values: Tensor) -> Tensor:
-        """[T, K] -> [T x K, 1]."""
-        return self._replace(tokens=self.order, choices=1).spread(values.reshape(-1, 1))
-
+from attnres_parallel.exchanges import Exchanges
+from attnres_parallel.groups import Groups
+from attnres_parallel.sorting import Sorting
 
 # (rows, a weight for each of their choices, the sorting by expert, where each expert's rows end, an addend) -> rows
 LocalExperts = Callable[[Tensor, Tensor, Sorting, Tensor, Tensor | None], Tensor]
+SharedExpert = Callable[[], Tensor | None]
 
 
-def dispatch(
-    rows: Tensor,
-    choices: Tensor,
-    weights: Tensor,
-    counts: Tensor,
-    experts: LocalExperts,
-    group: ProcessGroup,
-    addend: Tensor | None = None,
+class Dispatcher(Protocol):
+    """Another way of moving tokens, such as DeepEP, is one more of these and a line in `make_dispatcher`."""
+
+    def __call__(
+        self,
+        rows: Tensor,
+        choices: Tensor,
+        weights: Tensor,
+        counts: Tensor,
+        experts: LocalExperts,
+        shared: SharedExpert,
+    ) -> Tensor:
+        """Each row's weighted sum over its experts, plus what `shared` gives. That may run while the rows travel.
+
+        `choices` and `weights` are [T, K], and `counts` [E] is how often each expert was chosen.
+        """
+
+
+def make_dispatcher(groups: Groups, exchanges: Exchanges) -> Dispatcher:
+    return AllToAll(groups.expert_legs, exchanges) if groups.expert.size() > 1 else on_this_rank
+
+
+def on_this_rank(
+    rows: Tensor, choices: Tensor, weights: Tensor, counts: Tensor, experts: LocalExperts, shared: SharedExpert
 ) -> Tensor:
-    """`choices` and `weights` are [T, K], and `counts` [E] is how often each expert was chosen.
+    return experts(rows, weights, Sorting.by(choices), counts.cumsum(0, dtype=torch.int32), shared())
 
-    `addend`, such as a shared expert's output, joins the sum over each token's experts without a pass of its own.
+
+class _Pairs(NamedTuple):
+    """Each is [P], in the order of the rows."""
+
+    rows: Tensor
+    experts: Tensor  # numbered among those that the rest of the way can reach
+    weights: Tensor
+
+
+class AllToAll:
+    """On each leg of its way a row goes to a rank once, however many of its experts lie there. It comes back summed.
+
+    A leg waits for the device once, to learn its sizes.
     """
-    by_expert = Sorting.by(choices)
-    if group.size() == 1:
-        return experts(rows, weights, by_expert, counts.cumsum(0, dtype=torch.int32), addend)
 
-    arriving = exchange_rows(counts, group).view(group.size(), -1)  # [sender, local expert]
-    sent, received = torch.stack([counts.view_as(arriving), arriving]).sum(-1).tolist()
-    rows = exchange_rows(by_expert.spread(rows), group, sent, received)
-    weights = exchange_rows(by_expert.sort(weights), group, sent, received)
+    def __init__(self, legs: Sequence[ProcessGroup], exchanges: Exchanges) -> None:
+        self._legs, self._exchanges = legs, exchanges
 
-    local_experts = torch.arange(arriving.shape[1], device=rows.device).repeat(group.size())
-    keys = local_experts.repeat_interleave(arriving.flatten(), output_size=len(rows)).unsqueeze(1)
-    results = experts(rows, weights, Sorting.by(keys), arriving.sum(0).cumsum(0, dtype=torch.int32), None)
-    return by_expert.collect(exchange_rows(results, group, received, sent), addend)
+    def __call__(
+        self,
+        rows: Tensor,
+        choices: Tensor,
+        weights: Tensor,
+        counts: Tensor,
+        experts: LocalExperts,
+        shared: SharedExpert,
+    ) -> Tensor:
+        numbers = torch.arange(choices.numel(), device=rows.device) // choices.shape[1]
+        pairs = _Pairs(numbers, choices.flatten().long(), weights.flatten())
+        return self._travel(self._legs, rows, pairs, len(counts), experts, shared)
+
+    def _travel(
+        self,
+        legs: Sequence[ProcessGroup],
+        rows: Tensor,
+        pairs: _Pairs,
+        reachable: int,
+        experts: LocalExperts,
+        shared: SharedExpert,
+    ) -> Tensor:
+        if not legs:
+            by_expert = Sorting.of_pairs(pairs.experts, pairs.rows, len(rows))
+            ends = _sum_by(pairs.experts, torch.ones_like(pairs.experts), reachable).cumsum(0, dtype=torch.int32)
+            return experts(rows, pairs.weights.unsqueeze(1), by_expert, ends, None)
+
+        group, reachable = legs[0], reachable // legs[0].size()
+        order = (pairs.experts // reachable).short().argsort(stable=True)
+        sources, wanted, weights = (values.index_select(0, order) for values in pairs)
+        ranks = wanted // reachable
+        is_new = (ranks * len(rows) + sources).diff(prepend=ranks.new_full((1,), -1)).sign()  # a copy of a row begins
+
+        sizes = _sum_by(ranks, torch.stack([is_new, torch.ones_like(is_new)], dim=1), group.size())
+        sent_rows, sent_pairs, got_rows, got_pairs = torch.cat([sizes, exchange_rows(sizes, group)], dim=1).T.tolist()
+        copied = sources.new_empty(sum(sent_rows)).scatter_(0, is_new.cumsum(0) - 1, sources)
+        copies = Sorting.of_copies(copied, len(rows))
+        routes = torch.stack([is_new.float(), (wanted % reachable).float(), weights.float()], dim=1)  # one message
+        (arrived, routes), addend = self._exchanges.all_to_all_beside(
+            [copies.spread(rows), routes], group, [(sent_rows, got_rows), (sent_pairs, got_pairs)], shared
+        )
+
+        is_new, wanted = routes.detach()[:, :2].long().unbind(1)
+        onward = _Pairs(is_new.cumsum(0) - 1, wanted, routes[:, 2].to(rows.dtype))
+        sums = self._travel(legs[1:], arrived, onward, reachable, experts, lambda: None)
+        return copies.collect(self._exchanges.all_to_all(sums, group, (got_rows, sent_rows)), addend)
 
 
-class _Spread(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, sorting: Sorting) -> Tensor:
-        ctx.sorting = sorting
-        return rows.index_select(0, sorting.tokens)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.sorting.collect(gradient), None
-
-
-class _Collect(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, addend: Tensor | None, sorting: Sorting) -> Tensor:
-        ctx.sorting = sorting
-        if sorting.choices == 1 and addend is None:
-            return rows.index_select(0, sorting.inverse)
-        return _sum_rows(rows, sorting.inverse.view(-1, sorting.choices), addend)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        return ctx.sorting.spread(gradient), gradient if ctx.needs_input_grad[1] else None, None
-
-
-def _tokens_and_inverse(order: Tensor, choices: int) -> tuple[Tensor, Tensor]:
-    # With one choice these are the rows that expert parallelism brought, whose number varies and may be 0 or 1.
-    return (order, _inverse(order)) if choices == 1 else _divided_and_inverse(order, choices)
-
-
-@fusable()
-def _divided_and_inverse(order: Tensor, choices: int) -> tuple[Tensor, Tensor]:
-    return order // choices, _inverse(order)
-
-
-def _inverse(order: Tensor) -> Tensor:
-    return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
-
-
-@fusable()
-def _sum_rows(rows: Tensor, places: Tensor, addend: Tensor | None) -> Tensor:
-    """[T x K, H] and [T, K] -> [T, H]. Term by term: as a reduction it would compile to tiles of a few bytes."""
-    first, *others = (rows.index_select(0, column) for column in places.unbind(1))
-    total = sum(others, first.float())
-    return (total if addend is None else total + addend).to(rows.dtype)
+def _sum_by(keys: Tensor, integers: Tensor, count: int) -> Tensor:
+    """`bincount` would wait for the device."""
+    return integers.new_zeros(count, *integers.shape[1:]).index_add_(0, keys, integers)

@@ -1,5 +1,6 @@
 """The process groups of one rank. They are passed around: nothing falls back to a global group."""
 
+import math
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -10,7 +11,8 @@ from torch.distributed import ProcessGroup
 
 from attnres_parallel import mcore
 from attnres_parallel.control import NEVER, Control
-from attnres_parallel.layout import Layout
+from attnres_parallel.layout import Layout, expert_legs
+from attnres_parallel.world import node_ranks
 
 _ORDER = "tp-cp-ep-dp-pp"  # Megatron's: the first varies fastest, and so stays within a node
 
@@ -30,6 +32,13 @@ class Groups:
     split_replicas: ProcessGroup  # data x context: the ranks with the same tensor-parallel shard
     expert: ProcessGroup
     expert_replicas: ProcessGroup
+    expert_across: ProcessGroup  # of the expert group, the ranks in this one's place on each node
+    expert_within: ProcessGroup  # and those on this node
+
+    @property
+    def expert_legs(self) -> list[ProcessGroup]:
+        """A token's way to its experts. It crosses to a node only once."""
+        return [group for group in (self.expert_across, self.expert_within) if group.size() > 1]
 
     @property
     def rank(self) -> int:
@@ -64,11 +73,17 @@ def make_groups(layout: Layout, device: torch.device) -> Groups:
     def group(members: list[list[int]]) -> ProcessGroup:
         return (_own_group(members) if len(members[0]) > 1 else None) or alone
 
-    pipelines = dense.get_ranks("pp")
+    pipelines, control = dense.get_ranks("pp"), Control.among([list(everyone)])
+    # Runs of this many ranks lie within a node, even if the nodes differ in size.
+    nodes, within = expert_legs(config.ep, control.from_rank(0, math.gcd(*control.gather_on_first_rank(node_ranks()))))
+    expert_ranks = experts.get_ranks("ep")
+    expert = group(expert_ranks)
+    across = [ranks[place::within] for ranks in expert_ranks for place in range(within)]
+    local = [ranks[node * within : (node + 1) * within] for ranks in expert_ranks for node in range(nodes)]
     return Groups(
         device=device,
         world=_own_group([list(everyone)]),
-        control=Control.among([list(everyone)]),
+        control=control,
         pipeline=group(pipelines),
         pipeline_return=group(pipelines),
         ends=group([sorted({ranks[0], ranks[layout.placement[-1]]}) for ranks in pipelines]),
@@ -77,7 +92,9 @@ def make_groups(layout: Layout, device: torch.device) -> Groups:
         context=group(dense.get_ranks("cp")),
         sequence=group(dense.get_ranks("tp-cp")),
         split_replicas=group(dense.get_ranks("cp-dp")),
-        expert=group(experts.get_ranks("ep")),
+        expert=expert,
+        expert_across=expert if within == 1 else group(across),
+        expert_within=expert if nodes == 1 else group(local),
         expert_replicas=group(experts.get_ranks("dp")),
     )
 

@@ -2,17 +2,18 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-from attnres_parallel.matrices import MatrixBatch
+from attnres_parallel.matrices import MatrixBatch, Part
 from attnres_parallel.roles import Role
 from attnres_parallel.sharding import Logical, Shard
 
 
 class Piece(NamedTuple):
-    """A box of one logical tensor, at `offset` in flat memory."""
+    """A box of one logical tensor, at `offset` among a rank's owned values."""
 
     logical: Logical
     offset: int
@@ -23,17 +24,15 @@ class Piece(NamedTuple):
     def stop(self) -> int:
         return self.offset + math.prod(self.shape)
 
-    def shard(self, values: Tensor, first: int, prefix: str = "") -> Shard:
-        """`values` is laid out like that memory from its element `first` on."""
-        view = values[self.offset - first : self.stop - first].view(self.shape)
+    def shard(self, values: Tensor, prefix: str = "") -> Shard:
+        view = values[self.offset : self.stop].view(self.shape)
         return Shard(prefix + self.logical.name, self.logical.shape, self.start, view)
 
 
 class Holding(ABC):
     role: Role
     is_copy: bool  # another rank counts and saves the same values
-    owned: slice  # the range of flat memory that `master` stands for
-    pieces: list[Piece]  # within that range; the rest of it is padding
+    pieces: list[Piece]  # of `master`; the rest of it is padding
     master: Tensor  # float32
 
     @property
@@ -46,4 +45,34 @@ class Holding(ABC):
         """All owned matrices. A batch gives each rank about `elements` to work on."""
 
     def shards(self, owned_values: Tensor, prefix: str = "") -> list[Shard]:
-        return [piece.shard(owned_values, self.owned.start, prefix) for piece in self.pieces]
+        return [piece.shard(owned_values, prefix) for piece in self.pieces]
+
+
+def cut(start: int, size: int, share: int, offset: int) -> list[Part]:
+    """The parts of a run of flat memory, of which each rank in turn keeps `share` elements, at its `offset`."""
+    parts, at = [], start
+    while at < start + size:
+        rank, within = divmod(at, share)
+        parts.append(Part(rank, offset + within, min(start + size - at, share - within)))
+        at += parts[-1].size
+    return parts
+
+
+def boxes(
+    logical: Logical, origin: Sequence[int], shape: Sequence[int], parts: list[Part], rank: int
+) -> Iterator[Piece]:
+    """A rank's part of a box that was cut anywhere: whole rows, and some of a row at each end."""
+    own = next((part for part in parts if part.rank == rank), None)
+    if own is None:
+        return
+    first = sum(part.size for part in parts if part.rank < rank)
+    if len(shape) == 1:
+        yield Piece(logical, own.offset, (origin[0] + first,), (own.size,))
+        return
+    at, stop, (_, width) = first, first + own.size, shape
+    while at < stop:
+        row, column = divmod(at, width)
+        rows = 0 if column else (stop - at) // width
+        size = (rows, width) if rows else (1, min(width - column, stop - at))
+        yield Piece(logical, own.offset + at - first, (origin[0] + row, origin[1] + column), size)
+        at += math.prod(size)

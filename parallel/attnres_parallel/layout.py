@@ -1,5 +1,6 @@
 """The `parallel` section of the configuration, and what it means for a given number of ranks."""
 
+import math
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
@@ -24,6 +25,8 @@ class ParallelConfig:
     """`auto` is `1f1b` with one stage a rank, and `interleaved` with more."""
     block_cache: bool = True
     """False sends every block over every hop, as a baseline."""
+    overlap: bool = True
+    """False ends each exchange between ranks before the next work starts, as a baseline; see [overlap](overlap.md)."""
     cuts: tuple[int, ...] | None = None
     """The sublayers ahead of each hop, such as `[8,16,22]`. By default they are balanced by cost."""
     engine: Literal["megatron", "deepspeed"] = "megatron"
@@ -119,9 +122,19 @@ class Layout:
         return self.config.schedule
 
     @property
+    def overlaps(self) -> bool:
+        """DeepSpeed has its own ways."""
+        return self.config.overlap and self.config.engine == "megatron"
+
+    @property
+    def covers_exchanges(self) -> bool:
+        """Whether passes have exchanges, and put off weight gradients to run under them."""
+        return self.overlaps and self.config.tp * self.config.cp * self.config.ep > 1
+
+    @property
     def splits_backward(self) -> bool:
         """Whether weight gradients get a pass of their own."""
-        return self.schedule == "zbv"
+        return self.schedule == "zbv" or self.covers_exchanges
 
     @property
     def chunks(self) -> int:
@@ -152,3 +165,17 @@ class Layout:
             f"parallel.cuts={list(cuts)} counts the sublayers ahead of each hop, so it must rise strictly "
             f"and stay within 0 to {sublayers}.",
         )
+
+
+def expert_legs(ep: int, node_ranks: int) -> tuple[int, int]:
+    """The nodes that an expert group spans, and its ranks in each. 0 stands for a node that holds the whole job."""
+    within = math.gcd(ep, node_ranks)
+    return ep // within, within
+
+
+def splits_product(exchanged_width: int, other_width: int) -> bool:
+    """Whether a tensor-parallel product takes this rank's rows apart from the others', under its exchange.
+
+    That costs a copy of the other side, and a GPU's memory is about ten times as fast as its links.
+    """
+    return 8 * exchanged_width >= other_width

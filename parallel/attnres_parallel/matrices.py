@@ -1,12 +1,14 @@
 """Applies a function to whole matrices, though ranks may each own only parts of them. Each is done once in the job.
 
-Shapes: M matrices, R rows, C columns.
+A matrix that one replica owns stays where it is. One that is cut goes to one of its owners and back, so a rank sends
+no more than its own share. Shapes: M matrices, R rows, C columns.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, groupby, zip_longest
 from typing import NamedTuple
 
 import torch
@@ -14,16 +16,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from attnres_parallel.collectives import exchange_rows
+from attnres_parallel.sharding import Logical
 
 Function = Callable[[Tensor], Tensor]  # [M, R, C] -> [M, R, C]
-
-
-class MatrixBatch(NamedTuple):
-    """`apply` takes the values of `spans`, end to end, and returns the same parts of the function's result."""
-
-    shape: tuple[int, ...]  # of a whole matrix
-    spans: list[slice]  # of this rank's owned values
-    apply: Callable[[Function, Tensor], Tensor]
 
 
 class Part(NamedTuple):
@@ -34,7 +29,128 @@ class Part(NamedTuple):
     size: int
 
 
-def merged(spans: Iterable[slice]) -> list[slice]:
+class Matrix(NamedTuple):
+    logical: Logical
+    shape: tuple[int, ...]  # of this tensor-parallel rank's shard
+    parts: list[Part]  # of that shard, in order
+
+
+class Run(NamedTuple):
+    span: slice  # of this rank's owned values
+    shape: tuple[int, ...]  # of the whole matrices that it is from
+
+
+class MatrixBatch(NamedTuple):
+    """`apply` takes the values of `runs`, end to end, and returns the same parts of the function's result."""
+
+    runs: list[Run]
+    apply: Callable[[Function, Tensor], Tensor]
+
+
+def matrix_batches(
+    matrices: Sequence[Matrix], elements: int, replicas: ProcessGroup, tensor: ProcessGroup
+) -> list[MatrixBatch]:
+    """All ranks name all parts, and apply every batch together. One gives a rank about `elements` to work on."""
+    work = [0] * replicas.size()
+    alike: dict[object, list[Matrix]] = defaultdict(list)
+    for matrix in (matrix for matrix in matrices if len(matrix.parts) == 1):
+        work[matrix.parts[0].rank] += _work(matrix)
+        if matrix.parts[0].rank == replicas.rank():
+            alike[_kind(matrix)].append(matrix)
+    hands: list[list[Matrix]] = [[] for _ in work]
+    for matrix in sorted((matrix for matrix in matrices if len(matrix.parts) > 1), key=_kind, reverse=True):
+        rank = min((part.rank for part in matrix.parts), key=work.__getitem__)
+        work[rank] += _work(matrix)
+        hands[rank].append(matrix)
+
+    # The exchanges come first, while no rank is ahead of another.
+    rounds = zip_longest(*(_portions(hand, elements, tensor.size()) for hand in hands), fillvalue=list[Matrix]())
+    deals = [_Deal(portions, replicas, tensor) for portions in rounds]
+    uncut = [portion for own in alike.values() for portion in _portions(own, elements, tensor.size())]
+    return [MatrixBatch(deal.runs, deal.apply) for deal in deals] + [
+        MatrixBatch(_runs(own, replicas.rank()), partial(_on_shards, own, tensor)) for own in uncut
+    ]
+
+
+class _Deal:
+    """One exchange each way, after which rank r has worked on the matrices `hands[r]`."""
+
+    def __init__(self, hands: Sequence[list[Matrix]], group: ProcessGroup, tensor: ProcessGroup) -> None:
+        self._group, self._tensor, me = group, tensor, group.rank()
+        self._hand = hands[me]
+        self.runs = _runs([matrix for hand in hands for matrix in hand], me)
+        self._sent = [sum(part.size for each in hand for part in each.parts if part.rank == me) for hand in hands]
+
+        # The parts arrive by sender, and are wanted by matrix.
+        wanted = [part for matrix in self._hand for part in matrix.parts]
+        arriving = sorted(range(len(wanted)), key=lambda i: wanted[i].rank)
+        self._received = [sum(part.size for part in wanted if part.rank == rank) for rank in range(group.size())]
+        self._by_sender = _reordering([part.size for part in wanted], arriving)
+        self._by_matrix = _reordering(
+            [wanted[i].size for i in arriving], sorted(range(len(wanted)), key=arriving.__getitem__)
+        )
+
+    def apply(self, function: Function, values: Tensor) -> Tensor:
+        whole = self._by_matrix(exchange_rows(values, self._group, self._sent, self._received))
+        results = self._by_sender(_on_shards(self._hand, self._tensor, function, whole))
+        return exchange_rows(results, self._group, self._received, self._sent)
+
+
+def _on_shards(matrices: Sequence[Matrix], tensor: ProcessGroup, function: Function, values: Tensor) -> Tensor:
+    """`values` are these matrices' shards, end to end. Neighbours of one kind take one call."""
+    stacks = [list(stack) for _, stack in groupby(matrices, key=_kind)]
+    sizes = [len(stack) * math.prod(stack[0].shape) for stack in stacks]
+    results = [
+        _on_split_matrices(own.view(-1, *stack[0].shape), stack[0].logical.split_axis, tensor, function).flatten()
+        for stack, own in zip(stacks, values.split(sizes) if sizes else (), strict=True)
+    ]
+    return torch.cat(results) if len(results) > 1 else next(iter(results), values)
+
+
+def _on_split_matrices(shards: Tensor, axis: int | None, group: ProcessGroup, function: Function) -> Tensor:
+    """Tensor-parallel ranks hold equal shards of the same matrices."""
+    ranks = group.size()
+    if axis is None or ranks == 1:
+        return function(shards)
+    dealt = [len(range(rank, len(shards), ranks)) for rank in range(ranks)]
+    mine = [dealt[group.rank()]] * ranks
+    whole = torch.cat(exchange_rows(shards, group, dealt, mine).split(mine), dim=1 + axis)
+    return exchange_rows(torch.cat(function(whole).chunk(ranks, dim=1 + axis)), group, mine, dealt)
+
+
+def _work(matrix: Matrix) -> int:
+    return math.prod(matrix.logical.shape) * min(matrix.logical.shape)
+
+
+def _kind(matrix: Matrix) -> tuple[object, ...]:
+    """Matrices of one kind can be stacked. Kinds sort by their work."""
+    return _work(matrix), matrix.logical.shape, matrix.shape, str(matrix.logical.split_axis)
+
+
+def _portions(matrices: Iterable[Matrix], elements: int, fewest: int) -> Iterator[list[Matrix]]:
+    portion: list[Matrix] = []
+    filled = 0
+    for matrix in matrices:
+        if len(portion) >= fewest and filled + math.prod(matrix.shape) > elements:
+            yield portion
+            portion, filled = [], 0
+        portion.append(matrix)
+        filled += math.prod(matrix.shape)
+    if portion:
+        yield portion
+
+
+def _runs(matrices: Iterable[Matrix], rank: int) -> list[Run]:
+    return [
+        Run(span, shape)
+        for shape, alike in groupby(matrices, key=lambda matrix: matrix.logical.shape)
+        for span in _merged(
+            slice(part.offset, part.offset + part.size) for each in alike for part in each.parts if part.rank == rank
+        )
+    ]
+
+
+def _merged(spans: Iterable[slice]) -> list[slice]:
     """Neighbours become one, so that one kernel serves all of a layer's experts."""
     runs: list[slice] = []
     for span in spans:
@@ -45,63 +161,10 @@ def merged(spans: Iterable[slice]) -> list[slice]:
     return runs
 
 
-def on_split_matrices(
-    shape: tuple[int, ...], axis: int | None, group: ProcessGroup, function: Function, values: Tensor
-) -> Tensor:
-    """Tensor-parallel ranks own equal shards, of `shape`, of the same matrices."""
-    shards, ranks = values.view(-1, *shape), group.size()
-    if axis is None or ranks == 1:
-        return function(shards).flatten()
-    dealt = [len(range(rank, len(shards), ranks)) for rank in range(ranks)]
-    mine = [dealt[group.rank()]] * ranks
-    whole = torch.cat(exchange_rows(shards, group, dealt, mine).split(mine), dim=1 + axis)
-    return exchange_rows(torch.cat(function(whole).chunk(ranks, dim=1 + axis)), group, mine, dealt).flatten()
-
-
-def cut_batches(
-    shape: tuple[int, ...], matrices: Sequence[Sequence[Part]], elements: int, group: ProcessGroup
-) -> Iterator[MatrixBatch]:
-    """For matrices that are cut anywhere. All ranks name all parts, in order, and apply every batch together."""
-    queues: list[list[Sequence[Part]]] = [[] for _ in range(group.size())]
-    for parts in sorted(matrices, key=len):  # an uncut matrix stays where it is; the others even out the work
-        min((queues[part.rank] for part in parts), key=len).append(parts)
-    count = max(1, elements // math.prod(shape))
-    for first in range(0, max(map(len, queues)), count):
-        deal = _Deal(shape, [queue[first : first + count] for queue in queues], group)
-        yield MatrixBatch(shape, deal.spans, deal.apply)
-
-
-class _Deal:
-    """One exchange each way, after which rank r has worked on the matrices `hands[r]`."""
-
-    def __init__(self, shape: tuple[int, ...], hands: list[list[Sequence[Part]]], group: ProcessGroup) -> None:
-        self._shape, self._group, me = shape, group, group.rank()
-        self._is_local = all(len(parts) == 1 for hand in hands for parts in hand)
-        given = [[part for parts in hand for part in parts if part.rank == me] for hand in hands]
-        self.spans = merged(slice(part.offset, part.offset + part.size) for parts in given for part in parts)
-        self._sent = [sum(part.size for part in parts) for parts in given]
-
-        # The parts arrive by sender, and are wanted by matrix.
-        wanted = [part for parts in hands[me] for part in parts]
-        arriving = sorted(range(len(wanted)), key=lambda i: wanted[i].rank)
-        self._received = [sum(part.size for part in wanted if part.rank == rank) for rank in range(group.size())]
-        self._by_sender = _reordering([part.size for part in wanted], arriving)
-        self._by_matrix = _reordering(
-            [wanted[i].size for i in arriving], sorted(range(len(wanted)), key=arriving.__getitem__)
-        )
-
-    def apply(self, function: Function, values: Tensor) -> Tensor:
-        if self._is_local:
-            return function(values.view(-1, *self._shape)).flatten()
-        whole = self._by_matrix(exchange_rows(values, self._group, self._sent, self._received))
-        results = self._by_sender(function(whole.view(-1, *self._shape)).flatten())
-        return exchange_rows(results, self._group, self._received, self._sent)
-
-
 def _reordering(sizes: list[int], order: list[int]) -> Callable[[Tensor], Tensor]:
     """Puts runs of these sizes into that order."""
     starts = [0, *accumulate(sizes)]
-    return partial(_take, merged(slice(starts[i], starts[i + 1]) for i in order))
+    return partial(_take, _merged(slice(starts[i], starts[i + 1]) for i in order))
 
 
 def _take(spans: list[slice], values: Tensor) -> Tensor:

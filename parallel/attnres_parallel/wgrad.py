@@ -1,11 +1,13 @@
-"""Where the weight gradients of matrix products go, and when. Zero-bubble schedules put them off."""
+"""Where the weight gradients of matrix products go. A `Backlog` says when."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol
 
 import torch
 from torch import Tensor
+
+from attnres_parallel.backlog import Backlog, Cover
 
 # Adds one microbatch's gradient of a weight to a float32 tensor of the weight's shape.
 Accumulate = Callable[[Tensor], None]
@@ -19,36 +21,38 @@ class GradientBuffers(Protocol):
 
 
 class WeightGradientQueue:
-    """Runs each weight gradient into its buffer: at once, or in a weight pass of its own."""
+    """Runs each weight gradient into its buffer: at once, under an exchange, or in a weight pass of its own."""
 
     def __init__(self) -> None:
         self.buffers: GradientBuffers | None = None  # without them, as under DeepSpeed, autograd takes the gradients
-        self._waiting: dict[Hashable, list[tuple[Tensor, Accumulate]]] = {}
-        self._key: Hashable | None = None
+        self.work: dict[Tensor, float] = {}  # each weight's nominal FLOPs
+        self._backlog: Backlog[tuple[Tensor, Accumulate]] = Backlog()
 
     def __len__(self) -> int:
-        return len(self._waiting)
+        return len(self._backlog)
 
     @contextmanager
-    def deferred(self, key: Hashable) -> Iterator[None]:
-        """Backward passes in the body leave their weight gradients for `run(key)`."""
-        self._waiting[key], self._key = [], key
+    def in_pass(self, cover: Cover, key: Hashable | None = None) -> Iterator[None]:
+        """With a `key`, backward passes in the body may leave their weight gradients for `finish(key)`."""
+        self._backlog.begin(cover, key)
         try:
             yield
         finally:
-            self._key = None
+            self._backlog.begin(Cover(), None)
 
     def submit(self, weight: Tensor, accumulate: Accumulate) -> Tensor | None:
         """Returns what a backward function returns for `weight`."""
-        if self._key is None:
+        if self.buffers is None:
             return self.run_now(weight, accumulate)
-        self._waiting[self._key].append((weight, accumulate))
+        self._run(self._backlog.add((weight, accumulate), self.work.get(weight, 0)))
         return None
 
-    def run(self, key: Hashable) -> None:
-        waiting = self._waiting.pop(key)
-        while waiting:
-            self.run_now(*waiting.pop())
+    def cover(self) -> None:
+        """Call it once for each exchange, just before the wait."""
+        self._run(self._backlog.cover())
+
+    def finish(self, key: Hashable) -> None:
+        self._run(self._backlog.finish(key))
 
     @torch.no_grad()
     def run_now(self, weight: Tensor, accumulate: Accumulate) -> Tensor | None:
@@ -60,3 +64,7 @@ class WeightGradientQueue:
         with self.buffers.adding_to(weight) as total:
             accumulate(total)
         return None
+
+    def _run(self, jobs: Iterable[tuple[Tensor, Accumulate]]) -> None:
+        for job in jobs:
+            self.run_now(*job)

@@ -19,6 +19,11 @@ def world_size() -> int:
     return _launcher_number("WORLD_SIZE", 1)
 
 
+def node_ranks() -> int:
+    """By torchrun's name, or else by that of DeepSpeed's launcher. 0 if the launcher does not say."""
+    return _launcher_number("LOCAL_WORLD_SIZE", _launcher_number("LOCAL_SIZE", 0))
+
+
 def choose_device(choice: DeviceChoice, share_gpus: bool) -> "torch.device":
     import torch
 
@@ -29,8 +34,7 @@ def choose_device(choice: DeviceChoice, share_gpus: bool) -> "torch.device":
         f"run.device=cuda, but torch {torch.__version__} sees no GPU. Check the driver, or set run.device=cpu.",
     )
     gpus, local_rank = torch.cuda.device_count(), _launcher_number("LOCAL_RANK", 0)
-    # By torchrun's name, or else by that of DeepSpeed's launcher.
-    local_ranks = _launcher_number("LOCAL_WORLD_SIZE", _launcher_number("LOCAL_SIZE", local_rank + 1))
+    local_ranks = node_ranks() or local_rank + 1
     if local_ranks > gpus:
         require(
             share_gpus,

@@ -8,12 +8,8 @@ import math
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 
-from attnres_parallel.collectives import (
-    gather_rows,
-    scatter_row_sums,
-    split_heads_join_sequence,
-    split_sequence_join_heads,
-)
+from attnres_parallel.collectives import gather_rows
+from attnres_parallel.context import HeadExchange
 from attnres_parallel.fusion import fusable
 from attnres_parallel.roles import Role
 from attnres_train.kernels.delta_rule import choose_delta_rule
@@ -28,6 +24,7 @@ class KDA(nn.Module):
         self.config, self.groups, self.linear = build.model, build.groups, build.backend.linear
         self.kernels = choose_delta_rule(build.groups.device, build.store.dtype)
         hidden, heads, width = self.config.hidden, self.config.heads, self.config.head_dim
+        self.heads = HeadExchange(self.groups.context, heads // self.groups.tensor.size(), self.linear.exchanges)
         channels = heads * width
         self.qkv = build.matrices({f"{name}.{part}": (channels, hidden) for part in "qkv"}, split_axis=0)
         convolutions = {f"{name}.{part}_conv": (channels, self.config.kda.conv_size) for part in "qkv"}
@@ -43,13 +40,14 @@ class KDA(nn.Module):
         self.out = build.matrices({f"{name}.out": (hidden, channels)}, split_axis=1)
 
     def forward(self, rows: Tensor, sequences: Sequences, notes: Notes) -> Tensor:
-        context = self.groups.context
         inputs, gate_latent = self.project(rows, sequences.batch)
-        if context.size() > 1:
-            inputs = split_heads_join_sequence(inputs, context)
+        if (heads := self.heads).ranks > 1:
+            q, k, v, decay, beta = inputs
+            q, k, decay, beta = map(heads.for_every_lane, (q, k, decay, beta))
+            inputs = heads.join_sequence([q, k, heads.split_columns(v), decay, beta])
         mixed = self._mix(*(part.transpose(0, 1) for part in inputs), sequences=sequences).transpose(0, 1)
-        if context.size() > 1:
-            mixed = split_sequence_join_heads(mixed, context)
+        if heads.ranks > 1:
+            mixed = heads.join_columns(heads.split_sequence(mixed))
         return self.output(mixed, gate_latent)
 
     def project(self, rows: Tensor, sequences: int) -> tuple[list[Tensor], Tensor]:
@@ -67,21 +65,23 @@ class KDA(nn.Module):
         tensor = self.groups.tensor
         gate = self.linear(gate_latent, self.gate_up, gather_over=tensor).view(mixed.shape)
         gated = _gated_norm(mixed, gate, self.out_norm, self.config.norm_eps)
-        return scatter_row_sums(self.linear(gated.flatten(2).flatten(0, 1), self.out), tensor)
+        return self.linear.scattered(gated.flatten(2).flatten(0, 1), self.out, tensor)
 
     def _mix(self, *inputs: Tensor, sequences: Sequences) -> Tensor:
         """Takes what `project` gives, as [B, S, N, D]."""
         *qkv, decay, beta = inputs
+        *weights, for_values = map(self._own, self.convolution.chunk(3))
+        by_lane = for_values.unflatten(0, (-1, self.heads.lanes, qkv[2].shape[3]))
         q, k, v = (
-            self.kernels.convolve(part.flatten(2), self._own(weight), sequences.documents).view(part.shape)
-            for part, weight in zip(qkv, self.convolution.chunk(3), strict=True)
+            self.kernels.convolve(part.flatten(2), weight, sequences.documents).view(part.shape)
+            for part, weight in zip(qkv, [*weights, by_lane[:, self.heads.lane].flatten(0, 1)], strict=True)
         )
         rate, bias = self._own(self.log_rate).float(), self._own(self.decay_bias).float()
         return self.kernels.scan(q, k, v, decay, beta.squeeze(-1).float().sigmoid(), rate, bias, sequences.documents)
 
     def _own(self, by_head: Tensor) -> Tensor:
         """The part for the heads that context parallelism gives this rank."""
-        return by_head.chunk(self.groups.context.size())[self.groups.context.rank()]
+        return by_head.chunk(self.heads.head_groups)[self.heads.head_group]
 
 
 @fusable()

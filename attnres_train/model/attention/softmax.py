@@ -3,10 +3,12 @@
 import math
 from abc import ABC, abstractmethod
 
+import torch
 from torch import Tensor, nn
 
-from attnres_parallel.collectives import scatter_row_sums, split_heads_join_sequence, split_sequence_join_heads
+from attnres_parallel.context import HeadExchange
 from attnres_train.kernels.attention import largest_logits, repeat_heads
+from attnres_train.kernels.cached_attention import attend_span, causal_parts
 from attnres_train.kernels.max_logit import fused_largest_logits
 from attnres_train.model.builder import Builder
 from attnres_train.model.sublayer import Notes, Sequences
@@ -18,39 +20,56 @@ class SoftmaxAttention(nn.Module, ABC):
         self.name, self.config, self.groups, self.linear = name, build.model, build.groups, build.backend.linear
         self.attend = build.backend.attend
         self._largest_logits = fused_largest_logits if "fused_max_logit" in build.fast_paths else largest_logits
+        self.heads = HeadExchange(
+            self.groups.context, self.config.heads // self.groups.tensor.size(), self.linear.exchanges
+        )
         shape = (self.config.hidden, self.config.heads * self.config.head_dim)
         self.out = build.matrices({f"{name}.out": shape}, split_axis=1)
 
     @property
     def own_heads(self) -> slice:
         """Those that this rank attends with."""
-        tensor, context = self.groups.tensor, self.groups.context
-        count = self.config.heads // (tensor.size() * context.size())
-        first = (tensor.rank() * context.size() + context.rank()) * count
+        count = self.config.heads // (self.groups.tensor.size() * self.heads.head_groups)
+        first = (self.groups.tensor.rank() * self.heads.head_groups + self.heads.head_group) * count
         return slice(first, first + count)
 
     def forward(self, rows: Tensor, sequences: Sequences, notes: Notes) -> Tensor:
-        context = self.groups.context
+        if self.heads.lanes > 1:
+            return self.output(self._attend_in_lanes(*self.project(rows, sequences.batch), sequences, notes))
         q, k, v = self.attention_inputs(rows, sequences.batch)
         if notes.wants_logits:
             notes.largest_logits[self] = self._largest_logits(q, k, sequences.documents)
         mixed = self.attend(q, k, v, sequences.documents)
-        if context.size() > 1:
-            mixed = split_sequence_join_heads(mixed, context)
-        return self.output(mixed)
+        return self.output(self.heads.split_sequence(mixed) if self.heads.ranks > 1 else mixed)
 
     def attention_inputs(self, rows: Tensor, sequences: int) -> tuple[Tensor, Tensor, Tensor]:
         """The queries, keys and values [S, B, N, D] of this rank's heads, over whole sequences."""
-        context = self.groups.context
         q, k, v = self.project(rows, sequences)
-        if context.size() > 1:
-            heads = math.lcm(k.shape[2], context.size())  # every rank needs a key head
-            q, k, v = split_heads_join_sequence([q, repeat_heads(k, heads), repeat_heads(v, heads)], context)
+        if self.heads.ranks > 1:
+            q, k, v = self.heads.join_sequence([q, *self._for_every_rank(k, v)])
         return *self.position(q, k), v
 
     def output(self, mixed: Tensor) -> Tensor:
         """[S, B, N, D] -> this rank's rows."""
-        return scatter_row_sums(self.linear(mixed.flatten(2).flatten(0, 1), self.out), self.groups.tensor)
+        return self.linear.scattered(mixed.flatten(2).flatten(0, 1), self.out, self.groups.tensor)
+
+    def _attend_in_lanes(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, notes: Notes) -> Tensor:
+        """With more context-parallel ranks than heads. A rank takes its heads' keys, and some of their queries."""
+        positions = torch.arange(len(q), device=q.device) + self.groups.context.rank() * len(q)
+        q, k = self.position(q, k, positions.unsqueeze(1))
+        k, v = self.heads.join_sequence(self._for_every_rank(k, v))
+        spans = list(zip(self.heads.deal_queries(q), self.heads.query_spans(len(k)), strict=True))
+        if notes.wants_logits:
+            parts = [part for own, span in spans for part in causal_parts(own, k, v, span, sequences.documents)]
+            largest = [self._largest_logits(part.q, part.k, None) for part in parts]
+            notes.largest_logits[self] = torch.stack(largest).amax(0)
+        return self.heads.return_outputs(
+            torch.stack([attend_span(own, k, v, span, sequences.documents) for own, span in spans])
+        )
+
+    def _for_every_rank(self, k: Tensor, v: Tensor) -> list[Tensor]:
+        heads = math.lcm(k.shape[2], self.heads.head_groups)  # every group needs a key head
+        return [self.heads.for_every_lane(repeat_heads(tensor, heads)) for tensor in (k, v)]
 
     @abstractmethod
     def project(self, rows: Tensor, sequences: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -6,13 +6,16 @@ that finish under these rules finish on any number of streams and communicators.
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from attnres_parallel.pipeline.orders import Compute
 from attnres_parallel.pipeline.plan import Plan
 from attnres_parallel.pipeline.program import (
     Action,
+    Gather,
     Message,
     Receive,
+    Reduce,
     Release,
     ScheduleError,
     Send,
@@ -20,8 +23,35 @@ from attnres_parallel.pipeline.program import (
 )
 
 
+class Post(NamedTuple):
+    """A collective, or one tensor of a hop."""
+
+    operation: str
+    communicator: str
+    ranks: tuple[int, ...]  # of a hop, its sender and its receiver
+
+
+def check_posts(by_rank: Sequence[Sequence[Post]]) -> None:
+    """Raises ScheduleError unless the ranks post in one order, also across communicators."""
+    queues, awake = [deque(posts) for posts in by_rank], set(range(len(by_rank)))
+    while awake:
+        queue = queues[awake.pop()]
+        if queue and all(queues[rank] and queues[rank][0] == queue[0] for rank in queue[0].ranks):
+            awake.update(ranks := queue[0].ranks)
+            for rank in ranks:
+                queues[rank].popleft()
+    if stuck := [f"rank {rank} in {queue[0]}" for rank, queue in enumerate(queues) if queue]:
+        raise ScheduleError(f"the ranks post in different orders, and could wait for ever: {', '.join(stuck[:4])}")
+
+
 def check_programs(plan: Plan, programs: Sequence[Sequence[Action]]) -> None:
-    """Raises ScheduleError on a deadlock, a mismatched message, a missing input or a buffer never freed."""
+    """Raises ScheduleError on a deadlock, a mismatched message, a missing input, or a buffer misused or never freed.
+
+    All ranks of a pipeline stage run one program, and every collective stays among them. So they post their
+    collectives in one order, also across communicators. `attnres verify` puts their real posts to `check_posts`.
+    """
+    for program in programs:
+        _check_replica_exchanges(program)
     done: set[Compute] = set()
     delivered: set[Compute] = set()
     unreleased: set[Message] = set()
@@ -42,7 +72,30 @@ def check_programs(plan: Plan, programs: Sequence[Sequence[Action]]) -> None:
         raise ScheduleError(f"buffers are never freed: {delivered or unreleased}")
 
 
-def blocking_order(programs: Sequence[Sequence[Action]]) -> Iterator[tuple[int, Compute | Message | Release]]:
+def _check_replica_exchanges(program: Sequence[Action]) -> None:
+    """No pass may read weights that a gather has yet to write, or add to gradients that are being reduced."""
+    if not any(isinstance(action, Gather | Reduce) for action in program):
+        return
+    gathered: set[int] = set()
+    reduced: set[int] = set()
+    for action in program:
+        match action:
+            case Gather(stage) | Reduce(stage):
+                started = gathered if isinstance(action, Gather) else reduced
+                if stage in started:
+                    raise ScheduleError(f"{action} is repeated while its buffers are in flight")
+                started.add(stage)
+            case Compute(_, stage, _) if stage not in gathered:
+                raise ScheduleError(f"{action} runs before its weights are gathered")
+            case Compute(_, stage, _) if stage in reduced:
+                raise ScheduleError(f"{action} runs while its gradients are in flight")
+    if gathered != reduced:
+        raise ScheduleError(f"the gradients of stages {gathered - reduced} are never reduced")
+
+
+def blocking_order(
+    programs: Sequence[Sequence[Action]],
+) -> Iterator[tuple[int, Compute | Message | Release | Gather | Reduce]]:
     """All ranks' actions, in an order in which they can happen. A send and its receive become one message."""
     queues = [deque(program) for program in programs]
     awake = list(range(len(programs)))

@@ -2,9 +2,14 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise, product
+
+from attnres_parallel.pipeline.orders import Pass, Schedule, placement, training_order
+from attnres_parallel.pipeline.plan import Carried, make_plan
+from attnres_parallel.pipeline.program import end_times
 
 SLACK = 0.05  # how much slower the slowest stage may be, for the sake of cuts that send less
+_WORTH_UNEVEN_STAGES = 0.01  # of the step; they may cut through blocks, and hold more in memory
 
 
 @lru_cache  # a search of layouts asks the same question many times
@@ -33,11 +38,55 @@ def balanced_cuts(costs: tuple[float, ...], stages: int, live: tuple[int, ...]) 
     return tuple(best[len(units)][2][:-1])
 
 
-def with_head_charged_to_first_stage(costs: Sequence[float], stages: int) -> list[float]:
-    """For a rank that holds both ends: its first stage shrinks by what the head costs beyond an even stage."""
-    even = sum(costs) / stages
-    charge = max(0, min(costs[-1] - even, even - costs[0] - costs[1]))  # the first stage keeps a sublayer
-    return [costs[0] + charge, *costs[1:-1], min(costs[-1], even)]
+@lru_cache(maxsize=1024)
+def default_cuts(
+    costs: tuple[float, ...], live: tuple[int, ...], schedule: Schedule, ranks: int, chunks: int, microbatches: int
+) -> tuple[int, ...]:
+    """Cuts that even out the ranks' work, unless even stages are about as fast.
+
+    They can be, or faster, since a schedule runs its stages in step. The schedule's own timing decides.
+    """
+    places = tuple(placement(schedule, ranks, chunks))
+    by_stage = balanced_cuts(costs, len(places), live)
+    if chunks == 1 or (by_rank := _even_ranks(costs, by_stage, places)) == by_stage:
+        return by_stage
+    orders = [training_order(schedule, rank, ranks, chunks, microbatches) for rank in range(ranks)]
+
+    def length(cuts: tuple[int, ...]) -> float:
+        plan, stages = make_plan(places, cuts, len(costs) - 2, lambda _: Carried()), _stage_costs(costs, cuts)
+        passes = 1 if schedule == "zbv" else 2
+        ends = end_times(plan, orders, lambda each: stages[each.stage] * (passes if each.kind is Pass.BACKWARD else 1))
+        return max(ends.values())
+
+    return by_rank if length(by_rank) < (1 - _WORTH_UNEVEN_STAGES) * length(by_stage) else by_stage
+
+
+@lru_cache
+def _even_ranks(costs: tuple[float, ...], cuts: tuple[int, ...], places: tuple[int, ...]) -> tuple[int, ...]:
+    """Moves one sublayer at a time from the busiest rank to another, for as long as that evens them out."""
+
+    def loads(cuts: tuple[int, ...]) -> list[float]:
+        by_rank = [0.0] * (max(places) + 1)
+        for rank, cost in zip(places, _stage_costs(costs, cuts), strict=True):
+            by_rank[rank] += cost
+        return by_rank
+
+    while True:
+        present = loads(cuts)
+        givers = [stage for stage, rank in enumerate(places) if rank == present.index(max(present))]
+        options = [
+            tuple(cut + (taker <= hop < giver) - (giver <= hop < taker) for hop, cut in enumerate(cuts))
+            for giver, taker in product(givers, range(len(places)))
+        ]
+        valid = [each for each in options if all(a < b for a, b in pairwise([0, *each, len(costs) - 1]))]
+        best = min([cuts, *valid], key=lambda each: (sorted(loads(each), reverse=True), max(_stage_costs(costs, each))))
+        if best == cuts:
+            return cuts
+        cuts = best
+
+
+def _stage_costs(costs: Sequence[float], cuts: Sequence[int]) -> list[float]:
+    return [sum(costs[start:stop]) for start, stop in pairwise([0, *(cut + 1 for cut in cuts), len(costs)])]
 
 
 def _slowest_stage(units: Sequence[float], stages: int) -> float:

@@ -1,7 +1,8 @@
 """Runs one rank's program, whatever schedule made it."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 import torch
@@ -9,16 +10,21 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.profiler import record_function
 
+from attnres_parallel.backlog import Cover
+from attnres_parallel.gradients import GradientReducer
 from attnres_parallel.pipeline.cache import BlockCache
 from attnres_parallel.pipeline.orders import Compute, Pass
 from attnres_parallel.pipeline.plan import Plan
-from attnres_parallel.pipeline.program import Action, Receive, Release, Send, consumer_of
+from attnres_parallel.pipeline.program import Action, Gather, Message, Receive, Reduce, Release, Send, consumer_of
 from attnres_parallel.pipeline.state import DepthState
 from attnres_parallel.pipeline.transport import Transport
+from attnres_parallel.weights import WeightGatherer
 from attnres_parallel.wgrad import WeightGradientQueue
 
-# (stage, microbatch, incoming state) -> (outgoing state, this stage's share of the loss, if it has one)
-StageFunction = Callable[[int, int, DepthState], tuple[DepthState, Tensor | None]]
+# A stage may call it with its state so far, whenever it has finished a block.
+Progress = Callable[[DepthState], None]
+# (stage, microbatch, incoming state, progress) -> (outgoing state, this stage's share of the loss, if it has one)
+StageFunction = Callable[[int, int, DepthState, Progress], tuple[DepthState, Tensor | None]]
 
 
 class _Graph(NamedTuple):
@@ -31,14 +37,25 @@ class _Graph(NamedTuple):
 
 
 class Executor:
-    def __init__(self, plan: Plan, transport: Transport, weight_gradients: WeightGradientQueue) -> None:
-        self._plan, self._transport, self._weight_gradients = plan, transport, weight_gradients
+    def __init__(
+        self,
+        plan: Plan,
+        transport: Transport,
+        weight_gradients: WeightGradientQueue,
+        covers: Mapping[tuple[Pass, int], Cover],
+        weights: WeightGatherer,
+        reducer: GradientReducer,
+    ) -> None:
+        self._plan, self._transport, self._weight_gradients, self._covers = plan, transport, weight_gradients, covers
+        self._weights, self._reducer = weights, reducer
         self._cache = BlockCache()
         self._graphs: dict[tuple[int, int], _Graph] = {}
+        self._messages: dict[Compute, Message] = {}  # by their consumer
 
     def run(self, program: Sequence[Action], stage_function: StageFunction) -> None:
         """Gradients accumulate in the parameters. Run a program without backward passes under `no_grad`."""
         split_backward = any(isinstance(action, Compute) and action.kind is Pass.WEIGHTS for action in program)
+        self._messages = {each.message.consumer: each.message for each in program if isinstance(each, Send | Receive)}
         for action in program:
             match action:
                 case Compute(kind, stage, microbatch):
@@ -50,19 +67,24 @@ class Executor:
                     self._transport.receive(message)
                 case Release(message):
                     self._transport.release(message)
+                case Gather(stage):
+                    self._weights.start(stage)
+                case Reduce(stage):
+                    self._reducer.start(stage)
         if self._cache or self._graphs or self._transport or self._weight_gradients:
             raise RuntimeError("the program ended with tensors still held")
 
     def _compute(self, compute: Compute, stage_function: StageFunction, split_backward: bool) -> None:
-        key = compute.stage, compute.microbatch
+        key, cover = (compute.stage, compute.microbatch), self._covers.get(compute[:2], Cover())
         match compute.kind:
             case Pass.FORWARD:
-                self._forward(compute, stage_function)
+                with self._weight_gradients.in_pass(cover):
+                    self._forward(compute, stage_function)
             case Pass.BACKWARD:
-                with self._weight_gradients.deferred(key) if split_backward else nullcontext():
+                with self._weight_gradients.in_pass(cover, key if split_backward else None):
                     self._backward(compute)
             case Pass.WEIGHTS:
-                self._weight_gradients.run(key)
+                self._weight_gradients.finish(key)
 
     def _forward(self, compute: Compute, stage_function: StageFunction) -> None:
         stage, microbatch = self._plan.stages[compute.stage], compute.microbatch
@@ -73,7 +95,7 @@ class Executor:
             {number: blocks[number].requires_grad_() for number in sorted(blocks)},
             tuple(tensor.requires_grad_() for tensor in arrived[len(stage.received) :]),
         )
-        outputs, loss = stage_function(stage.index, microbatch, inputs)
+        outputs, loss = stage_function(stage.index, microbatch, inputs, partial(self._send_early, compute))
 
         self._cache.keep_blocks(stage, microbatch, outputs.blocks)
         if consumer := consumer_of(compute, self._plan):
@@ -84,23 +106,37 @@ class Executor:
             live_edges = [get_gradient_edge(tensor) for tensor in outputs.live]
             self._graphs[stage.index, microbatch] = _Graph(inputs, edges, live_edges, loss)
 
+    def _send_early(self, compute: Compute, state: DepthState) -> None:
+        consumer = compute._replace(stage=compute.stage + 1)
+        if (message := self._messages.get(consumer)) and message.early:
+            lacking = self._plan.stages[consumer.stage].received[: len(message.early)]
+            self._transport.put(consumer, [state.blocks[n] for n in takewhile(state.blocks.__contains__, lacking)])
+            self._transport.send(message, is_whole=False)
+
     def _backward(self, compute: Compute) -> None:
+        """Gradients travel in the reverse order of their tensors, which puts those of relayed blocks last."""
         stage, microbatch = self._plan.stages[compute.stage], compute.microbatch
         graph = self._graphs.pop((stage.index, microbatch))
-        torch.autograd.backward(*self._roots(compute, graph))
+        late = self._messages[compute].late if compute in self._messages else 0
+        torch.autograd.backward(*self._roots(compute, graph, late))
 
         gradients = {number: _gradient(block) for number, block in graph.inputs.blocks.items()}
+        if late:
+            relayed = self._plan.stages[stage.index + 1].received[:late]
+            for number, arrived in zip(relayed, reversed(self._transport.take(compute)), strict=True):
+                gradients[number] = arrived.add_(gradients[number])
         self._cache.keep_gradients(stage, microbatch, gradients)
         if consumer := consumer_of(compute, self._plan):
-            returned = [gradients[number] for number in stage.received]
-            self._transport.put(consumer, [*returned, *map(_gradient, graph.inputs.live)])
+            returned = [*(gradients[number] for number in stage.received), *map(_gradient, graph.inputs.live)]
+            self._transport.put(consumer, returned[::-1])
 
-    def _roots(self, compute: Compute, graph: _Graph) -> tuple[list[GradientEdge], list[Tensor]]:
+    def _roots(self, compute: Compute, graph: _Graph, late: int) -> tuple[list[GradientEdge], list[Tensor]]:
         """A stage's outputs, and their gradients from the next stage and from this rank's later ones."""
         block_gradients = self._cache.take_gradients(self._plan.stages[compute.stage], compute.microbatch)
         live_gradients: list[Tensor] = []
         if compute.stage + 1 < len(self._plan.stages):
-            sent, arrived = self._plan.stages[compute.stage + 1].received, self._transport.take(compute)
+            sent = self._plan.stages[compute.stage + 1].received[late:]
+            arrived = self._transport.take(compute, leaving=late)[::-1]
             for number, gradient in zip(sent, arrived, strict=False):
                 earlier = block_gradients.get(number)
                 block_gradients[number] = gradient if earlier is None else earlier + gradient

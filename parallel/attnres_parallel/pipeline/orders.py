@@ -35,6 +35,18 @@ def training_order(
     return _one_forward_one_backward(rank, ranks, chunks, microbatches, schedule == "interleaved")
 
 
+def with_late_weight_passes(order: list[Compute]) -> list[Compute]:
+    """Each backward pass gets a weight pass, after the forward pass that follows it if there is one.
+
+    That forward pass then has weight gradients to run under its exchanges.
+    """
+    late = order.copy() if any(compute.kind is Pass.WEIGHTS for compute in order) else _with_prompt_weight_passes(order)
+    for place in reversed(range(len(late) - 1)):
+        if late[place].kind is Pass.WEIGHTS and late[place + 1].kind is Pass.FORWARD:
+            late[place : place + 2] = late[place + 1], late[place]
+    return late
+
+
 def evaluation_order(stages: list[int], microbatches: int) -> list[Compute]:
     """Forward passes of a rank's stages, as a wave: a microbatch leaves the rank's cache soon after it enters."""
     passes = [Compute(Pass.FORWARD, stage, microbatch) for stage in stages for microbatch in range(microbatches)]

@@ -1,8 +1,9 @@
 """Which tensors cross each hop. Pure data: nothing here needs a process or a tensor."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class Stage:
     received: tuple[int, ...]  # blocks that the hop brings
     cached: tuple[int, ...]  # blocks that an earlier stage left on this rank
     kept: tuple[int, ...] = ()  # blocks that a later stage on this rank will take from the cache
+    # For each block of the hop out of this stage, the sublayers that the stage runs before it has that block.
+    finished_after: tuple[int, ...] = ()
+    relayed: int = 0  # how many of them the stage was given itself. They come first
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,7 @@ def make_plan(
     cache: bool = True,
 ) -> Plan:
     """Stage i runs on rank `placement[i]`. `carried(n)` describes the state after n sublayers."""
-    bounds = [0, *cuts, sublayers]
+    bounds, carried = [0, *cuts, sublayers], functools.cache(carried)
     states = [Carried(), *map(carried, cuts), Carried()]
     held: dict[int, set[int]] = {rank: set() for rank in placement}
     stages = []
@@ -85,4 +89,10 @@ def make_plan(
     for stage in reversed(stages):
         stages[stage.index] = replace(stage, kept=wanted.get(stage.rank, ()))
         wanted[stage.rank] = stage.cached
+
+    for index, (sender, receiver) in enumerate(pairwise(stages.copy())):
+        depths = [carried(depth).blocks for depth in range(sender.sublayers.start, sender.sublayers.stop + 1)]
+        after = tuple(next(i for i, blocks in enumerate(depths) if block in blocks) for block in receiver.received)
+        relayed = len(list(takewhile((sender.received + sender.cached).__contains__, receiver.received)))
+        stages[index] = replace(sender, finished_after=after, relayed=relayed)
     return Plan(tuple(stages))

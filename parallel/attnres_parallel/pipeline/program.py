@@ -1,4 +1,4 @@
-"""A program is one rank's list of actions: its passes, with the sends and receives placed between them.
+"""A program is one rank's list of actions: its passes, with the exchanges placed between them.
 
 All programs are slices of one global order, in which a send and its receive are a single event. They
 therefore cannot deadlock, even where every action blocks, as under NCCL while it connects two ranks or
@@ -13,7 +13,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from attnres_parallel.pipeline.orders import Compute, Pass
-from attnres_parallel.pipeline.plan import Plan
+from attnres_parallel.pipeline.plan import Plan, Stage
 
 _TRAVEL = 0.25  # of a forward pass: what a message is taken to need. With none, receives would be posted just too late
 
@@ -23,6 +23,9 @@ class Message(NamedTuple):
     sender: int
     receiver: int
     tensors: int
+    # Forward, the first tensors leave during the sender's pass, when these shares of it are done.
+    early: tuple[float, ...] = ()
+    late: int = 0  # backward, the last tensors are gradients that the receiver only adds to its own, after its pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +47,21 @@ class Release:
     message: Message
 
 
-Action = Compute | Send | Receive | Release
+@dataclass(frozen=True, slots=True)
+class Gather:
+    """Start to gather the stage's new weights. Its first pass waits for each bucket as it needs it."""
+
+    stage: int
+
+
+@dataclass(frozen=True, slots=True)
+class Reduce:
+    """Start to reduce those of the stage's buckets that have not left during its last pass."""
+
+    stage: int
+
+
+Action = Compute | Send | Receive | Release | Gather | Reduce
 Duration = Callable[[Compute], float]
 
 
@@ -71,19 +88,23 @@ def prerequisite_of(compute: Compute, plan: Plan) -> Compute | None:
     return Compute(kind, stage + 1, microbatch)
 
 
-def make_programs(plan: Plan, orders: Sequence[Sequence[Compute]], duration: Duration) -> list[list[Action]]:
+def make_programs(
+    plan: Plan, orders: Sequence[Sequence[Compute]], duration: Duration, overlaps: bool = True
+) -> list[list[Action]]:
     """One program a rank. A wrong `duration` costs overlap, never correctness, but it must be positive."""
-    ends = _end_times(plan, orders, duration)
+    ends = end_times(plan, orders, duration)
     tensors = plan.forward_tensors
     programs: list[list[Action]] = [[] for _ in orders]
     in_flight: dict[int, Message] = {}
     for compute in sorted(ends, key=lambda compute: (ends[compute], plan.stages[compute.stage].rank)):
         rank = plan.stages[compute.stage].rank
         programs[rank].append(compute)
-        earlier = in_flight.pop(rank, None)
+        earlier = None if compute.kind is Pass.WEIGHTS else in_flight.pop(rank, None)  # that pass may be nearly empty
         consumer = consumer_of(compute, plan)
         if consumer and (receiver := plan.stages[consumer.stage].rank) != rank:
-            in_flight[rank] = Message(consumer, rank, receiver, tensors[min(compute.stage, consumer.stage)])
+            upstream = plan.stages[min(compute.stage, consumer.stage)]
+            message = Message(consumer, rank, receiver, tensors[upstream.index])
+            in_flight[rank] = _spread_out(message, upstream) if overlaps else message
             programs[rank].append(Send(in_flight[rank]))
             programs[receiver].append(Receive(in_flight[rank]))
         if earlier:
@@ -93,7 +114,25 @@ def make_programs(plan: Plan, orders: Sequence[Sequence[Compute]], duration: Dur
     return programs
 
 
-def _end_times(plan: Plan, orders: Sequence[Sequence[Compute]], duration: Duration) -> dict[Compute, float]:
+def with_replica_exchanges(program: Sequence[Action], overlaps: bool) -> list[Action]:
+    """For training: the gathers in the order of use, and each stage's reduction after its last pass."""
+    passes = {action: place for place, action in enumerate(program) if isinstance(action, Compute)}
+    last_places = {compute.stage: place for compute, place in passes.items()}
+    actions = list(program)
+    for stage, place in sorted(last_places.items(), key=lambda item: -item[1]):
+        actions.insert(place + 1 if overlaps else len(program), Reduce(stage))
+    return [*map(Gather, last_places), *actions]
+
+
+def _spread_out(message: Message, upstream: Stage) -> Message:
+    """Posting a tensor during the pass keeps the global order, since only that pass lies between there and `Send`."""
+    if message.consumer.kind is Pass.BACKWARD:
+        return message._replace(late=upstream.relayed)
+    length = len(upstream.sublayers)
+    return message._replace(early=tuple(after / length for after in upstream.finished_after if after < length))
+
+
+def end_times(plan: Plan, orders: Sequence[Sequence[Compute]], duration: Duration) -> dict[Compute, float]:
     """When each pass is expected to end."""
     ends: dict[Compute, float] = {}
     queues, clocks = [deque(order) for order in orders], [0.0] * len(orders)

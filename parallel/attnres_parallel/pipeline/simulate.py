@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from attnres_parallel.pipeline.check import blocking_order
 from attnres_parallel.pipeline.orders import Compute
-from attnres_parallel.pipeline.program import Action, Duration, Message, Release
+from attnres_parallel.pipeline.program import Action, Gather, Message, Reduce, Release
+
+Play = Callable[[Compute | Gather | Reduce, float], float]  # from an action's start, its end
 
 
 class Span(NamedTuple):
@@ -30,26 +32,33 @@ class Timeline:
         return 1 - busy / (self.end * len(self.passes))
 
 
-def simulate(
-    programs: Sequence[Sequence[Action]], duration: Duration, transfer: Callable[[Message], float]
-) -> Timeline:
-    """A message travels once both ends have posted it, behind earlier ones in the same direction.
+def simulate(programs: Sequence[Sequence[Action]], play: Play, transfer: Callable[[Message], float]) -> Timeline:
+    """`transfer` is the time of one tensor. It travels once both ends have posted it, behind earlier ones.
 
     Posting takes no time. A rank waits only for a pass's input, and to release a send.
     """
     timeline, clocks = Timeline([{} for _ in programs]), [0.0] * len(programs)
+    latest: dict[int, Span] = {}  # each rank's pass
+    needed: dict[Compute, float] = defaultdict(float)  # when it has what it starts with
     arrivals: dict[Compute, float] = defaultdict(float)
     link_free: dict[tuple[int, int], float] = defaultdict(float)
     for rank, event in blocking_order(programs):
         match event:
             case Compute():
-                start = max(clocks[rank], arrivals[event])
-                clocks[rank] = start + duration(event)
-                timeline.passes[rank][event] = Span(start, clocks[rank])
-            case Message(consumer, sender, receiver):
-                start = max(clocks[sender], clocks[receiver], link_free[sender, receiver])
-                arrivals[consumer] = link_free[sender, receiver] = start + transfer(event)
-                timeline.messages[event] = Span(start, arrivals[consumer])
+                start = max(clocks[rank], needed[event])
+                clocks[rank] = max(play(event, start), arrivals[event])
+                latest[rank] = timeline.passes[rank][event] = Span(start, clocks[rank])
+            case Message(consumer, sender, receiver, tensors, early, late):
+                start, end = latest[sender]
+                posted = [start + share * (end - start) for share in early] + [clocks[sender]] * (tensors - len(early))
+                at, seconds, ends = max(clocks[receiver], link_free[sender, receiver]), transfer(event), []
+                for time in posted:
+                    ends.append(at := max(at, time) + seconds)
+                needed[consumer] = ends[-late - 1] if late < tensors else 0.0
+                arrivals[consumer] = link_free[sender, receiver] = at
+                timeline.messages[event] = Span(ends[0] - seconds, at)
             case Release(message):
                 clocks[rank] = max(clocks[rank], arrivals[message.consumer])
+            case Gather() | Reduce():
+                clocks[rank] = play(event, clocks[rank])
     return timeline

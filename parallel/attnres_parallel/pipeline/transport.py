@@ -1,5 +1,6 @@
 """Moves a pass's results to the pass that consumes them, on this rank or another."""
 
+from collections import defaultdict, deque
 from functools import partial
 
 import torch
@@ -23,30 +24,42 @@ class Transport:
         self.bytes_sent = 0
         self._groups, self._shape, self._dtype = groups, shape, dtype
         self._mailbox: dict[Compute, list[Tensor]] = {}
+        self._sent: dict[Compute, int] = {}  # how many of a message's tensors have been posted
         self._travelling: set[Compute] = set()
-        self._transfers: dict[Compute, list[dist.Work | None]] = {}
+        self._transfers: dict[Compute, deque[dist.Work | None]] = defaultdict(deque)
 
     def __len__(self) -> int:
         return len(self._mailbox)
 
     def put(self, consumer: Compute, tensors: list[Tensor]) -> None:
-        """A consumer on this rank takes the same tensors back out; for any other, a send follows."""
-        self._mailbox[consumer] = [tensor.detach().contiguous() for tensor in tensors]
+        """The message's first tensors, or all. A consumer on this rank takes them back out. Others need a send."""
+        held = self._mailbox.setdefault(consumer, [])
+        held += [tensor.detach().contiguous() for tensor in tensors[len(held) :]]
 
-    def take(self, consumer: Compute) -> list[Tensor]:
+    def take(self, consumer: Compute, leaving: int = 0) -> list[Tensor]:
+        """All that is left of the message, but its last `leaving` tensors."""
+        tensors = self._mailbox.pop(consumer)
+        count = len(tensors) - leaving
         if consumer in self._travelling:
-            self._travelling.remove(consumer)
-            between_graphs(partial(self._wait, consumer))
-        return self._mailbox.pop(consumer)
+            between_graphs(partial(self._wait, consumer, count))
+        if leaving:
+            self._mailbox[consumer] = tensors[count:]
+        else:
+            self._travelling.discard(consumer)
+        return tensors[:count]
 
-    def send(self, message: Message) -> None:
-        tensors = self._mailbox[message.consumer]
+    def send(self, message: Message, is_whole: bool = True) -> None:
+        """Posts what has been put since the last call."""
+        tensors, posted = self._mailbox[message.consumer], self._sent.pop(message.consumer, 0)
         # The receiver allocates from the plan alone, and NCCL would not notice a mismatch.
         found = [(tensor.shape, tensor.dtype) for tensor in tensors]
-        if found != [(self._shape, self._dtype)] * message.tensors:
+        if found != [(self._shape, self._dtype)] * (message.tensors if is_whole else len(tensors)):
             raise RuntimeError(f"{message} was planned as {self._shape} {self._dtype}, but holds {found}")
-        self._travelling.add(message.consumer)
-        between_graphs(partial(self._post_sends, message), *tensors)
+        if not is_whole:
+            self._sent[message.consumer] = len(tensors)
+        if posted < len(tensors):
+            self._travelling.add(message.consumer)
+            between_graphs(partial(self._post_sends, message), *tensors[posted:])
 
     def receive(self, message: Message) -> None:
         device = self._groups.device
@@ -60,19 +73,20 @@ class Transport:
 
     def _post_sends(self, message: Message, *tensors: Tensor) -> None:
         group = self._channel(message)
-        self._transfers[message.consumer] = [
+        self._transfers[message.consumer] += [
             dist.isend(tensor, group=group, group_dst=message.receiver) for tensor in tensors
         ]
         self.bytes_sent += sum(tensor.nbytes for tensor in tensors)
 
     def _post_receives(self, message: Message, *buffers: Tensor) -> None:
         group = self._channel(message)
-        self._transfers[message.consumer] = [
+        self._transfers[message.consumer] += [
             dist.irecv(buffer, group=group, group_src=message.sender) for buffer in buffers
         ]
 
-    def _wait(self, consumer: Compute) -> None:
-        for transfer in self._transfers.pop(consumer):
+    def _wait(self, consumer: Compute, count: int) -> None:
+        for _ in range(count):
+            transfer = self._transfers[consumer].popleft()
             assert transfer is not None
             with record_function("wait for a hop"):
                 transfer.wait()

@@ -1,4 +1,4 @@
-"""DeepSpeed in the place of both `Executor` and `GradientReducer`.
+"""DeepSpeed in the place of `Executor`, `GradientReducer` and `WeightGatherer`.
 
 It partitions, gathers, accumulates, reduces and offloads. The update is the caller's, on its float32 partitions.
 """
@@ -33,7 +33,7 @@ class Zero:
         self._store, self._groups, self._stage = store, store.groups, config.zero_stage
         self._deepspeed = load_deepspeed(store.groups.device)
         self._engine = start_engine(self._deepspeed, model, store, config)
-        self.partitions = find_partitions(self._engine.optimizer, store.declared, store.groups.world)
+        self.partitions = find_partitions(self._engine.optimizer, store.declared, store.groups)
         self._awaited = 0  # backward passes still to come in this step
         self._has_gradients = False
         weakref.finalize(self, _destroy, self._engine).atexit = False
@@ -41,8 +41,7 @@ class Zero:
     def run(self, program: Sequence[Action], stage_function: StageFunction) -> None:
         """The program of a single stage, in which a backward pass directly follows its forward pass."""
         loss = None
-        for action in program:
-            assert isinstance(action, Compute)
+        for action in (action for action in program if isinstance(action, Compute)):
             with record_function(f"{action.kind.name.lower()}: stage {action.stage}, microbatch {action.microbatch}"):
                 if action.kind is Pass.FORWARD:
                     loss = self._engine(partial(_loss_of, stage_function, action))
@@ -83,6 +82,14 @@ class Zero:
             weights.copy_(partition.master)
         self._wait_for_device()  # it gathers on a stream of its own, which would not wait for these copies
 
+    publish_later = publish  # it gathers by its own schedule
+
+    def complete(self) -> None:
+        """Its weights are never left incomplete."""
+
+    def wait_for(self, module: nn.Module) -> None:
+        """Its own hooks do that."""
+
     def parameter_shards(self) -> list[Shard]:
         """Copies of all the weights that this rank computes with: for small models."""
         shards = []
@@ -112,4 +119,4 @@ def _destroy(engine: Any) -> None:
 
 
 def _loss_of(stage_function: StageFunction, compute: Compute) -> Tensor | None:
-    return stage_function(compute.stage, compute.microbatch, DepthState())[1]
+    return stage_function(compute.stage, compute.microbatch, DepthState(), lambda _: None)[1]

@@ -1,22 +1,20 @@
 """DeepSpeed's flat partitions, seen as parts of logical tensors.
 
 Stages 1 and 2 lay a group's parameters end to end and cut that evenly. Stage 3 cuts each parameter evenly.
-Either way a cut can fall anywhere, so a rank may hold three boxes of a matrix: whole rows, and a part at each end.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
-from attnres_parallel.holding import Holding, Piece
-from attnres_parallel.matrices import MatrixBatch, Part, cut_batches
-from attnres_parallel.sharding import Declared, Logical
+from attnres_parallel.groups import Groups
+from attnres_parallel.holding import Holding, boxes, cut
+from attnres_parallel.matrices import Matrix, MatrixBatch, matrix_batches
+from attnres_parallel.sharding import Declared
 
 
 class Partition(Holding):
@@ -26,23 +24,28 @@ class Partition(Holding):
         master: Tensor,
         find_gradients: Callable[[], Tensor],
         cuts_each: bool,
-        group: ProcessGroup,
+        groups: Groups,
     ) -> None:
-        self.role, self.is_copy, self.master, self._group = members[0].role, False, master.detach(), group
-        self.owned, self._find_gradients = slice(0, len(master)), find_gradients
+        self.role, self.is_copy, self.master, self._groups = members[0].role, False, master.detach(), groups
+        self._find_gradients, group = find_gradients, groups.world
         self.forget_gradients()
 
-        self._parts: list[tuple[Logical, list[Part]]] = []
+        self._matrices: list[Matrix] = []
         offset = 0
         for run in [[member] for member in members] if cuts_each else [members]:
-            logicals = [logical for member in run for logical in member.parts]
-            sizes = [math.prod(logical.shape) for logical in logicals]
-            share = -(-sum(sizes) // group.size()) if cuts_each else len(master)
-            self._parts += zip(logicals, _cut(sizes, share, offset), strict=True)
+            size, at = sum(math.prod(logical.shape) for member in run for logical in member.parts), 0
+            share = -(-size // group.size()) if cuts_each else len(master)
+            for logical in (logical for member in run for logical in member.parts):
+                self._matrices.append(Matrix(logical, logical.shape, cut(at, math.prod(logical.shape), share, offset)))
+                at += math.prod(logical.shape)
             offset += share
         if offset != len(master):
             raise RuntimeError(f"DeepSpeed made a partition of {len(master)} elements, where {offset} were expected")
-        self.pieces = [piece for logical, parts in self._parts for piece in _boxes(logical, parts, group.rank())]
+        self.pieces = [
+            piece
+            for logical, shape, parts in self._matrices
+            for piece in boxes(logical, [0] * len(shape), shape, parts, group.rank())
+        ]
 
     @property
     def owned_gradients(self) -> Tensor:
@@ -57,13 +60,10 @@ class Partition(Holding):
         self._gradients = self.master.new_empty(0)
 
     def matrix_batches(self, elements: int) -> list[MatrixBatch]:
-        alike = defaultdict(list)
-        for logical, parts in self._parts:
-            alike[logical.shape].append(parts)
-        return [batch for shape, each in alike.items() for batch in cut_batches(shape, each, elements, self._group)]
+        return matrix_batches(self._matrices, elements, self._groups.world, self._groups.tensor)
 
 
-def find_partitions(optimizer: Any, declared: Sequence[Declared], group: ProcessGroup) -> list[Partition]:
+def find_partitions(optimizer: Any, declared: Sequence[Declared], groups: Groups) -> list[Partition]:
     """`optimizer` is the one that DeepSpeed made. It has three kinds, which name the same things differently."""
     is_stage_3 = hasattr(optimizer, "fp32_partitioned_groups_flat")
     if is_stage_3:
@@ -74,7 +74,7 @@ def find_partitions(optimizer: Any, declared: Sequence[Declared], group: Process
         members, masters, find = optimizer.bf16_groups, optimizer.fp32_groups_flat_partition, _bf16_gradients
     by_parameter = {each.parameter: each for each in declared}
     return [
-        Partition([by_parameter[member] for member in own], master, partial(find, optimizer, i), is_stage_3, group)
+        Partition([by_parameter[member] for member in own], master, partial(find, optimizer, i), is_stage_3, groups)
         for i, (own, master) in enumerate(zip(members, masters, strict=True))
     ]
 
@@ -102,32 +102,3 @@ def _stage_2_gradients(optimizer: Any, index: int) -> Tensor:
 def _bf16_gradients(optimizer: Any, index: int) -> Tensor:
     sums: Tensor = optimizer.fp32_groups_gradient_flat_partition[index]
     return sums
-
-
-def _cut(sizes: list[int], share: int, offset: int) -> Iterator[list[Part]]:
-    """The parts of tensors that lie end to end, if each rank in turn keeps `share` elements, at its `offset`."""
-    at = 0
-    for size in sizes:
-        parts, stop = [], at + size
-        while at < stop:
-            rank, within = divmod(at, share)
-            parts.append(Part(rank, offset + within, min(stop - at, share - within)))
-            at += parts[-1].size
-        yield parts
-
-
-def _boxes(logical: Logical, parts: list[Part], rank: int) -> Iterator[Piece]:
-    own = next((part for part in parts if part.rank == rank), None)
-    if own is None:
-        return
-    first = sum(part.size for part in parts if part.rank < rank)
-    if len(logical.shape) == 1:
-        yield Piece(logical, own.offset, (first,), (own.size,))
-        return
-    at, stop, (_, width) = first, first + own.size, logical.shape
-    while at < stop:
-        row, column = divmod(at, width)
-        rows = 0 if column else (stop - at) // width
-        shape = (rows, width) if rows else (1, min(width - column, stop - at))
-        yield Piece(logical, own.offset + at - first, (row, column), shape)
-        at += math.prod(shape)

@@ -11,11 +11,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from attnres_parallel.arena import ALIGNMENT
-from attnres_parallel.gradients import BUCKET_ELEMENTS
 from attnres_parallel.groups import Groups
 from attnres_parallel.layout import ParallelConfig
 from attnres_parallel.roles import Role
 from attnres_parallel.sharding import ParameterStore
+
+BUCKET_ELEMENTS = 2**25
 
 
 class _Root(nn.Module):

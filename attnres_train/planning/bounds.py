@@ -1,0 +1,79 @@
+"""Quick lower bounds on a simulated step, with which a search passes over most layouts."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from attnres_train.model.outline import Finish, Passes, Start, Step, Weight, WeightGradient, Work
+from attnres_train.planning.setup import Setup
+from attnres_train.planning.speeds import Speeds
+from attnres_train.planning.traffic import residual_traffic
+
+
+class _Least(NamedTuple):
+    """Seconds for one microbatch."""
+
+    forward: float  # with its exchanges
+    backward: float  # likewise, but without the weight gradients
+    arithmetic: float  # of both, and of the weight gradients
+
+
+def least_seconds_in_any_pipeline(setup: Setup) -> float:
+    """For all layouts that differ from this one only in their `pp` and schedule."""
+    speeds, pipeline = Speeds(setup), setup.pipeline
+    tensors = sum(residual_traffic(pipeline.scheme, range(setup.config.model.sublayers), True, False))
+    seconds = _busy([_least(outline, speeds) for outline in pipeline.outlines])
+    seconds += tensors * setup.tensor_bytes / setup.cluster.memory_speed
+    return seconds * pipeline.microbatches / pipeline.plan.ranks
+
+
+def least_step_seconds(setup: Setup) -> float:
+    """A stage's first pass waits for its input, and ends after the weights of the rank's stages up to it have arrived.
+
+    Their reductions begin after its last backward pass does. Between lies all work of the rank's stages from it on.
+    """
+    pipeline, speeds, bounds = setup.pipeline, Speeds(setup), []
+    stages = [
+        _least(outline, speeds, *(speeds.residual_path(index, is_forward) for is_forward in (True, False)))
+        for index, outline in enumerate(pipeline.outlines)
+    ]
+    for rank in range(pipeline.plan.ranks):
+        own = [stage.index for stage in pipeline.plan.stages_on(rank)]
+        experts: list[Weight] = []
+        for place, index in enumerate(own):
+            added = [weight for weight in pipeline.outlines[index].weights if weight.kind == "routed"]
+            experts += added
+            gather, reduction = (speeds.bucket(experts, is_sum) if added else 0 for is_sum in (False, True))
+            longest = sum(stages[index])  # more than any pass of it takes, with weight gradients under its exchanges
+            before = max(sum(stage.forward for stage in stages[:index]), gather - longest)
+            after = max(0, reduction - longest)
+            if setup.layout.schedule != "zbv":  # which may leave any weight pass until its last gradient has travelled
+                after = max(after, sum(stage.backward for stage in stages[:index]) - stages[index].arithmetic)
+            bounds.append(before + pipeline.microbatches * _busy([stages[later] for later in own[place:]]) + after)
+    return max(bounds) + speeds.update(0)
+
+
+def _busy(stages: Sequence[_Least]) -> float:
+    return max(sum(stage.arithmetic for stage in stages), sum(stage.forward + stage.backward for stage in stages))
+
+
+def _least(passes: Passes, speeds: Speeds, *residual_path: float) -> _Least:
+    (forward, first), (backward, second) = (_play_without_cover(steps, speeds) for steps in passes)
+    ahead, behind = residual_path or (0, 0)
+    return _Least(forward + ahead, backward + behind, first + second + ahead + behind)
+
+
+def _play_without_cover(steps: Sequence[Step], speeds: Speeds) -> tuple[float, float]:
+    """Its length if weight gradients were free, and all of its arithmetic."""
+    now, arithmetic, free = 0.0, 0.0, defaultdict[str, float](float)
+    for step in steps:
+        if isinstance(step, Work):
+            seconds = speeds.work(step)
+            now, arithmetic = now + seconds, arithmetic + seconds
+        elif isinstance(step, WeightGradient):
+            arithmetic += speeds.weight_gradient(step.work)
+        elif isinstance(step, Start):
+            free[step.link] = max(now, free[step.link]) + speeds.exchange(step)
+        elif isinstance(step, Finish):
+            now = max(now, free[step.link])
+    return now, arithmetic

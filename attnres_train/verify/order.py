@@ -1,0 +1,36 @@
+"""Checks a real step's exchanges by NCCL's rules, which gloo and a lucky run on GPUs both forgive."""
+
+import torch
+
+from attnres_parallel.control import Control
+from attnres_parallel.pipeline.check import check_posts
+from attnres_parallel.pipeline.program import ScheduleError
+from attnres_parallel.postings import Postings
+from attnres_train.data.batch import Batch
+from attnres_train.data.loader import rows_of
+from attnres_train.engine import Engine
+from attnres_train.verify.one_process import LR, draw_batch
+
+
+def record_step(engine: Engine) -> Postings:
+    """Of a step that follows another, and so begins by gathering weights."""
+    config, postings = engine.config, Postings()
+    groups = engine.groups
+    rows = rows_of(groups.data_rank, groups.stage.size() // groups.sequence.size(), config.train.global_batch)
+    whole = draw_batch(config, torch.Generator().manual_seed(config.run.seed))
+    batch = Batch(*(part[rows.start : rows.stop] for part in whole))
+    engine.update(LR, engine.compute_gradients(batch).grad_norm, 0)
+    with postings.recording():
+        engine.update(LR, engine.compute_gradients(batch).grad_norm, 1)
+    return postings
+
+
+def first_fault(postings: Postings, control: Control) -> str | None:
+    """All ranks call this, and get the same answer."""
+    everyone = control.gather_on_first_rank(([each.post for each in postings.posted], postings.faults[:1]))
+    faults = [f"rank {rank}: {fault}" for rank, (_, own) in enumerate(everyone) for fault in own]
+    try:
+        check_posts([posts for posts, _ in everyone])
+    except ScheduleError as error:
+        faults.append(str(error))
+    return control.from_rank(0, next(iter(faults), None))

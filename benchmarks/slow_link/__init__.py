@@ -1,0 +1,1 @@
+"""Steps on two nodes that a throttled link joins."""
