@@ -47,3 +47,13 @@ def test_the_speeds_on_a_cpu_are_those_of_the_record():
         (row,) = (line.replace("*", "") for line in page.splitlines() if line.startswith(f"| {peer} "))
         ratio = "{median:.2f} ({q1:.2f} to {q3:.2f})".format(**results[f"block / {peer}, speed"])
         assert row.endswith(f"| {results[peer]['tokens_per_second']} | {ratio} |")
+
+
+def test_the_exposed_shares_are_those_of_the_record():
+    page = (ROOT / "docs" / "performance.md").read_text()
+    results = json.loads((RESULTS / "slow_link.json").read_text())["results"]
+    for arms in (results[dimension] for dimension in ("dp", "ep", "tp", "cp", "pp")):
+        shares = [
+            "{exposed_by_time:.2f}, {exposed_by_sleep:.2f}".format(**arms[arm]) for arm in ("overlap", "blocking")
+        ]
+        assert any(f"**{shares[0]}**" in line and f"| {shares[1]} |" in line for line in page.splitlines())
