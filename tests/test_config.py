@@ -204,7 +204,14 @@ def test_a_choice_that_builds_on_a_shipped_one_of_its_own_name(tmp_path):
         (16, "parallel.ep=16", "model.moe.experts=8 must be a multiple of parallel.ep=16"),
         (2, "parallel.ep=2 model.moe.experts=0", "parallel.ep=2 spreads experts"),
         (4, "parallel.tp=4", "model.kv_heads=2 must be a multiple of parallel.tp=4"),
-        (8, "parallel.tp=2 parallel.cp=4", "model.heads=4 must be a multiple of parallel.tp=2 x parallel.cp=4"),
+        (8, "parallel.tp=8 model.attention=[mla]", "model.heads=4 must be a multiple of parallel.tp=8"),
+        (8, "parallel.cp=8 train.seq_len=24", "train.seq_len=24 must be a multiple of 2 x parallel.cp=8"),
+        (
+            3,
+            "parallel.cp=3 train.seq_len=24 model.attention=[kda]",
+            "must be a multiple of the 3 ranks that share a head",
+        ),
+        (8, "parallel.cp=8 model.backend=te", "model.backend=te cannot divide attention among the 2 ranks"),
         (2, "parallel.cp=2 train.seq_len=33", "train.seq_len=33"),
     ],
 )

@@ -1,6 +1,8 @@
 """What real ranks post, in which order, and what they compute meanwhile. Nothing here reads a clock."""
 
+import gc
 import os
+import weakref
 from collections import Counter
 from itertools import groupby
 
@@ -144,6 +146,18 @@ def whole_expert_matrices(config):
 def test_experts_fall_into_the_shards_whole():
     for are_whole in run_ranks(4, whole_expert_matrices, small_config("parallel.ep=2")):
         assert len(are_whole) == 2 * 4 * 3 // 2 and all(are_whole)
+
+
+def is_freed_at_once(config):
+    gc.disable()
+    with engine_for(config) as engine:
+        gradients = weakref.ref(engine.arenas[0].gradients)
+    del engine
+    return gradients() is None
+
+
+def test_a_dropped_engine_frees_its_arenas_without_the_cycle_collector():
+    assert all(run_ranks(2, is_freed_at_once, small_config()))
 
 
 def compare_on_small_nodes(config):

@@ -6,6 +6,7 @@ in place. A layer's experts mostly fall into the shards whole; `matrices.py` joi
 """
 
 import math
+import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,7 +28,7 @@ ALIGNMENT = 128  # elements; matrix kernels are slower on, or refuse, unaligned 
 class Bucket:
     """Neighbouring parameters of one stage."""
 
-    arena: "Arena"
+    arena: "Arena"  # weakly, or a finished run's memory would wait for the cycle collector
     members: list[Declared]
     span: slice  # of the arena's weights and gradients
     own: slice  # this rank's shard of that
@@ -124,7 +125,7 @@ class Arena(Holding):
                 at += math.prod(shape)
             at = _aligned(at)
         span, own = slice(start, start + replicas * share), slice(start + rank * share, start + (rank + 1) * share)
-        self.buckets.append(Bucket(self, members, span, own, slice(owned, owned + share)))
+        self.buckets.append(Bucket(weakref.proxy(self), members, span, own, slice(owned, owned + share)))
 
 
 def make_arenas(store: ParameterStore) -> list[Arena]:

@@ -1,7 +1,9 @@
 """Joining the job that a launcher started: this process's rank, its device and the default group."""
 
+import gc
 import os
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -70,7 +72,10 @@ def joined(device: "torch.device", seconds: float) -> Iterator[None]:
         dist.init_process_group(backend, store=store, rank=_launcher_number("RANK", 0), world_size=world_size())
     try:
         yield
-    except InputError:
+    except InputError as error:
+        # NCCL's shutdown waits for the CUDA graphs that captured it, which the traceback would keep alive.
+        traceback.clear_frames(error.__traceback__)
+        gc.collect()
         dist.destroy_process_group()
         raise
     # After any other error a peer may still be inside a collective, and an orderly shutdown would wait for it.
