@@ -15,7 +15,7 @@ from small import metrics_of
 VERSION_1 = Path(__file__).parent / "fixtures" / "version_1"
 
 
-@pytest.mark.parametrize(("world", "layout"), [(1, "parallel.pp=1"), (2, "parallel.pp=2")])
+@pytest.mark.parametrize(("world", "layout"), [(1, "parallel.pp=1"), (2, "parallel.pp=2"), (2, "parallel.pp=1")])
 def test_a_run_of_version_1_goes_on_as_it_did(tmp_path, world, layout):
     """The expected rows are the same run's, unbroken. They depend on weights, moments, bias and the order of data."""
     folder = shutil.copytree(VERSION_1, tmp_path / "copy")
