@@ -24,6 +24,7 @@ from attnres_parallel.zero.engine import Zero
 from attnres_train.backend.choice import make_backend
 from attnres_train.config.schema import Config
 from attnres_train.data.batch import UNSCORED, Batch
+from attnres_train.data.loader import rows_of
 from attnres_train.model.attention.softmax import SoftmaxAttention
 from attnres_train.model.builder import Builder
 from attnres_train.model.initialise import initialise
@@ -143,6 +144,12 @@ class Engine:
 
     def new_tally(self) -> Tally:
         return Tally(self.config, self.groups, self.routers, self._attentions)
+
+    def own_rows(self, whole: Batch) -> Batch:
+        """This data-parallel rank's part of a global batch."""
+        groups = self.groups
+        rows = rows_of(groups.data_rank, groups.stage.size() // groups.sequence.size(), len(whole.tokens))
+        return Batch(*(part[rows.start : rows.stop] for part in whole))
 
     def split(self, batch: Batch) -> list[Microbatch]:
         return self._microbatches(self._sequences(batch), *self._own_positions(batch))

@@ -10,7 +10,6 @@ import torch
 
 from attnres_train.config.compose import load_config
 from attnres_train.data.batch import UNSCORED, Batch
-from attnres_train.data.loader import rows_of
 from attnres_train.engine import Engine
 from attnres_train.job import join_job
 from attnres_train.verify.one_process import gradient_shards
@@ -69,10 +68,7 @@ def random_batch(config, seed=0, scored=None):
     return Batch(windows[:, :-1], labels, starts=windows[:, :-1] % 6 == 0)
 
 
-def own_rows(engine, batch):
-    groups = engine.groups
-    rows = rows_of(groups.data_rank, groups.stage.size() // groups.sequence.size(), len(batch.tokens))
-    return Batch(*(part[rows.start : rows.stop] for part in batch))
+own_rows = Engine.own_rows
 
 
 def assemble(engine, shards):

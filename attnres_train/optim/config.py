@@ -6,6 +6,7 @@ from typing import Literal
 
 from attnres_train.config.typed import BelowOne, Fraction, Natural, NonNegative, Positive
 
+MUON_ITERATIONS = 5
 MUON_BATCH_ELEMENTS = 2**26  # of the matrices that are orthogonalised at once; bounds the scratch memory
 
 

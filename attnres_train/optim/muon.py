@@ -11,10 +11,9 @@ from torch import Tensor
 
 from attnres_parallel.fusion import fusable
 from attnres_parallel.holding import Holding
-from attnres_train.optim.config import MUON_BATCH_ELEMENTS, OptimConfig
+from attnres_train.optim.config import MUON_BATCH_ELEMENTS, MUON_ITERATIONS, OptimConfig
 
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
-_ITERATIONS = 5
 _ADAMW_RMS = 0.2
 
 
@@ -58,7 +57,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     x = torch.div(matrices, norms.clamp(min=1e-7), out=torch.empty_like(matrices))
     # The smaller Gram matrix is the cheaper one. Transposing a tall matrix for that would cost copies.
     is_wide = x.shape[1] <= x.shape[2]
-    for _ in range(_ITERATIONS):
+    for _ in range(MUON_ITERATIONS):
         gram = x @ x.mT if is_wide else x.mT @ x
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         x = torch.baddbmm(x, polynomial, x, beta=a) if is_wide else torch.baddbmm(x, x, polynomial, beta=a)

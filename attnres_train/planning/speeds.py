@@ -8,11 +8,11 @@ from statistics import NormalDist
 from attnres_parallel.layout import expert_legs
 from attnres_parallel.pipeline.program import Message
 from attnres_train.model.outline import Start, Weight, Work
+from attnres_train.optim.config import MUON_ITERATIONS
 from attnres_train.planning.setup import Setup
 from attnres_train.planning.traffic import residual_traffic
 
 _TILE_ROWS = 128  # a product costs whole tiles of a GPU's kernel
-_MUON_ITERATIONS = 5
 _UPDATE_BYTES = 36  # that the norm and either optimizer move for an owned element
 
 
@@ -71,7 +71,7 @@ class Speeds:
             for elements, side in [(cost.routed, model.moe.expert_hidden), (cost.split + cost.replicated, dense)]:
                 short, long = sorted((side, model.hidden))
                 matrices = math.ceil(elements / (short * long * setup.layout.stage_ranks))
-                flops += matrices * _MUON_ITERATIONS * short**2 * (4 * long + 2 * short)
+                flops += matrices * MUON_ITERATIONS * short**2 * (4 * long + 2 * short)
         return moved / cluster.memory_speed + flops / cluster.flops + self._over(cluster.world, 0, 1)
 
     def _work(self, work: Work) -> float:

@@ -11,8 +11,6 @@ from attnres_parallel.groups import Groups, make_groups
 from attnres_parallel.layout import Layout
 from attnres_parallel.sharding import Shard
 from attnres_train.config.schema import Config
-from attnres_train.data.batch import Batch
-from attnres_train.data.loader import rows_of
 from attnres_train.engine import Engine
 from attnres_train.verify.one_process import (
     EARLIER_UPDATES,
@@ -51,15 +49,13 @@ def compare_with_one_process(config: Config, layout: Layout, groups: Groups) -> 
     control, alone = groups.control, make_groups(ONE_PROCESS, groups.device)
     expected = control.from_rank(0, record(config, alone) if control.rank == 0 else None)
     assert expected is not None
-    rows = rows_of(groups.data_rank, layout.dp, config.train.global_batch)
-    batch = Batch(*(part[rows.start : rows.stop] for part in expected.batch))
 
     engine = Engine(config, layout, groups)
     engine.initialise()
     initial = Comparison("initial weights", 0.0, _errors(_live_shards(engine), expected.initial, control))
 
     _restore(engine, expected)
-    result = engine.compute_gradients(batch)
+    result = engine.compute_gradients(engine.own_rows(expected.batch))
     gradients = Comparison(
         "gradients", GRADIENT_TOLERANCE, _errors(gradient_shards(engine), expected.gradients, control)
     )

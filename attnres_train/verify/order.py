@@ -6,8 +6,6 @@ from attnres_parallel.control import Control
 from attnres_parallel.pipeline.check import check_posts
 from attnres_parallel.pipeline.program import ScheduleError
 from attnres_parallel.postings import Postings
-from attnres_train.data.batch import Batch
-from attnres_train.data.loader import rows_of
 from attnres_train.engine import Engine
 from attnres_train.verify.one_process import LR, draw_batch
 
@@ -15,10 +13,7 @@ from attnres_train.verify.one_process import LR, draw_batch
 def record_step(engine: Engine) -> Postings:
     """Of a step that follows another, and so begins by gathering weights."""
     config, postings = engine.config, Postings()
-    groups = engine.groups
-    rows = rows_of(groups.data_rank, groups.stage.size() // groups.sequence.size(), config.train.global_batch)
-    whole = draw_batch(config, torch.Generator().manual_seed(config.run.seed))
-    batch = Batch(*(part[rows.start : rows.stop] for part in whole))
+    batch = engine.own_rows(draw_batch(config, torch.Generator().manual_seed(config.run.seed)))
     engine.update(LR, engine.compute_gradients(batch).grad_norm, 0)
     with postings.recording():
         engine.update(LR, engine.compute_gradients(batch).grad_norm, 1)

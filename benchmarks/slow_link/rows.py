@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 
 from attnres_train.config.compose import load_config
 from attnres_train.config.schema import Config
-from attnres_train.data.batch import Batch
-from attnres_train.data.loader import rows_of
 from attnres_train.engine import Engine
 from attnres_train.job import Job
 from attnres_train.planning.setup import Cluster, Setup
@@ -119,9 +117,7 @@ def _take_turns(
 
 def _take_step(job: Job, engine: Engine) -> Step:
     """With its update, so that each step has one gathering of the weights."""
-    config = engine.config
-    rows = rows_of(engine.groups.data_rank, config.layout(2).dp, config.train.global_batch)
-    batch = Batch(*(part[rows.start : rows.stop] for part in random_batch(config)))
+    batch = engine.own_rows(random_batch(engine.config))
     job.control.largest(0)
     before = _readings()
     engine.update(LEARNING_RATE, engine.compute_gradients(batch).grad_norm, 0)

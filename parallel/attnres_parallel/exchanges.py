@@ -19,9 +19,8 @@ from attnres_parallel.wgrad import WeightGradientQueue
 
 T = TypeVar("T")
 RowFunction = Callable[[Tensor], Tensor]  # treats each row by itself
-Splits = (
-    tuple[list[int], list[int]] | tuple[None, None]
-)  # the rows sent to and received from each rank, or equally many
+# The rows sent to and received from each rank, or equally many.
+Splits = tuple[list[int], list[int]] | tuple[None, None]
 
 
 class Transfer:
