@@ -1,13 +1,16 @@
 """`attnres plan` against real steps, and its simulation against cases that can be worked out by hand."""
 
+import ctypes
 import json
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.profiler._utils import traverse_dfs
 
 from attnres_parallel.pipeline.orders import Pass, placement, training_order
 from attnres_parallel.pipeline.plan import Carried, make_plan
@@ -109,6 +112,10 @@ def allocated_at_the_peak(config):
     inputs.INTERPRETER_DTYPES = inputs.GPU_DTYPES
     choose = block.choose_kernels
     block.choose_kernels = lambda _, device, *__: choose("triton", device, torch.float32)
+    # The profiler sees only this thread, and one of gloo's may be the last to hold a buffer. With this flag the
+    # allocator's own total counts what every thread frees.
+    c10 = ctypes.CDLL(Path(torch.__file__).with_name("lib") / "libc10.so")
+    ctypes.c_bool.in_dll(c10, "FLAGS_caffe2_report_cpu_memory_usage").value = True
     with torch.profiler.profile(profile_memory=True) as profile, engine_for(config) as engine:
         for router in engine.routers:  # the outputs of the kernels are garbage, so route evenly without them
             router.logits = partial(
@@ -116,9 +123,8 @@ def allocated_at_the_peak(config):
             )
         engine.compute_gradients(own_rows(engine, random_batch(config)))
         engine.update(0.01, 1.0, 0)
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return int(torch.tensor(changes).cumsum(0).max())
+    events = traverse_dfs(profile.profiler.kineto_results.experimental_event_tree())
+    return max(event.extra_fields.total_allocated for event in events if event.name == "[memory]")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="`make gpu-check` measures the GPU itself")
