@@ -20,11 +20,12 @@ train: .venv/installed runs/data/stdlib.idx
 test: .venv/installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
 
 docs: .venv/installed
-	$(BIN)/python -m attnres_train.config.reference > docs/keys.md
+	$(BIN)/python -m attnres_train.schema.reference > docs/keys.md
 	$(BIN)/python -m benchmarks.gpu_queue docs
 
 # Each end takes about 6 GB.

@@ -2,7 +2,7 @@
 
 import sys
 
-from attnres_train.cli import main
+from attnres_train.commands.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

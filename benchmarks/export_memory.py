@@ -9,14 +9,14 @@ from pathlib import Path
 
 import torch
 
-from attnres_parallel.sharding import Shard
+from attnres_parallel.params.sharding import Shard
+from attnres_train.checkpoint.progress import Progress
 from attnres_train.checkpoint.storage import Manifest, write_shards
 from attnres_train.checkpoint.trained import Trained
-from attnres_train.config.compose import load_config
 from attnres_train.config.typed import as_plain
 from attnres_train.huggingface import export
 from attnres_train.huggingface.names import entries
-from attnres_train.progress import Progress
+from attnres_train.schema.load import load_config
 
 MODEL = "model=paper_48b model.layers=4 model.moe.experts=12 model.vocab_size=8192"
 RANKS = 16

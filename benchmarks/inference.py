@@ -16,13 +16,13 @@ from typing import Any
 
 import torch
 
-from attnres_train.config.compose import load_config
-from attnres_train.config.schema import Config
 from attnres_train.inference.decoder import Decoder
 from attnres_train.inference.launch import join_ranks
 from attnres_train.inference.model import Model
-from attnres_train.model.cost import part_costs
 from attnres_train.residual.scheme import scheme_for
+from attnres_train.schema.config import Config
+from attnres_train.schema.cost import part_costs
+from attnres_train.schema.load import load_config
 from benchmarks.record import write_record
 
 TARGET = 0.02

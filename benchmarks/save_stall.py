@@ -9,13 +9,13 @@ from pathlib import Path
 import torch
 
 from attnres_train.checkpoint.folder import Checkpoints
+from attnres_train.checkpoint.progress import Progress
 from attnres_train.checkpoint.saver import Saver
 from attnres_train.checkpoint.storage import Manifest
-from attnres_train.config.compose import load_config
 from attnres_train.data.batch import Batch
-from attnres_train.engine import Engine
-from attnres_train.job import join_job
-from attnres_train.progress import Progress
+from attnres_train.schema.load import load_config
+from attnres_train.train.engine import Engine
+from attnres_train.train.job import join_job
 
 MODEL = "model.hidden=512 model.moe.experts=32 model.moe.expert_hidden=512 optim=adamw train.global_batch=2"
 REPEATS, STEPS = 7, 4

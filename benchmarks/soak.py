@@ -18,7 +18,7 @@ from pathlib import Path
 
 from attnres_train.checkpoint.folder import newest_first
 from attnres_train.checkpoint.storage import Manifest
-from attnres_train.cli import main as attnres
+from attnres_train.commands.main import main as attnres
 
 RANKS = 4
 RUN = (
@@ -34,7 +34,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
-    multiprocessing.set_forkserver_preload(["attnres_train.trainer", "attnres_train.sweep"])
+    multiprocessing.set_forkserver_preload(["attnres_train.train.trainer", "attnres_train.train.sweep"])
 
     with tempfile.TemporaryDirectory() as name:
         scratch, generator = Path(name), random.Random(args.seed)

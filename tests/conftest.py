@@ -12,7 +12,7 @@ if not torch.cuda.is_available():
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 
-from attnres_train.cli import main
+from attnres_train.commands.main import main
 from kernel_fixtures import bfloat16, poisoned_memory  # noqa: F401
 from ranks import run_command
 from small import HYBRID, SMALL

@@ -17,13 +17,13 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from attnres_train.checkpoint.folder import Checkpoints
+from attnres_train.checkpoint.progress import Progress
 from attnres_train.checkpoint.storage import Manifest
-from attnres_train.cli import main
+from attnres_train.commands.main import main
 from attnres_train.config.overrides import parse_overrides
-from attnres_train.config.schema import Config
-from attnres_train.config.typed import as_plain, build
+from attnres_train.config.typed import as_plain, build, key_types
 from attnres_train.huggingface import export as exporter
-from attnres_train.progress import Progress
+from attnres_train.schema.config import Config
 from ranks import run_ranks
 from small import HYBRID, engine_for, perturb, random_batch, small_config, state_of
 
@@ -34,6 +34,7 @@ MODELS = {
     "kimi_dense": f"{KIMI} residual=prenorm model.moe.experts=0 model.attention=[mla] model.layers=1",
     "odd_block": f"{HYBRID} model.mla.rope=true model.rope_base=50 model.moe.shared_experts=0 model.moe.dense_layers=0",
     "full": "residual=full residual.logit_scale=3 model.qk_norm=false model.tie_embeddings=true model.layers=2",
+    "window": "model.attention=[swa,kda,gqa] model.swa.window=5",
     "only_kda": "residual=prenorm model.attention=[kda] model.kda.conv_size=2 model.moe.experts=0 model.layers=2",
 }
 TOKENS = random_batch(small_config("train.micro_batch=4"))
@@ -46,7 +47,7 @@ def config_of(name, more=""):
 def changed(config, words):
     """Without Hydra, which would take a tenth of these tests' time."""
     values = as_plain(config)
-    for key, value in parse_overrides(words.split(), groups=())[1]:
+    for key, value in parse_overrides(words.split(), (), key_types(Config))[1]:
         *sections, last = key.split(".")
         reduce(getitem, sections, values)[last] = value
     return build(Config, values)

@@ -3,19 +3,20 @@
 from copy import deepcopy
 
 from attnres_train.config import compose
+from attnres_train.schema.load import load_config
 
-_compose, _trees = compose._compose, {}
+_merge_groups, _trees = compose._merge_groups, {}
 
 
-def _remembered(search, own, choices):
-    if own or search[1:] != [compose.SHIPPED]:
-        return _compose(search, own, choices)
+def _remembered(schema, search, own, choices):
+    if own or search != [compose.SHIPPED]:
+        return _merge_groups(schema, search, own, choices)
     key = tuple(choices.items())
     if key not in _trees:
-        _trees[key] = _compose(search, own, choices)
+        _trees[key] = _merge_groups(schema, search, own, choices)
     return deepcopy(_trees[key])
 
 
-compose._compose = _remembered
+compose._merge_groups = _remembered
 for words in ([], ["optim=adamw"], ["residual=prenorm"], ["residual=full"]):
-    compose.load_config(words)
+    load_config(words)

@@ -4,10 +4,10 @@ import gc
 
 import pytest  # noqa: F401
 
-import attnres_train.cli
-import attnres_train.sweep
+import attnres_train.commands.main
+import attnres_train.train.sweep
 import attnres_train.verify.compare  # noqa: F401
-from attnres_train.config.compose import load_config
+from attnres_train.schema.load import load_config
 
 load_config(["train.steps=1", "residual=full"])  # Hydra finds its plugins and builds its parser
 gc.freeze()  # or each rank's first collection would copy all these pages

@@ -18,7 +18,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import NamedTuple
 
-from attnres_train.cli import main
+from attnres_train.commands.main import main
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["precompose", "preload"])

@@ -25,9 +25,9 @@ def rotate(x, base):
     return torch.cat([turned.real, turned.imag], -1)
 
 
-def softmax_heads(queries, keys, values, documents, logits):
+def softmax_heads(queries, keys, values, documents, logits, window=10**9):
     """`logits` collects each head's largest."""
-    visible = (documents[:, :, None] == documents[:, None, :]).tril()
+    visible = (documents[:, :, None] == documents[:, None, :]).tril().triu(1 - window)
     heads = []
     for query, key, value in zip(queries, keys, values, strict=True):
         scores = (query @ key.mT / math.sqrt(query.shape[-1])).masked_fill(~visible, -math.inf)
@@ -36,14 +36,18 @@ def softmax_heads(queries, keys, values, documents, logits):
     return torch.cat(heads, -1)
 
 
-def gqa(x, w, name, model, documents, logits):
+def gqa(x, w, name, model, documents, logits, window=10**9):
     q, k, v = ((x @ w[f"{name}.{part}"].T).split(model.head_dim, -1) for part in "qkv")
     if model.qk_norm:
         q = [rms_norm(head, w[f"{name}.q_norm"], model.norm_eps) for head in q]
         k = [rms_norm(head, w[f"{name}.k_norm"], model.norm_eps) for head in k]
     q, k = ([rotate(head, model.rope_base) for head in part] for part in (q, k))
     k, v = ([part[head * len(part) // len(q)] for head in range(len(q))] for part in (k, v))
-    return softmax_heads(q, k, v, documents, logits)
+    return softmax_heads(q, k, v, documents, logits, window)
+
+
+def swa(x, w, name, model, documents, logits):
+    return gqa(x, w, name, model, documents, logits, model.swa.window)
 
 
 def mla(x, w, name, model, documents, logits):
@@ -179,20 +183,20 @@ def forward(w, batch, config):
     documents = batch.starts.cumsum(1) * config.data.separate_documents
     kinds = [model.attention[layer % len(model.attention)] for layer in range(model.layers)]
     kinds[-1] = model.last_attention or kinds[-1]
-    seen = SimpleNamespace(embedding=embedding, reads=[], outputs=[], imbalance=0, counts={}, largest_logits={})
+    seen = SimpleNamespace(embedding=embedding, reads=[], outputs=[], aux_loss=0, counts={}, largest_logits={})
     for number, name in enumerate(read_names(config)):
         seen.reads.append(read(embedding, seen.outputs, w, config))
         x = rms_norm(seen.reads[-1], w[f"{name}.norm"], model.norm_eps)
         if name == "output":
             seen.logits = x @ w["embedding" if model.tie_embeddings else "head"].T
         elif name.endswith("attention"):
-            mix = {"gqa": gqa, "mla": mla, "kda": kda}[kinds[number // 2]]
+            mix = {"gqa": gqa, "swa": swa, "mla": mla, "kda": kda}[kinds[number // 2]]
             mixed = mix(x, w, name, model, documents, seen.largest_logits.setdefault(name, []))
             seen.outputs.append(mixed @ w[f"{name}.out"].T)
         elif model.moe.experts and number // 2 >= model.moe.dense_layers:
-            output, imbalance, seen.counts[f"{name}.router"] = mixture(x, w, name, model.moe)
+            output, aux_loss, seen.counts[f"{name}.router"] = mixture(x, w, name, model.moe)
             seen.outputs.append(output)
-            seen.imbalance = seen.imbalance + imbalance
+            seen.aux_loss = seen.aux_loss + aux_loss
         else:
             seen.outputs.append(swiglu(x, w, name))
     return seen
@@ -208,7 +212,7 @@ def loss_and_gradients(state, batch, config):
     trained = {name: tensor.requires_grad_() for name, tensor in w.items() if not name.endswith("router_bias")}
     seen, scored = forward(w, batch, config), batch.labels >= 0
     loss = -seen.logits.log_softmax(-1)[scored].gather(1, batch.labels[scored, None]).sum() / max(1, scored.sum())
-    gradients = torch.autograd.grad(loss + config.model.moe.balance_weight * seen.imbalance, list(trained.values()))
+    gradients = torch.autograd.grad(loss + config.model.moe.balance_weight * seen.aux_loss, list(trained.values()))
     return loss.item(), dict(zip(trained, gradients, strict=True))
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 
-from attnres_train.config.compose import load_config
 from attnres_train.data.batch import UNSCORED, Batch
-from attnres_train.engine import Engine
-from attnres_train.job import join_job
+from attnres_train.schema.load import load_config
+from attnres_train.train.engine import Engine
+from attnres_train.train.job import join_job
 from attnres_train.verify.one_process import gradient_shards
 
 SMALL = (
@@ -56,7 +56,7 @@ def perturb(engine):
         if is_constant and shard.name.startswith(("weight/", "buffer/")):
             change = noise(shard.name, shard.full_shape)[shard.box].to(shard.values.device)
             shard.values.add_(change, alpha=0.05 if "router" in shard.name else 0.2)
-    engine.optimizer.publish()
+    engine.weights.all_gather_params()
 
 
 def random_batch(config, seed=0, scored=None):

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import torch
 
-from attnres_parallel.layout import ParallelConfig
 from attnres_parallel.pipeline.state import DepthState
+from attnres_parallel.runtime.layout import ParallelConfig
 from attnres_train.checkpoint.folder import load
 from attnres_train.checkpoint.trained import Trained
 from attnres_train.model.stage import Microbatch
-from attnres_train.model.sublayer import Notes, Sequences
+from attnres_train.model.sublayer import AuxOutputs, Sequences
 from ranks import outcome_of, run_ranks
 from small import engine_for
 
@@ -30,7 +30,7 @@ def logits_of(run):
     trained = Trained.at(str(run))
     with contextlib.redirect_stdout(None), engine_for(replace(trained.config, parallel=ParallelConfig())) as engine:
         load(trained.path, engine.shards(with_copies=True), lambda manifest: None, engine.groups.control)
-        engine.optimizer.publish()
+        engine.weights.all_gather_params()
         stage, heads_input = engine.stage(0), []
         finish = stage.scheme.finish
         stage.scheme.finish = lambda state: heads_input.append(finish(state)) or heads_input[-1]
@@ -38,7 +38,7 @@ def logits_of(run):
         @torch.no_grad()
         def logits(ids):
             tokens = torch.tensor([ids])
-            stage(DepthState(), Microbatch(tokens, tokens, Sequences(1)), Notes())
+            stage(DepthState(), Microbatch(tokens, tokens, Sequences(1)), AuxOutputs())
             return heads_input.pop() @ stage.head.weight.T
 
         yield logits

@@ -8,9 +8,9 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from attnres_parallel.control import Control
-from attnres_parallel.errors import InputError, require
-from attnres_parallel.sharding import Shard
+from attnres_parallel.params.sharding import Shard
+from attnres_parallel.runtime.control import Control
+from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.checkpoint.storage import (
     MANIFEST,
     DamagedCheckpointError,
@@ -19,7 +19,7 @@ from attnres_train.checkpoint.storage import (
     read_shards,
     write_shards,
 )
-from attnres_train.files import replace_text, sync, unreadable, writing
+from attnres_train.files.disk import replace_text, sync, unreadable, writing
 
 log = logging.getLogger(__name__)
 
@@ -27,15 +27,17 @@ FOLDER = "checkpoints"  # in `run.dir`
 
 
 class Checkpoints:
-    """All ranks call each method together, and get the same result or the same error."""
+    """Saves, prunes and loads. All ranks call each method together, and get the same result or the same error."""
 
     def __init__(self, run_dir: Path, control: Control) -> None:
-        self._folder, self._control = run_dir / FOLDER, control
+        self._folder = run_dir / FOLDER
+        self._control = control
         self._marker = run_dir / "last_checkpoint"  # tells a new run from one that has lost its checkpoints
 
     def save(self, manifest: Manifest, shards: Sequence[Shard]) -> Path:
         """`shards` are on the host."""
-        control, final = self._control, self._folder / f"step_{manifest.progress.step:08d}"
+        control = self._control
+        final = self._folder / f"step_{manifest.progress.step:08d}"
         draft = final.with_suffix(".partial")
         with control.together(), writing(draft):
             if control.rank == 0:

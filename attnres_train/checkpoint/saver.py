@@ -7,8 +7,8 @@ from copy import deepcopy
 
 import torch
 
-from attnres_parallel.control import Control
-from attnres_parallel.sharding import Shard
+from attnres_parallel.params.sharding import Shard
+from attnres_parallel.runtime.control import Control
 from attnres_train.checkpoint.folder import Checkpoints
 from attnres_train.checkpoint.storage import Manifest
 
@@ -16,10 +16,12 @@ log = logging.getLogger(__name__)
 
 
 class Saver:
-    """All ranks call each method together. `checkpoints` needs a group of its own: a thread talks on it."""
+    """Saves from a thread, so `checkpoints` needs a group of its own. All ranks call each method together."""
 
     def __init__(self, checkpoints: Checkpoints, shards: Sequence[Shard], control: Control) -> None:
-        self._checkpoints, self._live, self._control = checkpoints, shards, control
+        self._checkpoints = checkpoints
+        self._live = shards
+        self._control = control
         # Made now and kept, since allocating takes ten times as long as copying.
         self._copies = [shard._replace(values=_host_buffer(shard.values)) for shard in shards]
         self._thread: threading.Thread | None = None
@@ -40,7 +42,8 @@ class Saver:
         """Raises the error of a save that has failed, without waiting for one that is under way."""
         with self._control.together():
             if self._error:
-                error, self._error = self._error, None
+                error = self._error
+                self._error = None
                 raise error
 
     def wait(self) -> None:

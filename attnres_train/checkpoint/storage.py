@@ -13,11 +13,12 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from attnres_parallel.errors import InputError, require
-from attnres_parallel.sharding import Shard
-from attnres_train.files import replace_text, require_format, unreadable
-from attnres_train.progress import DataPosition, Progress
-from attnres_train.tensor_files import checksum, open_tensors, write_tensors
+from attnres_parallel.params.sharding import Shard
+from attnres_parallel.runtime.errors import InputError, require
+from attnres_train.checkpoint.progress import Progress
+from attnres_train.data.position import DataPosition
+from attnres_train.files.disk import replace_text, require_format, unreadable
+from attnres_train.files.tensors import checksum, open_tensors, write_tensors
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -29,7 +30,7 @@ class UnusableCheckpointError(InputError):
 
 
 class DamagedCheckpointError(UnusableCheckpointError):
-    pass
+    """A checkpoint's file is missing, cut short or changed."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Manifest:
+    """A checkpoint's JSON file: the run's state, its configuration, its data, and where each tensor lies."""
+
     progress: Progress
     config: dict[str, Any]
     data: list[dict[str, Any]]
@@ -76,7 +79,8 @@ class Manifest:
 def write_shards(path: Path, shards: Sequence[Shard]) -> list[Chunk]:
     """A file holds one box of a tensor. Further boxes go into files beside it, such as NAME.1.safetensors."""
     files: defaultdict[Path, dict[str, Tensor]] = defaultdict(dict)
-    chunks, earlier = [], Counter[str]()
+    chunks = []
+    earlier = Counter[str]()
     for name, full_shape, start, values, _ in shards:
         file = path.with_suffix(f".{earlier[name]}{path.suffix}") if earlier[name] else path
         files[file][name] = values

@@ -12,18 +12,20 @@ from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
-from attnres_parallel.control import Control
-from attnres_parallel.errors import InputError, RunError, require
-from attnres_parallel.sharding import Shard
+from attnres_parallel.params.sharding import Shard
+from attnres_parallel.runtime.control import Control
+from attnres_parallel.runtime.errors import InputError, RunError, require
 from attnres_train.checkpoint.folder import find_checkpoint, load
 from attnres_train.checkpoint.storage import DamagedCheckpointError, Manifest
-from attnres_train.config.schema import Config
 from attnres_train.config.typed import build
-from attnres_train.prepare.tokenizer import Tokenizer, load_tokenizer
+from attnres_train.data.tokenizer import Tokenizer, load_tokenizer
+from attnres_train.schema.config import Config
 
 
 @dataclass(frozen=True)
 class Trained:
+    """A checkpoint that `eval`, `generate` or `export` has opened."""
+
     path: Path
     manifest: Manifest
 
@@ -59,7 +61,8 @@ class Trained:
                 not choice.startswith("/") or Path(choice).exists(),
                 f"The training data of {self.path} was made with {choice}, which is gone. Give --tokenizer a copy.",
             )
-        tokenizer, size = load_tokenizer(choice), self.config.model.vocab_size
+        tokenizer = load_tokenizer(choice)
+        size = self.config.model.vocab_size
         for metadata in self.data_metadata:
             require(
                 (tokenizer.vocab_size, tokenizer.eod_id) == (metadata["vocab_size"], metadata["eod_id"]),

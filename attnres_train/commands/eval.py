@@ -19,12 +19,12 @@ import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from attnres_parallel.errors import InputError, require
+from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.commands.model_flags import BATCH, add_model_arguments, count, reserved_stdout
 
 if TYPE_CHECKING:
     from attnres_train.checkpoint.trained import Trained
-    from attnres_train.config.schema import Config
+    from attnres_train.schema.config import Config
 
 FORMAT_VERSION = 1  # of --json
 
@@ -108,7 +108,8 @@ def _benchmarks(args: argparse.Namespace, trained: Trained, config: Config) -> t
     from attnres_train.inference.launch import join_ranks
     from attnres_train.inference.model import Model
 
-    tokenizer, length = trained.tokenizer(args.tokenizer), args.seq_len or config.train.seq_len
+    tokenizer = trained.tokenizer(args.tokenizer)
+    length = args.seq_len or config.train.seq_len
     with join_ranks(config, args.tp) as groups:
         with groups.control.together():
             tasks = Tasks(args.tasks, args.allow_code, length) if groups.rank == 0 else None

@@ -16,7 +16,7 @@ import sys
 from os.path import expanduser
 from pathlib import Path
 
-from attnres_parallel.errors import require
+from attnres_parallel.runtime.errors import require
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

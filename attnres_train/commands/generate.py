@@ -21,7 +21,7 @@ from os.path import expanduser
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from attnres_parallel.errors import InputError, RunError, require
+from attnres_parallel.runtime.errors import InputError, RunError, require
 from attnres_train.commands.model_flags import BATCH, add_model_arguments, count, reserved_stdout
 
 if TYPE_CHECKING:
@@ -82,7 +82,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _stream(generator: Generator, requests: list[Request], write: Callable[[str], None]) -> None:
-    groups, shown = generator.model.groups, 0
+    groups = generator.model.groups
+    shown = 0
     steps = generator.stream(requests) if groups.data_rank == 0 else iter(())
     with groups.control.together():
         try:
@@ -91,7 +92,7 @@ def _stream(generator: Generator, requests: list[Request], write: Callable[[str]
                     write(continuation.text[shown:])
                 shown = len(continuation.text)
         except RunError:
-            for _ in steps if groups.tensor.size() > 1 else ():
+            for _ in steps if groups.tp.size() > 1 else ():
                 pass  # the reader has gone, but the other ranks still expect this one in their exchanges
             raise
     if groups.rank == 0 and sys.stderr.isatty():
@@ -124,7 +125,8 @@ def _read_prompts(name: str) -> list[str]:
                 record = json.loads(line)
             except ValueError:
                 record = None
-            place, example = f"Line {number} of --prompt-file {name}", '{"prompt": "Once"}'
+            place = f"Line {number} of --prompt-file {name}"
+            example = '{"prompt": "Once"}'
             require(isinstance(record, dict), f"{place} must be one JSON object in UTF-8, like {example}.")
             prompt = record.get("prompt")
             require(isinstance(prompt, str), f'{place} has no text under the key "prompt". Write it like {example}.')

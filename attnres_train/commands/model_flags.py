@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from typing import TextIO
 
-from attnres_parallel.errors import RunError
+from attnres_parallel.runtime.errors import RunError
 
 BATCH = 16
 

@@ -16,7 +16,7 @@ import math
 import sys
 from pathlib import Path
 
-from attnres_parallel.errors import require
+from attnres_parallel.runtime.errors import require
 from attnres_train.commands.config_flags import add_config_arguments, config_from
 
 FORMAT_VERSION = 1  # of --json
@@ -88,7 +88,8 @@ def run(args: argparse.Namespace) -> None:
         )
         setup, step = best[0]
     else:
-        best, step = [], simulate_step(setup := Setup(config, cluster))
+        best = []
+        step = simulate_step(setup := Setup(config, cluster))
 
     figures = summary.summarise(setup, step) | ({"best": summary.summarise_best(best)} if best else {})
     print(json.dumps({"format_version": FORMAT_VERSION} | figures) if args.json else summary.as_text(setup, figures))

@@ -16,7 +16,7 @@ import os
 import signal
 import sys
 
-from attnres_parallel.errors import require
+from attnres_parallel.runtime.errors import require
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

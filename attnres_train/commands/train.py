@@ -18,11 +18,11 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from attnres_parallel.errors import require
+from attnres_parallel.runtime.errors import require
 from attnres_train.commands.config_flags import add_config_arguments, config_from
 
 if TYPE_CHECKING:
-    from attnres_train.config.schema import Config
+    from attnres_train.schema.config import Config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,8 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from attnres_train.config.compose import to_yaml
-    from attnres_train.config.sweep import load_sweep
+    from attnres_train.schema.load import load_sweep, to_yaml
 
     configs = load_sweep(args.overrides, args.config_dir, args.config_name) if args.multirun else [config_from(args)]
     if args.cfg:
@@ -59,16 +58,15 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _train(configs: list[Config], is_sweep: bool) -> None:
-    from attnres_train.stopping import StopRequests
+    from attnres_train.train.stopping import StopRequests
 
     stops = StopRequests()  # ahead of the slow imports
 
-    from attnres_train.data.corpus import Corpus
-    from attnres_train.job import join_job
-    from attnres_train.sweep import run_sweep
-    from attnres_train.trainer import start_and_train
+    from attnres_train.train.job import join_job
+    from attnres_train.train.sweep import run_sweep
+    from attnres_train.train.trainer import open_corpus, start_and_train
 
-    runs = [(config, Corpus(config)) for config in configs]
+    runs = [(config, open_corpus(config)) for config in configs]
     with join_job(configs) as job:
         if is_sweep:
             run_sweep(job, runs, stops)
@@ -78,20 +76,21 @@ def _train(configs: list[Config], is_sweep: bool) -> None:
 
 
 def _check_with_torch(configs: list[Config]) -> None:
-    from attnres_train.checkpoint.start import check_init_from
-    from attnres_train.data.corpus import Corpus
-    from attnres_train.job import usable_device
+    from attnres_train.train.device import usable_device
+    from attnres_train.train.start import check_init_from
+    from attnres_train.train.trainer import open_corpus
 
     for config in configs:
-        Corpus(config)
+        open_corpus(config)
         check_init_from(config)
     usable_device(configs)
 
 
 def _check_without_torch(config: Config) -> None:
-    from attnres_parallel.world import world_size
+    from attnres_parallel.runtime.world import world_size
     from attnres_train.data.paths import find_prefixes
-    from attnres_train.monitor.run_folder import require_known_format, require_writable
+    from attnres_train.files.disk import require_writable
+    from attnres_train.monitor.run_folder import require_known_format
 
     config.layout(world_size())
     data = config.data
@@ -107,5 +106,5 @@ def _check_without_torch(config: Config) -> None:
     for key, entries in {"data.paths": data.paths, "data.val_paths": data.val_paths}.items():
         for entry in entries:
             find_prefixes(key, entry)
-    require_writable(config.run.dir)
+    require_writable(Path(config.run.dir), f"run.dir={config.run.dir}")
     require_known_format(Path(config.run.dir))

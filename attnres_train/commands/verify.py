@@ -14,7 +14,7 @@ In the manual: docs/layouts.md
 import argparse
 import logging
 
-from attnres_parallel.errors import RunError
+from attnres_parallel.runtime.errors import RunError
 from attnres_train.commands.config_flags import add_config_arguments, config_from
 
 log = logging.getLogger(__name__)
@@ -25,13 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from attnres_parallel.world import world_size
+    from attnres_parallel.runtime.world import world_size
 
     config = config_from(args)
     layout = config.layout(world_size())
 
-    from attnres_train.engine import Engine
-    from attnres_train.job import join_job
+    from attnres_train.train.engine import Engine
+    from attnres_train.train.job import join_job
     from attnres_train.verify.compare import compare_with_one_process
     from attnres_train.verify.order import first_fault, record_step
     from attnres_train.verify.shrink import shrink

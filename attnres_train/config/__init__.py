@@ -1,1 +1,1 @@
-"""The configuration: composed by Hydra, then turned into checked dataclasses once."""
+"""From Hydra's groups, files and overrides to checked dataclasses, for any schema. `schema/` has ours."""

@@ -1,48 +1,42 @@
-"""From Hydra's flags and overrides to a `Config`.
+"""From Hydra's flags and overrides to a tree of plain values.
 
 Later wins: the dataclasses' defaults, the groups, the experiment, the user's file, the command line's keys.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
-from os.path import expanduser
 from pathlib import Path
 from typing import Any, cast
 
 import hydra
-import yaml
 from hydra.core.config_store import ConfigStore
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from attnres_parallel.errors import InputError, require
-from attnres_train.config.files import find_file, read_file, without_byte_order_marks
+from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.config.overrides import GROUPS, parse_overrides
-from attnres_train.config.schema import Config
-from attnres_train.config.typed import as_plain, build, defaults, flatten, key_types
+from attnres_train.config.typed import defaults, flatten, key_types
+from attnres_train.config.yaml_files import YamlFolder, read_yaml
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the configs inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-_BASE = "_attnres_base"
 
 
-def load_config(overrides: Sequence[str] = (), folders: Sequence[str] = (), name: str | None = None) -> Config:
+def compose(schema: type, overrides: Sequence[str], folders: Sequence[str], name: str | None) -> dict[str, Any]:
     """`folders` are searched for groups ahead of the shipped ones, and `name` is the user's own file."""
     for folder in folders:
         require(Path(folder).is_dir(), f"The config folder {folder} does not exist. Correct --config-dir or -cp.")
     search = [*(Path(folder).resolve() for folder in folders), SHIPPED]
-    own_file = find_file(name, search) if name else None
+    own_file = _find_file(name, [*search[:-1], Path.cwd()]) if name else None
     if own_file and own_file.parent not in search:
         search.insert(0, own_file.parent)
     groups = {entry.name for folder in search for entry in folder.iterdir() if entry.is_dir()}
-    choices, values = parse_overrides(overrides, groups)
-    own = read_file(own_file) if own_file else {}
-    _require_blanks_filled(own, [*choices, *(key for key, _ in values)])
+    choices, values = parse_overrides(overrides, groups, key_types(schema))
+    own = _read_own_file(own_file, [*choices, *(key for key, _ in values)]) if own_file else {}
     try:
-        with without_byte_order_marks(search) as readable:
-            tree = _compose(readable, own, choices)
+        tree = _merge_groups(schema, search, own, choices)
         for key, value in values:
             OmegaConf.update(tree, key, value, force_add=True)
         plain = cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
@@ -53,25 +47,34 @@ def load_config(overrides: Sequence[str] = (), folders: Sequence[str] = (), name
             f"A file in {', '.join(map(str, search[:-1]))} includes itself through `defaults`. Remove that entry. "
             "To build on a shipped file, give yours another name."
         ) from None
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
         raise InputError(f"Cannot compose the configuration from {', '.join(map(str, search))}: {error}") from None
     require(
         "experiment" not in plain,
         "An experiment is chosen with experiment=NAME or in a `defaults` list, and the first line of its file "
         "must be `# @package _global_`.",
     )
-    return _with_homes_expanded(build(Config, plain))
+    return plain
 
 
-def to_yaml(config: Config) -> str:
-    return OmegaConf.to_yaml(as_plain(config))
+def _find_file(name: str, folders: list[Path]) -> Path:
+    paths = [folder / (name + ending) for folder in folders for ending in (".yaml", ".yml", "")]
+    found = [path.resolve() for path in paths if path.is_file()]
+    places = ", ".join(map(str, folders))
+    require(found, f"--config-name {name}: no such file in {places}. Give its folder with --config-dir.")
+    return found[0]
 
 
-def _require_blanks_filled(own: dict[str, Any], given: Sequence[str]) -> None:
-    """`???` asks for a value on the command line, but Hydra would take the default in its place."""
-    for key, value in flatten(own).items():
-        is_given = any(f"{key}.".startswith(f"{name}.") for name in given)
+def _read_own_file(path: Path, given_keys: Sequence[str]) -> dict[str, Any]:
+    own = cast(dict[str, Any], OmegaConf.to_container(read_yaml(path)[1]))
+    require("hydra" not in own, f"{path} has a `hydra` section, which would have no effect. Remove it.")
+    for group in GROUPS:
+        advice = "Give it keys, or choose a group under `defaults:`."
+        require(isinstance(own.get(group, {}), dict), f"{path} has `{group}: {own.get(group)}`. {advice}")
+    for key, value in flatten(own).items():  # Hydra would take the default in the place of ???
+        is_given = any(f"{key}.".startswith(f"{name}.") for name in given_keys)
         require(value != "???" or is_given, f"Your file leaves {key} open with ???. Add {key}=... to the command.")
+    return own
 
 
 def _missing(error: MissingConfigException, groups: set[str]) -> str:
@@ -86,13 +89,14 @@ def _missing(error: MissingConfigException, groups: set[str]) -> str:
     return f"{group}={choice} does not exist (there are: {', '.join(error.options or []) or 'none'}). {advice}"
 
 
-def _compose(search: list[Path], own: dict[str, Any], choices: dict[str, str]) -> DictConfig:
-    ConfigStore.instance().store("attnres_defaults", defaults(Config))
+def _merge_groups(schema: type, search: list[Path], own: dict[str, Any], choices: dict[str, str]) -> DictConfig:
+    Plugins.instance().register(YamlFolder)
+    ConfigStore.instance().store("attnres_defaults", defaults(schema))
     # Hydra lets a file win over every group. One that spells out the whole model, as a run's config.yaml does,
     # would so undo every group on the command line. And any file could undo `residual=` or `optim=`.
-    is_whole = flatten(own).keys() >= key_types(Config).keys() - flatten(defaults(Config)).keys()
+    is_whole = flatten(own).keys() >= key_types(schema).keys() - flatten(defaults(schema)).keys()
     winners = {group: choice for group, choice in choices.items() if is_whole or group in ("residual", "optim")}
-    with hydra.initialize_config_dir(str(search[0]), version_base="1.3"):
+    with hydra.initialize(version_base="1.3"):
         nothing = {"defaults": [*({group: None} for group in GROUPS), "_self_"]}
         on_top = _compose_file(nothing, winners, search) if winners else OmegaConf.create()
         if "model" in on_top:
@@ -103,7 +107,7 @@ def _compose(search: list[Path], own: dict[str, Any], choices: dict[str, str]) -
 
 
 def _compose_file(content: dict[str, Any], choices: dict[str, str], search: list[Path]) -> DictConfig:
-    search_path = {"hydra": {"searchpath": [f"file://{folder}" for folder in search[1:]]}}
+    search_path = {"hydra": {"searchpath": [f"yaml://{folder}" for folder in search]}}
     ConfigStore.instance().store("attnres_primary", content | search_path)
     listed = {*GROUPS, *(group for entry in content["defaults"] if isinstance(entry, dict) for group in entry)}
     picks = [
@@ -112,21 +116,11 @@ def _compose_file(content: dict[str, Any], choices: dict[str, str], search: list
     return hydra.compose("attnres_primary", picks)
 
 
-def _with_homes_expanded(config: Config) -> Config:
-    """A shell does not expand `~` after `=` or `[`."""
-    data, origin = config.data, config.checkpoint.init_from
-    return replace(
-        config,
-        run=replace(config.run, dir=expanduser(config.run.dir)),
-        data=replace(data, paths=tuple(map(expanduser, data.paths)), val_paths=tuple(map(expanduser, data.val_paths))),
-        checkpoint=replace(config.checkpoint, init_from=origin and expanduser(origin)),
-    )
-
-
 def _on_top_of_base(entries: Any) -> list[Any]:
     """A user's defaults list, changed to start from ours: so a file need hold only what it changes."""
     require(isinstance(entries, list), f"defaults={entries} must be a list, such as [model: tiny, _self_].")
-    added, chosen = [_BASE], {}
+    added = ["_attnres_base"]
+    chosen = {}
     for entry in entries:
         keys = list(map(str, entry)) if isinstance(entry, dict) else []
         require(len(keys) < 2, f"`defaults` has {' and '.join(keys)} in one entry. Begin each with its own `- `.")

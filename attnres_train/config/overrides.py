@@ -4,23 +4,26 @@ Hydra would apply them itself, but for an unknown key it advises `+key`, which a
 """
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
-from attnres_parallel.errors import InputError, require
-from attnres_train.config.schema import Config
-from attnres_train.config.typed import check_key, key_types, unknown_key
+from attnres_parallel.runtime.errors import InputError, require
+from attnres_train.config.typed import check_key, unknown_key
 
 GROUPS = ("model", "residual", "optim", "parallel", "data", "experiment")
 _LIST_ITEM = re.compile(r"""'(?:\\.|[^'])*'|"(?:\\.|[^"])*"|[^,\s][^,]*""")
 
 
-def parse_overrides(words: Sequence[str], groups: Collection[str]) -> tuple[dict[str, str], list[tuple[str, Any]]]:
-    """Returns the choice for each group named, and the value for each key, in order."""
-    known, choices, values = key_types(Config), {}, []
+def parse_overrides(
+    words: Sequence[str], groups: Collection[str], known: Mapping[str, Any]
+) -> tuple[dict[str, str], list[tuple[str, Any]]]:
+    """Returns the choice for each group named, and the value for each key, in order. `known` has the keys' types."""
+    choices = {}
+    values = []
     for word in words:
         key, equals, text = word.lstrip("+").partition("=")
         require(equals, f"{word} is not of the form key=value. In a list, leave no space after the commas.")
@@ -35,6 +38,17 @@ def parse_overrides(words: Sequence[str], groups: Collection[str]) -> tuple[dict
     return choices, values
 
 
+def swept_words(word: str) -> list[str]:
+    """The words that `run.seed=0,1` stands for under `--multirun`. Empty for a word that is no sweep."""
+    key, _, text = word.partition("=")
+    override = _parse(text)
+    if not override or not override.is_sweep_override():
+        return []
+    values = list(override.sweep_string_iterator()) if override.is_choice_sweep() or override.is_range_sweep() else []
+    require(values, f"{word} gives no list of values. Write a,b,c or range(3).")
+    return [f"{key}={value}" for value in values]
+
+
 def _value(key: str, text: str, kind: Any) -> Any:
     # Unquoted text is taken as typed. Hydra's grammar refuses many file names, and reads 007 as a number.
     if kind in (str, str | None) and not text.startswith(("'", '"')) and text != "null":
@@ -42,12 +56,15 @@ def _value(key: str, text: str, kind: Any) -> Any:
     if kind == tuple[str, ...]:
         items = _LIST_ITEM.findall(text[1:-1]) if text.startswith("[") and text.endswith("]") else [text]
         return [_value(key, item.strip(), str) for item in items]
-    try:
-        override = OverridesParser.create().parse_override(f"key={text}")
-    except HydraException:
-        raise InputError(f"Cannot read the value in {key}={text}. Check its brackets and quotes.") from None
-    require(
-        not override.is_sweep_override(),
-        f"{key}={text} gives several values. Give one, put a list in brackets, or sweep with `train --multirun`.",
-    )
+    if not (override := _parse(text)):
+        raise InputError(f"Cannot read the value in {key}={text}. Check its brackets and quotes.")
+    advice = "Give one, put a list in brackets, or sweep with `train --multirun`."
+    require(not override.is_sweep_override(), f"{key}={text} gives several values. {advice}")
     return override.value()
+
+
+def _parse(text: str) -> Override | None:
+    try:
+        return OverridesParser.create().parse_override(f"key={text}")
+    except HydraException:
+        return None

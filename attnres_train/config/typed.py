@@ -1,4 +1,8 @@
-"""Turns plain nested dictionaries into dataclasses, with errors that name the whole key."""
+"""Turns plain nested dictionaries into dataclasses, with errors that name the whole key.
+
+OmegaConf's structured configs cannot do this. They have no choices or ranges, refuse 1e4 as a whole number, take NaN
+for a number, and turn a path that YAML has read as 7 or false back into text.
+"""
 
 import difflib
 import json
@@ -9,13 +13,15 @@ from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from attnres_parallel.errors import InputError, require
+from attnres_parallel.runtime.errors import InputError, require
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Range:
+    """The values that a numeric key may take."""
+
     low: float
     high: float = math.inf
     open_low: bool = False
@@ -43,8 +49,7 @@ def build(schema: type[T], values: Mapping[str, Any]) -> T:
     known = key_types(schema)
     for key, value in flatten(values).items():
         check_key(key, known, value)
-    built: T = _convert(schema, values, "")
-    return built
+    return _convert(schema, values, "")
 
 
 def check_key(key: str, known: Mapping[str, Any], value: object) -> None:
@@ -85,8 +90,7 @@ def defaults(schema: Any) -> dict[str, Any]:
 
 def as_plain(config: Any) -> dict[str, Any]:
     """As JSON and YAML would return it."""
-    plain: dict[str, Any] = json.loads(json.dumps(asdict(config)))
-    return plain
+    return json.loads(json.dumps(asdict(config)))
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -98,7 +102,8 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _convert(kind: Any, value: Any, key: str) -> Any:
-    origin, arguments = get_origin(kind), get_args(kind)
+    origin = get_origin(kind)
+    arguments = get_args(kind)
     if origin in (Union, UnionType):
         (inner,) = set(arguments) - {NoneType}
         return None if value is None else _convert(inner, value, key)
@@ -119,7 +124,8 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
 
 
 def _convert_section(schema: Any, values: Any, key: str) -> Any:
-    hints, prefix = get_type_hints(schema, include_extras=True), f"{key}." if key else ""
+    hints = get_type_hints(schema, include_extras=True)
+    prefix = f"{key}." if key else ""
     require(
         isinstance(values, Mapping),
         f"{key}={values} must be a section, with keys such as {prefix}{fields(schema)[0].name}.",
@@ -129,7 +135,8 @@ def _convert_section(schema: Any, values: Any, key: str) -> Any:
         require(name in hints, f"Unknown key {prefix}{name}. {advice}")
     converted = {}
     for field in fields(schema):
-        kind, name = hints[field.name], prefix + field.name
+        kind = hints[field.name]
+        name = prefix + field.name
         if field.name in values or is_dataclass(kind):
             converted[field.name] = _convert(kind, values.get(field.name, {}), name)
         else:

@@ -3,30 +3,35 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
-from attnres_parallel.errors import require
+from attnres_parallel.runtime.errors import require
 from attnres_train.config.typed import BelowOne, Count, NonNegative
 
 
 @dataclass(frozen=True)
 class Phase:
+    """A mixture of the sources, from a step on."""
+
     first_step: Count
     weights: tuple[NonNegative, ...]
 
 
 @dataclass(frozen=True)
 class DataConfig:
+    """Which tokens a run trains and validates on."""
+
     paths: tuple[str, ...] = ()
     """The [sources](data.md): each the prefix of a `.bin`/`.idx` pair, or a pattern for several."""
     weights: tuple[NonNegative, ...] | None = None
-    """One for each source; by default their sizes."""
+    """The mixture: a weight for each source. By default the sources' sizes."""
     phases: tuple[Phase, ...] = ()
-    """Later weights: `[{first_step: 1000, weights: [1, 3]}]`."""
+    """Mixtures that take over at later steps: `[{first_step: 1000, weights: [1, 3]}]`."""
     val_paths: tuple[str, ...] = ()
-    """Sources to validate on."""
+    """The validation sets, named like `data.paths`."""
     val_fraction: BelowOne = 0.01
-    """Without those, this much of each source's end is held out, and at least one sequence."""
+    """Without `data.val_paths`, this share of each source's end is held out for validation, and at least one
+    sequence."""
     separate_documents: bool = False
-    """Attention and KDA's state do not cross a document's start."""
+    """Mask attention, and reset KDA's state, at the start of each document in a packed sequence."""
     skip_steps: tuple[tuple[Count, ...], ...] = ()
     """[Windows of data to leave out](recovery.md#going-back): `[[1001,1050]]`."""
     allow_changes: bool = False

@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from attnres_parallel.errors import require
-from attnres_train.config.schema import Config
+from attnres_parallel.runtime.errors import require
 from attnres_train.data.batch import UNSCORED, Batch
+from attnres_train.data.config import DataConfig
 from attnres_train.data.paths import find_prefixes
 from attnres_train.data.token_file import TokenFile
 
@@ -27,7 +27,9 @@ class Samples:
     """Consecutive windows over spans of files. A window's last label is the next window's first token."""
 
     def __init__(self, spans: Sequence[tuple[TokenFile, range]], length: int, marks_documents: bool) -> None:
-        self._spans, self._length, self._marks_documents = spans, length, marks_documents
+        self._spans = spans
+        self._length = length
+        self._marks_documents = marks_documents
         self._firsts = [0, *accumulate(max(0, len(span) - 1) // length for _, span in spans)]
         self.tokens = sum(len(span) for _, span in spans)
 
@@ -36,7 +38,8 @@ class Samples:
 
     def read(self, index: int | None) -> Batch:
         """One sequence. `None` gives padding that is not scored."""
-        window, starts = torch.full((self._length + 1,), UNSCORED), torch.zeros(self._length, dtype=torch.bool)
+        window = torch.full((self._length + 1,), UNSCORED)
+        starts = torch.zeros(self._length, dtype=torch.bool)
         if index is not None:
             number = bisect_right(self._firsts, index) - 1
             file, span = self._spans[number]
@@ -49,6 +52,8 @@ class Samples:
 
 @dataclass(frozen=True)
 class Source:
+    """One part of the training mixture."""
+
     entry: str  # of `data.paths`
     key: str  # follows from the tokens, so that the files may move
     files: list[TokenFile]
@@ -56,8 +61,12 @@ class Source:
 
 
 class Corpus:
-    def __init__(self, config: Config) -> None:
-        data, self._config = config.data, config
+    """All of a run's data, opened and checked: its training sources and its validation sets."""
+
+    def __init__(self, data: DataConfig, seq_len: int, vocab_size: int) -> None:
+        self._data = data
+        self._seq_len = seq_len
+        self._vocab_size = vocab_size
         _allow_many_open_files()
         training = [(entry, self._open("data.paths", entry)) for entry in data.paths]
         validation = [(entry, self._open("data.val_paths", entry)) for entry in data.val_paths]
@@ -76,7 +85,7 @@ class Corpus:
             end = tokens = _tokens(files)
             if data.val_fraction and not validation:
                 # Enough for a sample, even if the boundary between two files cuts through the held-out part.
-                least = (config.train.seq_len + 1) * min(2, len(files))
+                least = (seq_len + 1) * min(2, len(files))
                 end = max(0, tokens - max(math.ceil(data.val_fraction * tokens), least))
                 held_out[entry] = self._cut(entry, files, end, tokens)
             fingerprint = f"{self.fingerprints[entry]}-{end}"
@@ -101,18 +110,17 @@ class Corpus:
 
     def _open(self, key: str, entry: str) -> list[TokenFile]:
         prefixes = find_prefixes(key, entry)
-        return [
-            TokenFile(prefix, self._config.model.vocab_size, _PROBED_TOKENS // len(prefixes)) for prefix in prefixes
-        ]
+        return [TokenFile(prefix, self._vocab_size, _PROBED_TOKENS // len(prefixes)) for prefix in prefixes]
 
     def _cut(self, entry: str, files: list[TokenFile], start: int, stop: int) -> Samples:
         """From a range of the files' tokens laid end to end. No sample spans two files."""
-        length, firsts = self._config.train.seq_len, accumulate((file.tokens for file in files), initial=0)
+        length = self._seq_len
+        firsts = accumulate((file.tokens for file in files), initial=0)
         spans = [
             (file, range(max(0, start - first), min(file.tokens, stop - first)))
             for file, first in zip(files, firsts, strict=False)
         ]
-        samples = Samples(spans, length, self._config.data.separate_documents)
+        samples = Samples(spans, length, self._data.separate_documents)
         require(
             len(samples),
             f"{entry}.bin has {_tokens(files)} tokens: too few for a sample of train.seq_len={length} in each split "

@@ -5,8 +5,8 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from attnres_parallel.errors import InputError
-from attnres_train.files import require_format
+from attnres_parallel.runtime.errors import InputError
+from attnres_train.files.disk import require_format
 
 FORMAT_VERSION = 1
 

@@ -25,7 +25,8 @@ def sample_at(position: int, samples: int, seed: str) -> int:
     mask = (1 << half_bits) - 1
     # A Feistel network permutes a power of four. Walking on past values that are too large permutes the rest.
     while True:
-        left, right = index >> half_bits, index & mask
+        left = index >> half_bits
+        right = index & mask
         for round_ in range(_ROUNDS):
             digest = hashlib.blake2b(f"{seed}/{epoch}/{round_}/{right}".encode(), digest_size=8).digest()
             left, right = right, left ^ (int.from_bytes(digest) & mask)

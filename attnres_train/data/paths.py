@@ -3,7 +3,7 @@
 import glob
 from pathlib import Path
 
-from attnres_parallel.errors import require
+from attnres_parallel.runtime.errors import require
 
 
 def find_prefixes(key: str, entry: str) -> list[str]:

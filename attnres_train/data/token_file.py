@@ -8,17 +8,20 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from attnres_parallel.errors import InputError, require
+from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.data.metadata import read_metadata
 
 _PROBES, _LEAST_PROBE = 64, 64  # places in a file, and tokens at each; part of the checkpoint format
 
 
 class TokenFile:
-    def __init__(self, prefix: str, vocab_size: int, probed_tokens: int = 0) -> None:
-        from attnres_parallel import mcore
+    """Checks a dataset against its index and the model's vocabulary, and reads any run of its tokens."""
 
-        self.prefix, self._vocab_size = prefix, vocab_size
+    def __init__(self, prefix: str, vocab_size: int, probed_tokens: int = 0) -> None:
+        from attnres_parallel.runtime import mcore
+
+        self.prefix = prefix
+        self._vocab_size = vocab_size
         bin_bytes = Path(f"{prefix}.bin").stat().st_size
         require(bin_bytes, f"{prefix}.bin is empty. Prepare or copy it again.")
         try:

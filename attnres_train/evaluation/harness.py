@@ -14,9 +14,10 @@ from lm_eval import simple_evaluate
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
-from tqdm import tqdm  # type: ignore[import-untyped]
+from tabulate import tabulate
+from tqdm import tqdm
 
-from attnres_parallel.errors import InputError, RunError, require
+from attnres_parallel.runtime.errors import InputError, RunError, require
 from attnres_train.evaluation.scoring import Question, score
 from attnres_train.evaluation.tasks import Tasks, blank_request
 from attnres_train.inference.generation import Generator, Request
@@ -27,7 +28,8 @@ Work = Callable[[Generator, Sequence[Any]], list[Any]]  # a batch -> its results
 
 def run_tasks(generator: Generator, tasks: Tasks | None, batch: int, limit: int | None) -> dict[str, Any]:
     """All ranks call this together. Rank 0 alone has the tasks, and gets the harness's results."""
-    control, results = generator.model.groups.control, {}
+    control = generator.model.groups.control
+    results = {}
     failure: Exception | None = None
     if tasks:
         try:
@@ -80,14 +82,17 @@ def format_scores(report: dict[str, Any]) -> str:
                 numbers = value, scores.get(f"{metric}_stderr,{filter_}", "N/A")
                 cells = [task, str(report["n-shot"].get(task, "")), metric if filter_ == "none" else key]
                 rows.append([*cells, *(f"{each:.4f}" if isinstance(each, float) else str(each) for each in numbers)])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return tabulate(rows, "firstrow", "plain", disable_numparse=True)
 
 
 class Adapter(TemplateLM):  # type: ignore[misc]
+    """Answers the harness's requests, on all ranks."""
+
     def __init__(self, generator: Generator, batch: int, length: int) -> None:
         super().__init__()
-        self._generator, self._batch, self._length = generator, batch, length
+        self._generator = generator
+        self._batch = batch
+        self._length = length
         self.is_running_the_model = False
 
     @property
@@ -121,7 +126,8 @@ class Adapter(TemplateLM):  # type: ignore[misc]
         return [sum(next(scores)[0] for _ in own) for own in windows]
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        alike, texts = defaultdict(list), {}
+        alike = defaultdict(list)
+        texts = {}
         for number, instance in enumerate(requests):
             request = self._request(number, instance)
             alike[request.sampling].append(request)
@@ -138,7 +144,8 @@ class Adapter(TemplateLM):  # type: ignore[misc]
         return replace(blank, prompt=self.tok_encode(context)[blank.max_tokens - self._length :], number=number)
 
     def _ask(self, work: Work, items: Sequence[Any], doing: str) -> list[Any]:
-        groups, results = self._generator.model.groups, []
+        groups = self._generator.model.groups
+        results = []
         self.is_running_the_model = True
         for batches in tqdm(batched(batched(items, self._batch), copies(groups)), doing, disable=None):
             groups.control.from_rank(0, (work, batches))

@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from tabulate import tabulate
 from torch.nn.functional import pad
 
-from attnres_parallel.errors import InputError, RunError
 from attnres_parallel.pipeline.state import DepthState
+from attnres_parallel.runtime.errors import InputError, RunError
 from attnres_train.data.batch import UNSCORED, Batch
 from attnres_train.evaluation.sources import Selection
 from attnres_train.inference.launch import batched, share
 from attnres_train.inference.model import NOT_FINITE, Model
+from attnres_train.kernels.documents import Documents
 from attnres_train.model.stage import Microbatch
-from attnres_train.model.sublayer import Documents, Notes, Sequences
+from attnres_train.model.sublayer import AuxOutputs, Sequences
 
 
 def measure_loss(
@@ -40,16 +42,15 @@ def measure_loss(
 
 def format_losses(results: dict[str, Any]) -> str:
     rows = [*results["sources"].items(), *([("all", results)] if len(results["sources"]) > 1 else [])]
-    width = max(len(name) for name in ["data", *results["sources"]])
-    lines = [f"{'data':{width}}  {'tokens':>13}  {'loss':>8}  {'perplexity':>10}  {'bits/byte':>9}"]
-    for name, row in rows:
-        bits = "-" if row["bits_per_byte"] is None else f"{row['bits_per_byte']:.4f}"
-        lines.append(f"{name:{width}}  {row['tokens']:13,}  {row['loss']:8.4f}  {row['perplexity']:10.5g}  {bits:>9}")
-    return "\n".join(lines)
+    columns = {"tokens": "tokens", "loss": "loss", "perplexity": "perplexity", "bits_per_byte": "bits/byte"}
+    cells = [[name, *map(row.get, columns)] for name, row in rows]
+    formats = ["", "", ".4f", ".5g", ".4f"]
+    return tabulate(cells, ["data", *columns.values()], "plain", formats, ",", missingval="-", disable_numparse=[0])
 
 
 def _figures(nats: float, tokens: float, text_bytes: float) -> dict[str, float | None]:
-    loss, bits = nats / tokens, nats / math.log(2) / text_bytes if text_bytes else None
+    loss = nats / tokens
+    bits = nats / math.log(2) / text_bytes if text_bytes else None
     perplexity = math.exp(min(loss, 709))  # the largest that a float holds
     return {"loss": loss, "perplexity": perplexity, "bits_per_byte": bits, "tokens": int(tokens)}
 
@@ -63,7 +64,7 @@ def _sums(
     batch = _padded([samples.read(index) for samples, index in map(selection.sample, numbers)], model)
     documents = Documents.starting_at(batch.starts, device) if model.config.data.separate_documents else None
     microbatch = Microbatch(batch.tokens.to(device), batch.labels.to(device), Sequences(len(numbers), documents))
-    nats = model.stage(DepthState(), microbatch, Notes()).loss_sum.item()
+    nats = model.stage(DepthState(), microbatch, AuxOutputs()).loss_sum.item()
     if not math.isfinite(nats):
         raise RunError(NOT_FINITE)
     labels = batch.labels[batch.labels != UNSCORED].numpy()
@@ -77,7 +78,7 @@ def _sums(
 def _padded(sequences: list[Batch], model: Model) -> Batch:
     """To one length that tensor parallelism can split."""
     length = max(sequence.tokens.shape[1] for sequence in sequences)
-    length += -length % model.groups.tensor.size()
+    length += -length % model.groups.tp.size()
     return Batch(
         *(
             torch.cat([pad(row, (0, length - row.shape[1]), value=filler) for row in rows])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from attnres_parallel.errors import RunError
+from attnres_parallel.runtime.errors import RunError
 from attnres_train.inference.decoder import Decoder
 from attnres_train.inference.generation import Generator
 from attnres_train.inference.model import NOT_FINITE
@@ -33,7 +33,8 @@ def score(generator: Generator, questions: Sequence[Question]) -> list[tuple[flo
     decoder = Decoder(model, [question.tokens for question in questions])
     hidden = decoder.read_prompts(generator.chunk, positions, sequences)
 
-    rows, scores = max(1, _LOGITS_AT_A_TIME // model.config.model.vocab_size), []
+    rows = max(1, _LOGITS_AT_A_TIME // model.config.model.vocab_size)
+    scores = []
     for part, wanted in zip(hidden.split(rows), targets.to(hidden.device).split(rows), strict=True):
         logits = model.logits(part)  # the softmax is training's, with the vocabulary's padding
         is_greedy = logits[:, : generator.tokenizer.vocab_size].argmax(-1) == wanted

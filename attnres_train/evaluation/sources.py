@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from attnres_parallel.errors import InputError, require
+from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.checkpoint.trained import Trained
 from attnres_train.data.corpus import Corpus, Samples, same_tokens
 from attnres_train.data.metadata import read_metadata
@@ -13,6 +13,8 @@ from attnres_train.data.token_file import TokenFile
 
 @dataclass(frozen=True)
 class Selection:
+    """The samples of one source that are scored."""
+
     name: str
     parts: list[Samples]  # as if laid end to end; their samples may differ in length
     limit: int | None
@@ -37,13 +39,14 @@ class Selection:
 
 def held_out(trained: Trained, limit: int | None) -> list[Selection]:
     """Without a limit, the very samples that gave the run's val_loss."""
-    config, way_out = trained.config, "name prepared data with --data PREFIX"
+    config = trained.config
+    way_out = "name prepared data with --data PREFIX"
     data = config.data
     require(data.val_paths or data.val_fraction, f"{trained.path} was trained with nothing held out. Please {way_out}.")
     if data.val_paths:  # the training data need not be here
         config = replace(config, data=replace(data, paths=(), weights=None, phases=()))
     try:
-        corpus = Corpus(config)
+        corpus = Corpus(config.data, config.train.seq_len, config.model.vocab_size)
     except InputError as error:
         raise InputError(
             f"Cannot open the run's held-out data: {error}\nOr work in the folder that training ran in, or {way_out}."
@@ -62,9 +65,11 @@ def held_out(trained: Trained, limit: int | None) -> list[Selection]:
 
 def whole_files(trained: Trained, entries: Sequence[str], length: int, limit: int | None) -> list[Selection]:
     """Every token but each file's first, in windows of `length` and a shorter one at the end."""
-    selections, separate = [], trained.config.data.separate_documents
+    selections = []
+    separate = trained.config.data.separate_documents
     for entry in dict.fromkeys(entries):
-        prefixes, parts = find_prefixes("--data", entry), []
+        prefixes = find_prefixes("--data", entry)
+        parts = []
         _require_same_tokenizer(trained, prefixes)  # first: a file's own check would advise a larger model
         files = [TokenFile(prefix, trained.config.model.vocab_size) for prefix in prefixes]
         for file in files:

@@ -14,7 +14,7 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks._index import Entry, Kind
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from attnres_parallel.errors import InputError, require
+from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.config.compose import SHIPPED
 from attnres_train.inference.generation import Request
 from attnres_train.inference.sampling import Sampling
@@ -31,7 +31,9 @@ class Tasks(TaskManager):  # type: ignore[misc]
     def __init__(self, words: Sequence[str], allows_code: bool, length: int) -> None:
         """`length` is the model's context."""
         specs = (str(PAPER) if word == "paper" else expanduser(word) for word in words)
-        self.specs, self.allows_code, self.length = list(dict.fromkeys(specs)), allows_code, length
+        self.specs = list(dict.fromkeys(specs))
+        self.allows_code = allows_code
+        self.length = length
         self._words = " ".join(words)
         files = {spec: _read(spec) for spec in self.specs if spec.endswith((".yaml", ".yml"))}
         # Indexing the harness's own tasks takes a quarter of a minute, so files that cannot name one go without.
@@ -81,7 +83,8 @@ class Tasks(TaskManager):  # type: ignore[misc]
             members = config.get("task", sorted(entry.tags)) if entry.kind in (Kind.GROUP, Kind.TAG) else []
             name = item
         else:
-            config, name = item, str(item.get("group") or item.get("task"))
+            config = item
+            name = str(item.get("group") or item.get("task"))
             members = item["task"] if isinstance(item.get("task"), list) else []
             if not members and name in self.task_index and "dataset_path" not in item:
                 members = [name]  # one of the harness's, with other settings
@@ -94,7 +97,8 @@ class Tasks(TaskManager):  # type: ignore[misc]
 def blank_request(task: str, generation_kwargs: dict[str, Any], length: int) -> Request:
     """What the task asks for each prompt, without the prompt."""
     options = dict(normalize_gen_kwargs(generation_kwargs, _DEFAULT_MAX_TOKENS))
-    most, stops = options.pop("max_gen_toks"), tuple(filter(None, options.pop("until")))
+    most = options.pop("max_gen_toks")
+    stops = tuple(filter(None, options.pop("until")))
     temperature, top_k, top_p = (options.pop(key, None) for key in ("temperature", "top_k", "top_p"))
     sampling = Sampling()
     if options.pop("do_sample"):

@@ -14,17 +14,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnres_parallel.errors import InputError, require
-from attnres_parallel.sharding import Shard
+from attnres_parallel.params.sharding import Shard
+from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.checkpoint.storage import MODEL_KINDS, Chunk, read_shards
 from attnres_train.checkpoint.trained import Trained, reading
-from attnres_train.files import staging, sync, writing
+from attnres_train.files.disk import staging, sync, writing
+from attnres_train.files.tensors import is_finite, write_tensors
 from attnres_train.huggingface.names import Entry, entries
 from attnres_train.huggingface.notes import checksum_note, query_note
 from attnres_train.huggingface.settings import CONFIG, block_size, require_exportable, settings_for
 from attnres_train.huggingface.stored import INDEX
 from attnres_train.huggingface.tokenizer import tokenizer_files
-from attnres_train.tensor_files import is_finite, write_tensors
 
 SHARD_BYTES = 4 * 10**9  # a larger tensor gets a shard to itself
 
@@ -86,7 +86,9 @@ def _write_shard(
     dtypes: Mapping[str, torch.dtype],
     path: Path,
 ) -> None:
-    tensors, notes, scale = {}, {"format": "pt"}, trained.config.residual.logit_scale
+    tensors = {}
+    notes = {"format": "pt"}
+    scale = trained.config.residual.logit_scale
     for entry in shard:
         values = _assemble(trained.path, chunks, entry)
         if entry.is_query and scale != 1:  # Kimi's convention has no key for the scale

@@ -6,18 +6,18 @@ from pathlib import Path
 
 import torch
 
-from attnres_parallel.errors import require
-from attnres_parallel.sharding import Shard
-from attnres_train.config.schema import Config
+from attnres_parallel.params.sharding import Shard
+from attnres_parallel.runtime.errors import require
 from attnres_train.data.metadata import read_metadata
 from attnres_train.data.paths import find_prefixes
+from attnres_train.files.tensors import is_finite
 from attnres_train.huggingface.description import Description
 from attnres_train.huggingface.names import EMBEDDING, HEAD, entries
 from attnres_train.huggingface.notes import unscaled_query
 from attnres_train.huggingface.settings import as_overrides
 from attnres_train.huggingface.stored import COPY_AGAIN, StoredTensors
 from attnres_train.huggingface.tokenizer import ids_in
-from attnres_train.tensor_files import is_finite
+from attnres_train.schema.config import Config
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,8 @@ class ModelFolder:
     """A folder whose config.json and tensors' shapes are those of the configured model."""
 
     def __init__(self, folder: Path, config: Config) -> None:
-        self._config, self.description = config, Description(folder)
+        self._config = config
+        self.description = Description(folder)
         self._stored = stored = StoredTensors(folder)
         wanted = self.description.differences(config)
         has_head = HEAD in stored or not self.description.ties_embeddings
@@ -45,7 +46,8 @@ class ModelFolder:
 
     def fill(self, shards: Sequence[Shard]) -> None:
         """The shards are of weights and buffers that the folder has."""
-        stored, scale = self._stored, self._config.residual.logit_scale
+        stored = self._stored
+        scale = self._config.residual.logit_scale
         by_name: dict[str, list[Shard]] = {}
         for shard in shards:
             by_name.setdefault(shard.name, []).append(shard)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnres_train.tensor_files import checksum
+from attnres_train.files.tensors import checksum
 
 
 def checksum_note(name: str, stored: Tensor) -> dict[str, str]:

@@ -4,11 +4,11 @@ import json
 import shlex
 from typing import Any
 
-from attnres_parallel.errors import require
-from attnres_train.config.schema import Config
+from attnres_parallel.runtime.errors import require
 from attnres_train.config.typed import as_plain, flatten
-from attnres_train.model.config import ModelConfig
+from attnres_train.model.config import ATTENTION_KINDS, KINDS
 from attnres_train.residual.config import ResidualConfig
+from attnres_train.schema.config import Config
 
 FORMAT_VERSION = 1
 VERSION_KEY = "attnres_format_version"
@@ -38,7 +38,8 @@ def unusual_options(residual: ResidualConfig) -> dict[str, Any]:
 
 
 def require_exportable(config: Config, origin: object) -> None:
-    residual, chosen = config.residual, flatten(as_plain(config))
+    residual = config.residual
+    chosen = flatten(as_plain(config))
     if residual.name != "prenorm":
         keys = unusual_options(residual) if block_size(residual) else ["residual.name"]
         require(
@@ -57,19 +58,18 @@ def as_overrides(values: dict[str, Any]) -> str:
 
 def outside_kimi_convention(config: Config) -> str:
     """Why code for Kimi Linear, such as vLLM's, cannot run the model. Empty if it can."""
-    model, size = config.model, block_size(config.residual)
-    reasons = {
-        "it has GQA layers": "gqa" in model.kinds,
-        "it has no MLA layer": not model.kinds & {"gqa", "mla"},
-        "its MLA has rotary positions": "mla" in model.kinds and model.mla.rope,
-        "it has no shared expert": "moe" in model.kinds and not model.moe.shared_experts,
-        "its blocks end inside layers": size and size % 2,
-    }
-    return " and ".join(reason for reason, holds in reasons.items() if holds)
+    model = config.model
+    size = block_size(config.residual)
+    reasons = [spec.outside_kimi_linear() for spec in model.specs]
+    reasons.append("it has no MLA layer" * (model.kinds <= {"kda", "dense", "moe"}))
+    reasons.append("its blocks end inside layers" * ((size or 0) % 2))
+    return " and ".join(filter(None, reasons))
 
 
 def settings_for(config: Config, dtype: str, eod_id: int) -> dict[str, Any]:
-    model, size, is_kimi = config.model, block_size(config.residual), not outside_kimi_convention(config)
+    model = config.model
+    size = block_size(config.residual)
+    is_kimi = not outside_kimi_convention(config)
     settings = {
         VERSION_KEY: FORMAT_VERSION,
         "architectures": ["KimiLinearForCausalLM" if is_kimi else "AttnResForCausalLM"],
@@ -87,60 +87,13 @@ def settings_for(config: Config, dtype: str, eod_id: int) -> dict[str, Any]:
         "bos_token_id": None,
         "pad_token_id": None,
         "eos_token_id": eod_id,
-        **_attention(model),
-        **_mlps(model),
+        "layer_types": [ATTENTION_KINDS[model.kind(2 * layer)].layer_type for layer in range(model.layers)],
+        "num_attention_heads": model.heads,
+        "num_key_value_heads": model.heads,
     }
+    for name, kind in KINDS.items():
+        layers = [sublayer // 2 + 1 for sublayer in range(model.sublayers) if model.kind(sublayer) == name]
+        settings |= kind(model).export_settings(layers)
     if size:
         settings |= {"attn_res_block_size": size // 2} if is_kimi else {"attn_res_block_sublayers": size}
     return settings | {"auto_map": _OWN_CODE} | _GUARD if size or not is_kimi else settings
-
-
-def _attention(model: ModelConfig) -> dict[str, Any]:
-    kinds = [model.kind(2 * layer) for layer in range(model.layers)]
-    gqa, mla, kda = ([n for n, found in enumerate(kinds, 1) if found == kind] for kind in ("gqa", "mla", "kda"))
-    settings: dict[str, Any] = {
-        "layer_types": ["linear_attention" if kind == "kda" else "full_attention" for kind in kinds],
-        "num_attention_heads": model.heads,
-        "num_key_value_heads": model.heads,
-        "q_lora_rank": None,
-        "kv_lora_rank": model.mla.kv_rank,
-        "qk_nope_head_dim": model.head_dim,
-        "qk_rope_head_dim": model.mla.shared_key_dim,
-        "v_head_dim": model.head_dim,
-        "mla_use_nope": not (mla and model.mla.rope),
-        "linear_attn_config": {
-            "kda_layers": kda,
-            "full_attn_layers": sorted(gqa + mla),
-            "num_heads": model.heads,
-            "head_dim": model.head_dim,
-            "short_conv_kernel_size": model.kda.conv_size,
-        },
-    }
-    if gqa:
-        settings["gqa_config"] = {
-            "layers": gqa,
-            "num_key_value_heads": model.key_heads,
-            "head_dim": model.head_dim,
-            "qk_norm": model.qk_norm,
-        }
-    return settings | {"rope_base": model.rope_base} if gqa or not settings["mla_use_nope"] else settings
-
-
-def _mlps(model: ModelConfig) -> dict[str, Any]:
-    moe, dense = model.moe, {"hidden_act": "silu", "intermediate_size": model.mlp_hidden}
-    if "moe" not in model.kinds:
-        return dense | {"first_k_dense_replace": model.layers}
-    return dense | {
-        "first_k_dense_replace": moe.dense_layers,
-        "moe_layer_freq": 1,
-        "moe_intermediate_size": moe.expert_hidden,
-        "num_experts": moe.experts,
-        "num_experts_per_token": moe.top_k,
-        "num_shared_experts": moe.shared_experts,
-        "routed_scaling_factor": moe.route_scale,
-        "moe_router_activation_func": "sigmoid",
-        "moe_renormalize": True,
-        "use_grouped_topk": True,
-        "num_expert_group": 1,
-        "topk_group": 1,
-    }

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError
 from torch import Tensor
 
-from attnres_parallel.errors import InputError, require
-from attnres_train.files import unreadable
-from attnres_train.huggingface.names import Entry, Shape
+from attnres_parallel.runtime.errors import InputError, require
+from attnres_train.files.disk import unreadable
+from attnres_train.files.tensors import open_tensors
+from attnres_train.huggingface.names import Entry
 from attnres_train.huggingface.notes import matches_checksum
-from attnres_train.tensor_files import open_tensors
+from attnres_train.model.shapes import Shape
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 COPY_AGAIN = "Copy or export the folder again."
@@ -33,7 +34,8 @@ class StoredTensors:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._places: dict[str, Place] = {}
-        self._open_file, self._reader = "", None
+        self._open_file = ""
+        self._reader = None
         self._notes: dict[str, str] = {}
         for file in _weight_files(folder):
             reader = self._open(file)
@@ -89,7 +91,9 @@ class StoredTensors:
                 raise InputError(f"{path} is cut short, or no safetensors file ({error}). {COPY_AGAIN}") from None
             except OSError as error:
                 raise unreadable(path, error) from None
-            self._open_file, self._reader, self._notes = file, reader, reader.metadata() or {}
+            self._open_file = file
+            self._reader = reader
+            self._notes = reader.metadata() or {}
         return self._reader
 
 
@@ -128,7 +132,8 @@ def _plain(name: str) -> str:
 
 def _unfused(place: Place) -> Iterator[tuple[str, Place]]:
     """transformers fuses a layer's convolutions and its experts, and can save them so."""
-    name, shape = _plain(place.key), place.shape
+    name = _plain(place.key)
+    shape = place.shape
     stem, _, last = name.rpartition(".")
     if name.endswith(".conv1d.weight") and len(shape) == 3 and shape[0] % 3 == 0:
         rows = shape[0] // 3

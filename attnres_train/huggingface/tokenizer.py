@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from attnres_train.prepare.tokenizer import Tokenizer
+from attnres_train.data.tokenizer import Tokenizer
 
 _BYTES_EOD = "<|endoftext|>"
 
@@ -13,11 +13,14 @@ def tokenizer_files(tokenizer: Tokenizer, model_vocab_size: int) -> dict[str, An
     """The content of each JSON file, by its name."""
     eod, backend = tokenizer.eod_id, tokenizer.backend
     if backend is None:
-        definition, eod_token, ids = _bytes(eod), _BYTES_EOD, set(range(tokenizer.vocab_size))
+        definition = _bytes(eod)
+        eod_token = _BYTES_EOD
+        ids = set(range(tokenizer.vocab_size))
     else:
         # The post-processor adds such tokens as a document's start, which training never saw.
         definition = json.loads(backend.to_str()) | {"post_processor": None}
-        eod_token, ids = str(backend.id_to_token(eod)), set(backend.get_vocab().values())
+        eod_token = str(backend.id_to_token(eod))
+        ids = set(backend.get_vocab().values())
     # transformers makes the end of a document special. Where `prepare` knew no special token, text must not match it.
     knows_specials = backend is not None and any(token["special"] for token in definition["added_tokens"])
     generation: dict[str, Any] = {"bos_token_id": eod, "eos_token_id": eod, "pad_token_id": eod}

@@ -6,15 +6,17 @@ from dataclasses import dataclass, field
 
 import torch.distributed as dist
 
-from attnres_parallel.errors import RunError
+from attnres_parallel.runtime.errors import RunError
+from attnres_train.data.tokenizer import REPLACEMENT, Tokenizer
 from attnres_train.inference.decoder import Decoder
 from attnres_train.inference.model import NOT_FINITE, Model
 from attnres_train.inference.sampling import Sampling
-from attnres_train.prepare.tokenizer import REPLACEMENT, Tokenizer
 
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt, and how to continue it."""
+
     prompt: list[int]  # an empty one begins a new document
     max_tokens: int
     number: int  # with the seed it decides the random draws, whatever the batch and the layout
@@ -24,6 +26,8 @@ class Request:
 
 @dataclass
 class Continuation:
+    """What has been generated for one request so far."""
+
     ids: list[int] = field(default_factory=list)
     text: str = ""  # it only ever grows, and by whole characters
     ending: str | None = None  # "end_of_document", "max_tokens" or "stop"
@@ -33,12 +37,16 @@ class Transcript:
     """Writes a request's continuation, token by token."""
 
     def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
-        self.continuation, self._request, self._tokenizer = Continuation(), request, tokenizer
+        self.continuation = Continuation()
+        self._request = request
+        self._tokenizer = tokenizer
         # A token's text can depend on what precedes it, so the last ids that gave text are decoded again.
-        self._context, self._held = request.prompt, list[int]()
+        self._context = request.prompt
+        self._held = list[int]()
 
     def add(self, token: int) -> None:
-        own, decode = self.continuation, self._tokenizer.decode
+        own = self.continuation
+        decode = self._tokenizer.decode
         if own.ending:
             return
         if token == self._tokenizer.eod_id:
@@ -50,20 +58,24 @@ class Transcript:
         piece = decode(self._context + self._held)[len(decode(self._context)) :]
         if own.ending or (piece and not piece.endswith(REPLACEMENT)):  # or the rest of a character may follow
             own.text += piece
-            self._context, self._held = self._held, []
+            self._context = self._held
+            self._held = []
             if any(stop in own.text[-len(piece) - len(stop) :] for stop in self._request.stops):
                 own.ending = "stop"
 
 
 @dataclass(frozen=True)
 class Generator:
+    """Generates text with a model and its tokenizer. `chunk` is the prompt tokens of one pass."""
+
     model: Model
     tokenizer: Tokenizer
     chunk: int
 
     def stream(self, requests: Sequence[Request]) -> Iterator[list[Continuation]]:
         """Yields the continuations after every token. The requests have one `sampling`."""
-        tokenizer, group = self.tokenizer, self.model.groups.tensor
+        tokenizer = self.tokenizer
+        group = self.model.groups.tp
         (sampling,) = {request.sampling for request in requests}
         draws = [random.Random(f"{sampling.seed}/{request.number}") for request in requests]
         transcripts = [Transcript(request, tokenizer) for request in requests]

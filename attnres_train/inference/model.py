@@ -3,24 +3,25 @@
 import torch
 from torch import Tensor
 
-from attnres_parallel.collectives import gather_rows
-from attnres_parallel.groups import Groups
-from attnres_parallel.sharding import ParameterStore, Shard
-from attnres_train.backend.plain import Backend
+from attnres_parallel.params.sharding import ParameterStore, Shard
+from attnres_parallel.runtime.collectives import all_gather_sequence
+from attnres_parallel.runtime.groups import Groups
 from attnres_train.checkpoint.trained import Trained, load_weights
-from attnres_train.config.schema import Config
+from attnres_train.model.backend.plain import Backend
 from attnres_train.model.builder import Builder
-from attnres_train.model.router import Router
+from attnres_train.model.moe.router import Router
 from attnres_train.model.stage import DecoderStage
+from attnres_train.schema.config import Config
 
 NOT_FINITE = "The model's logits are not finite: its training has diverged. Name an earlier checkpoint."
 
 
 class Model:
-    """Its weights are undefined until something fills its `shards`."""
+    """A model for `eval` and `generate`. Its weights are undefined until something fills its `shards`."""
 
     def __init__(self, config: Config, groups: Groups) -> None:
-        self.config, self.groups = config, groups
+        self.config = config
+        self.groups = groups
         self.dtype: torch.dtype = getattr(torch, config.train.dtype_on(groups.device.type))
         self.store = ParameterStore(groups, self.dtype)
         build = Builder(config.model, "none", self.store, Backend(), stage=0)
@@ -45,5 +46,6 @@ class Model:
     def logits(self, hidden: Tensor) -> Tensor:
         """[T, H], the same on all tensor-parallel ranks -> [T, the padded vocabulary] in float32."""
         assert self.stage.head
-        own, group = hidden @ self.stage.head.weight.T, self.groups.tensor
-        return gather_rows(own, group).view(group.size(), *own.shape).transpose(0, 1).flatten(1).float()
+        own = hidden @ self.stage.head.weight.T
+        group = self.groups.tp
+        return all_gather_sequence(own, group).view(group.size(), *own.shape).transpose(0, 1).flatten(1).float()

@@ -8,6 +8,8 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Sampling:
+    """How the next token is drawn."""
+
     temperature: float = 0.0  # 0 is greedy
     top_k: int | None = None
     top_p: float = 1.0

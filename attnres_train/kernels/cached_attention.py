@@ -14,7 +14,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from attnres_train.kernels.attention import repeat_heads
-from attnres_train.model.sublayer import Documents
+from attnres_train.kernels.documents import Documents
 
 _MASKED_QUERIES = 512  # at a time on a CPU, whose kernel needs the [S, L] mask in memory
 # Sized for each call: its constructor reserves host memory for the whole mask, and fails under a dispatch mode.
@@ -27,8 +27,10 @@ def attend_chunk(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     if width < q.shape[-1]:  # the flash kernels want equal widths
         v = pad(v, (0, q.shape[-1] - width))
     if q.dtype == torch.float32:  # CUDA's only fused kernel for it cannot share key heads
-        k, v = repeat_heads(k, q.shape[2]), repeat_heads(v, q.shape[2])
-    outputs, seen = [], len(k) - len(q)
+        k = repeat_heads(k, q.shape[2])
+        v = repeat_heads(v, q.shape[2])
+    outputs = []
+    seen = len(k) - len(q)
     for queries in q.split(_MASKED_QUERIES if q.is_cpu else len(q)):
         seen += len(queries)
         outputs.append(_attend_last(queries, k[:seen], v[:seen])[..., :width])
@@ -57,7 +59,8 @@ def causal_parts(q: Tensor, k: Tensor, v: Tensor, span: range, documents: Docume
         return
     for first, end in pairwise(documents.host_bounds.tolist()):
         sequence, start = divmod(first, len(k))
-        stop, own = min(start + end - first, span.stop), slice(sequence, sequence + 1)
+        stop = min(start + end - first, span.stop)
+        own = slice(sequence, sequence + 1)
         if max(start, span.start) < stop:
             queries = q[max(0, start - span.start) : stop - span.start, own]
             yield CausalPart(queries, k[start:stop, own], v[start:stop, own], sequence)
@@ -77,7 +80,8 @@ def attend_step(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: float
 
 
 def _attend_last(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    _MASK.seq_len_q, _MASK.seq_len_kv = len(q), len(k)
+    _MASK.seq_len_q = len(q)
+    _MASK.seq_len_kv = len(k)
     q, k, v = (tensor.permute(1, 2, 0, 3) for tensor in (q, k, v))
     # Not cuDNN, which builds a plan for every new length.
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):

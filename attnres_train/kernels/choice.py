@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnres_parallel.errors import require
-from attnres_train.config.fast_paths import FastPaths
+from attnres_parallel.runtime.errors import require
 from attnres_train.kernels import plain
+from attnres_train.kernels.fast_paths import FastPaths
 from attnres_train.kernels.segment import Segment
 
 

@@ -13,14 +13,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu, softplus
 
-from attnres_parallel.errors import require
-from attnres_train.model.sublayer import Documents
+from attnres_parallel.runtime.errors import require
+from attnres_train.kernels.documents import Documents
 
 CHUNK = 16  # the PyTorch form holds C decays for every channel
 _UNIT_EPS = 1e-6
 
 
 class DeltaRule(NamedTuple):
+    """One set of KDA's kernels: plain PyTorch, or fla-core's."""
+
     name: str
     convolve: Callable[[Tensor, Tensor, Documents | None], Tensor]
     scan: Callable[..., Tensor]
@@ -38,7 +40,8 @@ def choose_delta_rule(device: torch.device, dtype: torch.dtype) -> DeltaRule:
 
 def convolve(rows: Tensor, weight: Tensor, documents: Documents | None) -> Tensor:
     """Causal, channel by channel, then SiLU. [B, S, channels] x [channels, taps]; the last tap is the present."""
-    total, positions = rows * weight[:, -1], rows.shape[1]
+    total = rows * weight[:, -1]
+    positions = rows.shape[1]
     for lag in range(1, min(weight.shape[1], positions)):
         earlier = rows[:, :-lag]
         if documents:
@@ -65,7 +68,9 @@ def resume(state: Tensor, *inputs: Tensor, documents: Documents | None = None) -
     prepared = _prepare(*inputs)
     chunks = zip(*(part.split(CHUNK, dim=2) for part in prepared), strict=True)
 
-    state, outputs, previous = state.to(prepared[0].dtype), [], numbers[:, :1]
+    state = state.to(prepared[0].dtype)
+    outputs = []
+    previous = numbers[:, :1]
     for chunk, chunk_numbers in zip(chunks, numbers.split(CHUNK, dim=1), strict=True):
         output, state = _chunk(state, *chunk, numbers=chunk_numbers, previous=previous)
         outputs.append(output)
@@ -84,7 +89,8 @@ def step(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
 def _prepare(*inputs: Tensor) -> list[Tensor]:
     """The recurrence's q, k, v, g and beta, as [B, N, S, D] and in float32 at least."""
     q, k, v, decay, beta, log_rate, bias = inputs
-    wide, (heads, width) = torch.promote_types(q.dtype, torch.float32), q.shape[2:]
+    wide = torch.promote_types(q.dtype, torch.float32)
+    heads, width = q.shape[2:]
     g = -log_rate.exp().unsqueeze(-1) * softplus(decay.to(wide) + bias.view(heads, width))
     parts = [_unit(q.to(wide)) * width**-0.5, _unit(k.to(wide)), v.to(wide), g, beta.to(wide).unsqueeze(-1)]
     return [part.transpose(1, 2) for part in parts]

@@ -10,15 +10,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnres_parallel.fusion import fusable
-from attnres_parallel.linear import Product
-from attnres_train.model.config import FP8_ALIGNMENT
+from attnres_parallel.ops.linear import Gemm
+from attnres_parallel.runtime.fusion import fusable
+from attnres_train.kernels.limits import FP8_ALIGNMENT
 
 _EXPONENT_BITS = 0x7F800000  # of a float32
 _LEAST_MAGNITUDE = 2.0**-100  # for a row of zeros
 
 
 class Rounded(NamedTuple):
+    """A matrix in FP8, with a scale for each row."""
+
     values: Tensor  # [..., rows, columns], E4M3 and contiguous
     scales: Tensor  # [..., rows], float32; what the values are to be multiplied by
 
@@ -64,7 +66,7 @@ def multiply(left: Rounded, right: Rounded, ends: Tensor | None, dtype: torch.dt
     With `fast_sums`, tensor cores keep the whole sum in their own accumulators, which have fewer bits than float32.
     """
     if left.values.is_cpu:
-        return Product().forward(_widened(left), _widened(right), ends).to(dtype)
+        return Gemm().forward(_widened(left), _widened(right), ends).to(dtype)
     if ends is None:
         scales = left.scales.unsqueeze(1), right.scales.unsqueeze(0)
         return torch._scaled_mm(left.values, right.values.T, *scales, out_dtype=dtype, use_fast_accum=fast_sums)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attnres_train.kernels.attention import repeat_heads
-from attnres_train.model.sublayer import Documents
+from attnres_train.kernels.documents import Documents
 
 # A GPU's kernel may subtract the rounded maximum from an unrounded product. Once that product passes 2^31, the
 # difference overflows its exponential. This factor leaves room for logits of 20,000. A CPU's kernel rounds both.
@@ -37,7 +37,8 @@ def fused_largest_logits(q: Tensor, k: Tensor, documents: Documents | None) -> T
 
 def _largest_lse(q: Tensor, k: Tensor, scale: float, device_type: str, is_causal: bool = True) -> Tensor:
     """The keys stand in for the values, since the output is dropped."""
-    positions, aten = len(q), torch.ops.aten
+    positions = len(q)
+    aten = torch.ops.aten
     if q.dtype == torch.float32:  # CUDA's only fused kernel for it cannot share key heads
         k = repeat_heads(k, q.shape[2])
     q, k = (tensor.permute(1, 2, 0, 3) for tensor in (q, k))

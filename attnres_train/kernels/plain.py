@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from attnres_parallel.fusion import fusable
+from attnres_parallel.runtime.fusion import fusable
 
 
 def read_blocks(
@@ -66,7 +66,8 @@ class _ReadBlocks(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dlses: Tensor, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         queries, logits, inverse_rms, *blocks = (tensor.detach() for tensor in ctx.saved_tensors)
-        dmixes, dlaters = gradients[: len(queries)], gradients[len(queries) :]
+        dmixes = gradients[: len(queries)]
+        dlaters = gradients[len(queries) :]
         return None, *_mix_backward(queries, blocks, logits, inverse_rms, dlses, dmixes, dlaters)
 
 
@@ -91,7 +92,8 @@ def _mix_backward(
     dlaters: Sequence[Tensor],
 ) -> list[Tensor]:
     """The gradients of the queries and of each block. `dlaters` are what the blocks' later readers sent back."""
-    values, dmixes = [_widen(block) for block in blocks], [_widen(dmix) for dmix in dmixes]
+    values = [_widen(block) for block in blocks]
+    dmixes = [_widen(dmix) for dmix in dmixes]
     weights = logits.softmax(0)
     dweights = torch.stack([(dmix * value).sum(-1) for value in values for dmix in dmixes]).view(logits.shape)
     dlogits = weights * (dweights - (weights * dweights).sum(0) + dlses)

@@ -1,12 +1,12 @@
 """Parameters and arithmetic of each part of the model, counted from its configuration alone."""
 
-import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from attnres_parallel.roles import Role
-from attnres_train.config.schema import Config
 from attnres_train.model.config import ModelConfig
-from attnres_train.residual.scheme import Scheme, scheme_for
+from attnres_train.model.shapes import ParameterSpec
+from attnres_train.residual.scheme import Scheme
 
 FEWEST_CHUNK_LOGITS = 2**22  # smaller chunks would save no memory worth their launches
 
@@ -31,20 +31,6 @@ class Cost:
         return self.replicated + self.split + self.routed + self.tables + self.small
 
 
-def part_costs(config: Config) -> list[Cost]:
-    """The embedding, each sublayer with its read, and the head with its read."""
-    model, scheme = config.model, scheme_for(config.residual, config.model)
-    table = model.vocab_size * model.hidden
-    parts = [_sublayer(model, sublayer, config.train.seq_len) for sublayer in range(model.sublayers)]
-    parts.append(Cost(tables=0 if model.tie_embeddings else table, flops=2 * table))
-    return [Cost(tables=table), *(part + _read(scheme, read) for read, part in enumerate(parts))]
-
-
-def training_flops_per_token(config: Config) -> int:
-    """Forward and backward. Recomputation does not count, as MFU's definition asks."""
-    return 3 * sum(cost.flops for cost in part_costs(config))
-
-
 def loss_chunk(model: ModelConfig) -> int:
     """The tokens whose logits the chunked loss holds at once.
 
@@ -55,41 +41,26 @@ def loss_chunk(model: ModelConfig) -> int:
     return 1 << (tokens - 1).bit_length()
 
 
-def _read(scheme: Scheme, read: int) -> Cost:
+def model_costs(model: ModelConfig, scheme: Scheme, positions: int) -> list[Cost]:
+    """The embedding, each sublayer with its read, and the head with its read."""
+    table = model.vocab_size * model.hidden
+    by_kind = {
+        spec.name: _cost(spec.parameters().values()) + Cost(flops=round(spec.mixing_flops(positions)))
+        for spec in model.specs
+    }
+    parts = [by_kind[model.kind(sublayer)] for sublayer in range(model.sublayers)]
+    parts.append(Cost(tables=0 if model.tie_embeddings else table, flops=2 * table))
+    reads = [
+        _cost(ParameterSpec({name: shape}, role=role) for name, (shape, role, _) in scheme.weights(read).items())
+        for read in range(len(parts))
+    ]
+    return [Cost(tables=table), *(part + read for part, read in zip(parts, reads, strict=True))]
+
+
+def _cost(parameters: Iterable[ParameterSpec]) -> Cost:
     total = Cost()
-    for shape, role, _ in scheme.weights(read).values():
-        size = math.prod(shape)
-        total += _used(replicated=size) if role is Role.MATRIX else _used(small=size, products=size * (len(shape) > 1))
+    for each in parameters:
+        used = each.size * each.top_k
+        flops = 2 * used if each.role in (Role.MATRIX, Role.TABLE) else 0
+        total += Cost(**{each.sharding: each.size * (each.experts or 1)}, active=used, flops=flops)
     return total
-
-
-def _sublayer(model: ModelConfig, sublayer: int, seq_len: int) -> Cost:
-    hidden, width, heads, channels = model.hidden, model.head_dim, model.heads, model.heads * model.head_dim
-    match model.kind(sublayer):
-        case "gqa":
-            split = 2 * (heads + model.key_heads) * width * hidden
-            return _used(split=split, small=2 * width * model.qk_norm, products=channels * seq_len)
-        case "mla":
-            rank, shared = model.mla.kv_rank, model.mla.shared_key_dim
-            split = (2 * channels + heads * shared) * hidden + 2 * channels * rank
-            scores = (2 * channels + heads * shared) * seq_len // 2
-            return _used(split=split, replicated=(rank + shared) * hidden, small=rank, products=scores)
-        case "kda":
-            # The scan's products with chunks of 64, from Kimi Linear's report: 6 D^2 + 3 C D + C^2 operations a head.
-            scan = heads * (6 * width**2 + 3 * 64 * width + 64**2) // 2
-            small = channels * (3 * model.kda.conv_size + 1) + heads + width
-            split, replicated = channels * (4 * hidden + 2 * width), (2 * width + heads) * hidden
-            return _used(split=split, replicated=replicated, small=small, products=scan)
-        case "dense":
-            return _used(split=3 * model.mlp_hidden * hidden)
-        case "moe":
-            moe = model.moe
-            expert, router = 3 * moe.expert_hidden * hidden, moe.experts * hidden
-            routed = Cost(routed=moe.experts * expert, active=moe.top_k * expert, flops=2 * moe.top_k * expert)
-            return routed + _used(replicated=moe.shared_experts * expert, small=router, products=router)
-
-
-def _used(split: int = 0, replicated: int = 0, small: int = 0, products: int = 0) -> Cost:
-    """Weights that every token uses. `products` are the multiplications beyond those by the matrices."""
-    matrices = split + replicated
-    return Cost(replicated, split, small=small, active=matrices + small, flops=2 * (matrices + products))

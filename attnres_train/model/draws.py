@@ -1,20 +1,5 @@
-"""Initial values, each as a function of standard normal noise of the tensor's shape."""
+"""The initial values that a residual scheme gives its weights, under the import path that schemes rely on."""
 
-from collections.abc import Callable, Sequence
+from attnres_parallel.params.draws import Draw, constant, normal, uniform
 
-import torch
-from torch import Tensor
-
-Draw = Callable[[Tensor], Tensor]
-
-
-def normal(std: float) -> Draw:
-    return lambda noise: noise * std
-
-
-def uniform(low: float, high: float) -> Draw:
-    return lambda noise: low + (high - low) * torch.special.ndtr(noise)
-
-
-def constant(values: float | Sequence[float]) -> Draw:
-    return lambda noise: torch.tensor(values, dtype=noise.dtype).expand_as(noise)
+__all__ = ["Draw", "constant", "normal", "uniform"]

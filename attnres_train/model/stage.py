@@ -1,34 +1,25 @@
 """One pipeline stage of the decoder: a run of sublayers, with the embedding or the head at the ends."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, cast
 
 from torch import Tensor, nn
 from torch.profiler import record_function
 
 from attnres_parallel.pipeline.state import DepthState
-from attnres_train.model.attention.gqa import GQA
-from attnres_train.model.attention.kda import KDA
-from attnres_train.model.attention.mla import MLA
+from attnres_train.model.activation_checkpointing import recomputed
 from attnres_train.model.builder import Builder
-from attnres_train.model.mlp import MLP
-from attnres_train.model.moe import MoE
-from attnres_train.model.recompute import recomputed
-from attnres_train.model.sublayer import Notes, Sequences
+from attnres_train.model.shapes import ParameterSpec
+from attnres_train.model.sublayer import AuxOutputs, Sequences, Sublayer
 from attnres_train.model.vocabulary import Embedding, Head
 from attnres_train.residual.config import ResidualConfig
-from attnres_train.residual.scheme import Scheme, scheme_for
-
-_SUBLAYERS: dict[str, Callable[[str, Builder], nn.Module]] = {
-    "gqa": GQA,
-    "mla": MLA,
-    "kda": KDA,
-    "dense": lambda name, build: MLP(name, build.model.mlp_hidden, build, split=True),
-    "moe": MoE,
-}
+from attnres_train.residual.scheme import Scheme, Weight, scheme_for
 
 
 class Microbatch(NamedTuple):
+    """What every stage is given of one microbatch."""
+
     tokens: Tensor  # [sequences, this context-parallel rank's positions]
     labels: Tensor
     sequences: Sequences
@@ -36,11 +27,13 @@ class Microbatch(NamedTuple):
 
 
 class StageOutput(NamedTuple):
+    """What a stage's forward pass passes on."""
+
     state: DepthState
     loss_sum: Tensor | None  # from the last stage alone
 
 
-class Cues(NamedTuple):
+class StageHooks(NamedTuple):
     """What a stage tells the schedule during its forward pass."""
 
     uses: Callable[[nn.Module], None] = lambda _: None  # ahead of the first use of a module's weights
@@ -48,36 +41,59 @@ class Cues(NamedTuple):
 
 
 class DecoderStage(nn.Module):
+    """The sublayers of one stage, wired together by the residual scheme."""
+
     def __init__(self, residual: ResidualConfig, sublayers: range, is_last: bool, build: Builder) -> None:
         super().__init__()
-        model, self.recompute = build.model, build.recompute == "full"
+        model = build.model
+        self.recompute = build.recompute == "full"
         self.embedding = Embedding(build) if build.stage == 0 else None
         self.scheme: Scheme = scheme_for(residual, model)
-        self.scheme.build(range(sublayers.start, sublayers.stop + is_last), build)
-        self.sublayers = nn.ModuleDict(
-            {
-                str(sublayer): _SUBLAYERS[model.kind(sublayer)](model.read_name(sublayer), build)
-                for sublayer in sublayers
-            }
-        )
+        self.scheme.build(range(sublayers.start, sublayers.stop + is_last), partial(_declare_for_scheme, build))
+        self.scheme.choose_kernels(build.groups.device, build.store.dtype, build.fast_paths)
+        self.sublayers = nn.ModuleDict()
+        for sublayer in sublayers:
+            spec = model.spec(sublayer)
+            self.sublayers[str(sublayer)] = spec.module_class()(model.read_name(sublayer), spec, build)
         self.head = Head(build) if is_last else None
         self.segments = self.scheme.segments(sublayers, by_layer=self.recompute)
 
-    def forward(self, state: DepthState, batch: Microbatch, notes: Notes, cues: Cues = Cues()) -> StageOutput:  # noqa: B008
-        if self.embedding:
-            cues.uses(self.embedding)
-            state = self.scheme.start(self.embedding(batch.tokens))
-        cues.uses(self.scheme)
+    def forward(
+        self, state: DepthState, batch: Microbatch, aux: AuxOutputs, hooks: StageHooks = StageHooks()
+    ) -> StageOutput:
         run_segment = recomputed(self._run_segment, self.recompute)
-        for segment in self.segments:
-            cues.has(state)
-            state, noted = run_segment(state, segment, batch.sequences, notes.wants_logits, cues.uses)
-            notes.update(noted)
+
+        def advance(state: DepthState, segment: range) -> DepthState:
+            state, reported = run_segment(state, segment, batch.sequences, aux.wants_logits, hooks.uses)
+            aux.update(reported)
+            return state
+
+        state = self.run(state, batch.tokens, advance, hooks)
         if self.head:
-            cues.uses(self.head)
+            hooks.uses(self.head)
             with record_function("head"):
                 return StageOutput(DepthState(), self.head(self.scheme.finish(state), batch.labels, batch.loss_scale))
         return StageOutput(state, None)
+
+    def run(
+        self,
+        state: DepthState,
+        tokens: Tensor,
+        advance: Callable[[DepthState, range], DepthState],
+        hooks: StageHooks = StageHooks(),
+    ) -> DepthState:
+        """All but the head. Training, the diagnostics and generation differ only in how they `advance` a segment."""
+        if self.embedding:
+            hooks.uses(self.embedding)
+            state = self.scheme.start(self.embedding(tokens))
+        hooks.uses(self.scheme)
+        for segment in self.segments:
+            hooks.has(state)
+            state = advance(state, segment)
+        return state
+
+    def sublayer(self, number: int) -> Sublayer:
+        return cast(Sublayer, self.sublayers[str(number)])
 
     def _run_segment(
         self,
@@ -86,14 +102,19 @@ class DecoderStage(nn.Module):
         sequences: Sequences,
         wants_logits: bool,
         uses: Callable[[nn.Module], None],
-    ) -> tuple[DepthState, Notes]:
-        notes = Notes(wants_logits)
+    ) -> tuple[DepthState, AuxOutputs]:
+        aux = AuxOutputs(wants_logits)
 
-        def run(sublayer: int, rows: Tensor) -> Tensor:
-            module = self.sublayers[str(sublayer)]
+        def run(sublayer: int, hidden_states: Tensor) -> Tensor:
+            module = self.sublayer(sublayer)
             uses(module)
             with record_function(f"sublayer {sublayer}: {type(module).__name__}"):
-                output: Tensor = module(rows, sequences, notes)
+                output: Tensor = module(hidden_states, sequences, aux)
             return output
 
-        return self.scheme.advance(state, segment, run), notes
+        return self.scheme.advance(state, segment, run), aux
+
+
+def _declare_for_scheme(build: Builder, read: int, name: str, weight: Weight) -> nn.Parameter:
+    parameter = ParameterSpec({name: weight.shape}, role=weight.role, draw=weight.draw)
+    return build.parameter([build.model.read_name(read)], parameter)

@@ -4,10 +4,10 @@ import logging
 import sys
 from datetime import timedelta
 
-from attnres_parallel.layout import Layout
-from attnres_train.config.schema import Config
-from attnres_train.model.cost import part_costs
+from attnres_parallel.runtime.layout import Layout
 from attnres_train.residual.config import ResidualConfig
+from attnres_train.schema.config import Config
+from attnres_train.schema.cost import part_costs
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,8 @@ def start_logging(rank: int) -> None:
 
 
 def describe_model(config: Config) -> str:
-    costs, residual = part_costs(config), config.residual
+    costs = part_costs(config)
+    residual = config.residual
     blocks = -(-config.model.sublayers // residual.block_size)
     detail = f" ({blocks} block(s) of up to {residual.block_size} sublayers)" if residual.name == "block" else ""
     chosen = {key: value for key, value in vars(residual).items() if value != getattr(ResidualConfig, key)}
@@ -48,8 +49,11 @@ def format_bytes(count: float) -> str:
 
 
 class Console:
+    """Prints a line for each logged step, and a summary at the end."""
+
     def __init__(self, steps: int, last_step: int) -> None:
-        self._steps, self._last_step = steps, last_step
+        self._steps = steps
+        self._last_step = last_step
 
     def show_step(self, metrics: dict[str, float], seconds_a_step: float | None) -> None:
         step = int(metrics["step"])

@@ -9,9 +9,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from attnres_parallel.control import Control
-from attnres_parallel.errors import require
-from attnres_train.files import try_to_lock, writing
+from attnres_parallel.runtime.control import Control
+from attnres_parallel.runtime.errors import require
+from attnres_train.files.disk import try_to_lock, writing
 
 PATIENCE_SECONDS = 10.0  # for a failed job to finish dying, and for a network file system to show a new file
 

@@ -7,17 +7,19 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from attnres_parallel.errors import RunError
-from attnres_train.config.compose import to_yaml
-from attnres_train.config.schema import Config
+from attnres_parallel.runtime.errors import RunError
 from attnres_train.monitor.console import Console
 from attnres_train.monitor.run_folder import RunFolder, without_nan, write_status
 from attnres_train.monitor.wandb_run import WandbRun
+from attnres_train.schema.config import Config
+from attnres_train.schema.load import to_yaml
 
 log = logging.getLogger(__name__)
 
 
 class Monitor:
+    """The first rank's logger."""
+
     def __init__(self, config: Config, step: int) -> None:
         self._folder = RunFolder(Path(config.run.dir), to_yaml(config))
         write_status(self._folder.path, "running", step)
@@ -28,7 +30,8 @@ class Monitor:
         self._latest: dict[str, float] | None = None
 
     def report(self, metrics: dict[str, float]) -> None:
-        step, now = int(metrics["step"]), time.monotonic()
+        step = int(metrics["step"])
+        now = time.monotonic()
         with _going_on_regardless():
             self._folder.append("metrics", metrics)
             write_status(self._folder.path, "running", step)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torch.profiler import profile
 
-from attnres_train.config.schema import Config
+from attnres_train.schema.config import Config
 
 log = logging.getLogger(__name__)
 

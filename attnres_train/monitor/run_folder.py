@@ -8,25 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from attnres_parallel.errors import InputError, RunError, require
-from attnres_train.files import replace_text, require_format, writing
+from attnres_parallel.runtime.errors import InputError, RunError
+from attnres_train.files.disk import replace_text, require_format, writing
 
 FORMAT_VERSION = 1
 
 State = Literal["running", "stopped", "finished", "failed"]
 Rows = Literal["metrics", "diagnostics"]
-
-
-def require_writable(folder: str) -> None:
-    """Checks without creating anything, so that bad input leaves nothing behind."""
-    try:
-        existing = next(path for path in (Path(folder).absolute(), *Path(folder).absolute().parents) if path.exists())
-    except OSError as error:
-        raise InputError(f"run.dir={folder} cannot be used: {error.strerror}. Choose another folder.") from None
-    require(
-        existing.is_dir() and os.access(existing, os.W_OK),
-        f"run.dir={folder} cannot be written: {existing} is no folder, or is read-only. Choose another.",
-    )
 
 
 def require_known_format(folder: Path) -> None:
@@ -54,6 +42,8 @@ def record_failure(folder: Path, reason: str) -> None:
 
 
 class RunFolder:
+    """Keeps a run's identity and configuration, and appends to its logs."""
+
     def __init__(self, path: Path, config_yaml: str) -> None:
         self.path = path
         with writing(path):
@@ -66,7 +56,8 @@ class RunFolder:
     def append(self, rows: Rows, row: dict[str, Any]) -> None:
         path = self.path / f"{rows}.jsonl"
         with writing(path), path.open("ab", buffering=0) as file:
-            line, end = (json.dumps(without_nan(row)) + "\n").encode(), file.seek(0, os.SEEK_END)
+            line = (json.dumps(without_nan(row)) + "\n").encode()
+            end = file.seek(0, os.SEEK_END)
             if file.write(line) != len(line):
                 file.truncate(end)  # or the next row would join the torn one
                 raise OSError("the disk is full")

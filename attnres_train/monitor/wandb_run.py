@@ -1,6 +1,5 @@
 """One W&B run for each run folder. It never prompts, and its failures never stop training."""
 
-import atexit
 import io
 import logging
 import os
@@ -11,8 +10,8 @@ from queue import Full, Queue
 from threading import Thread
 from typing import Any
 
-from attnres_train.config.schema import Config
 from attnres_train.config.typed import as_plain
+from attnres_train.schema.config import Config
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +21,7 @@ _ATTEMPTS = {"online": ["online", "offline"], "offline": ["offline"], "disabled"
 
 
 class WandbRun:
-    """A thread does the logging, since the client blocks when its service stalls."""
+    """Logs to W&B from a thread, since the client blocks when its service stalls."""
 
     def __init__(self, config: Config, run_id: str) -> None:
         self._calls: Queue[Callable[[Any], object] | None] = Queue(_BACKLOG)
@@ -55,7 +54,7 @@ class WandbRun:
         self._thread.join(FINISH_SECONDS)
         if self._thread.is_alive():
             log.warning("W&B did not finish. The run folder has every row.")
-            atexit._clear()  # W&B's hook would wait for ever, and there is no way to remove it alone
+            _abandon_service()
 
     def _submit(self, call: Callable[[Any], object] | None) -> None:
         try:
@@ -77,11 +76,20 @@ class WandbRun:
         self._has_complained = True
 
 
+def _abandon_service() -> None:
+    """W&B's exit hook would wait for ever. `teardown` takes that hook off first, and may then wait in a thread."""
+    import wandb
+
+    thread = Thread(target=wandb.teardown, daemon=True)
+    thread.start()
+    thread.join(1)
+
+
 def _depth_panels(row: dict[str, Any]) -> dict[str, Any]:
     import wandb
     from PIL import Image
 
-    from attnres_train.report.depth_plots import depth_figures
+    from attnres_train.monitor.depth_plots import depth_figures
 
     panels = {"step": row["step"]}
     for name, figure in depth_figures(row).items():

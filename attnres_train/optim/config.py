@@ -12,32 +12,34 @@ MUON_BATCH_ELEMENTS = 2**26  # of the matrices that are orthogonalised at once; 
 
 @dataclass(frozen=True)
 class OptimConfig:
+    """The optimizer, and the learning-rate schedule."""
+
     name: Literal["muon", "adamw"] = "muon"
-    """Set by the group."""
+    """The optimizer, which `optim=NAME` sets. With `muon`, AdamW still trains all but the hidden matrices."""
     lr: NonNegative = 3e-3
-    """The peak, for Muon and AdamW alike."""
+    """The peak learning rate, for Muon and AdamW alike."""
     weight_decay: NonNegative = 0.1
-    """Decoupled; not for gains and depth queries."""
+    """Decoupled weight decay. Gains, biases and depth queries have none."""
     momentum: BelowOne = 0.95
-    """Muon's."""
+    """Muon's Nesterov momentum."""
     beta1: BelowOne = 0.9
-    """AdamW's."""
+    """The decay of AdamW's first moment."""
     beta2: BelowOne = 0.95
-    """AdamW's."""
+    """The decay of AdamW's second moment."""
     eps: Positive = 1e-8
-    """AdamW's."""
+    """The epsilon in AdamW's denominator."""
     clip_norm: NonNegative = 1.0
-    """Of the whole gradient; 0 is off."""
+    """Gradient clipping: the largest global L2 norm; 0 is off."""
     qk_clip: Positive | None = None
     """The attention logit above which [QK-clip](model.md#qk-clip) acts; 100 is usual."""
     schedule: Literal["cosine", "wsd"] = "cosine"
-    """`wsd` is warm-up, stable, linear decay."""
+    """The learning-rate schedule after the warm-up. `wsd` is warm-up, stable, linear decay."""
     warmup_steps: Natural = 20
-    """Linear."""
+    """The number of steps in which the learning rate rises linearly to its peak."""
     decay_fraction: Fraction = 0.2
     """The share of `train.steps` in which `wsd` decays."""
     min_lr_ratio: Fraction = 0.1
-    """The last step's rate, against the peak."""
+    """The last step's learning rate, as a share of the peak."""
 
     def learning_rate(self, step: int, steps: int) -> float:
         """For `step`, counted from 1, of a run of `steps`."""

@@ -9,8 +9,8 @@ import math
 import torch
 from torch import Tensor
 
-from attnres_parallel.fusion import fusable
-from attnres_parallel.holding import Holding
+from attnres_parallel.params.optimizer_shard import OptimizerShard
+from attnres_parallel.runtime.fusion import fusable
 from attnres_train.optim.config import MUON_BATCH_ELEMENTS, MUON_ITERATIONS, OptimConfig
 
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
@@ -18,15 +18,20 @@ _ADAMW_RMS = 0.2
 
 
 class Muon:
-    """It orthogonalises in `dtype` on `device`, even if its state is offloaded."""
+    """Muon for one shard's matrices. It orthogonalises in `dtype` on `device`, even if its state is offloaded."""
 
-    def __init__(self, arena: Holding, config: OptimConfig, dtype: torch.dtype, device: torch.device) -> None:
-        self.arena, self._config, self._dtype, self._device = arena, config, dtype, device
-        self.state = {"muon_momentum": torch.zeros_like(arena.master)}
-        self._batches = arena.matrix_batches(MUON_BATCH_ELEMENTS)
+    def __init__(self, owned: OptimizerShard, config: OptimConfig, dtype: torch.dtype, device: torch.device) -> None:
+        self.owned = owned
+        self._config = config
+        self._dtype = dtype
+        self._device = device
+        self.state = {"muon_momentum": torch.zeros_like(owned.master)}
+        self._batches = owned.matrix_batches(MUON_BATCH_ELEMENTS)
 
     def step(self, lr: Tensor, clip_divisor: Tensor, earlier_updates: Tensor) -> None:
-        config, master, gradients = self._config, self.arena.master, self.arena.owned_gradients
+        config = self._config
+        master = self.owned.master
+        gradients = self.owned.owned_gradients
         flat = master, self.state["muon_momentum"], gradients
         for weights, momentum, own in zip(*(tensor.split(MUON_BATCH_ELEMENTS) for tensor in flat), strict=True):
             _decay_and_look_ahead(weights, momentum, own, lr, clip_divisor, config.weight_decay, config.momentum)

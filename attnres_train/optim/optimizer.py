@@ -1,34 +1,38 @@
 """The sharded optimizer: each rank updates what it owns, and the replicas get the result."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from attnres_parallel.holding import Holding
+from attnres_parallel.params.optimizer_shard import OptimizerShard
+from attnres_parallel.params.sharding import Shard
 from attnres_parallel.roles import Role
-from attnres_parallel.sharding import Shard
-from attnres_train.config.schema import Config
 from attnres_train.optim.adamw import AdamW
+from attnres_train.optim.config import OptimConfig
 from attnres_train.optim.muon import Muon
 
 
 class Optimizer:
+    """A distributed (ZeRO-1) optimizer, with Muon or AdamW for each of a rank's shards."""
+
     def __init__(
         self,
-        arenas: Sequence[Holding],
-        publish: Callable[[], None],
-        config: Config,
+        optimizer_shards: Sequence[OptimizerShard],
+        config: OptimConfig,
+        query_lr_multiplier: float,
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        self._arenas, self._publish, self._device = arenas, publish, device
-        self._clip_norm, self._query_lr_multiplier = config.optim.clip_norm, config.residual.query_lr_multiplier
+        self._optimizer_shards = optimizer_shards
+        self._device = device
+        self._clip_norm = config.clip_norm
+        self._query_lr_multiplier = query_lr_multiplier
         self._rules = [
-            Muon(arena, config.optim, dtype, device)
-            if config.optim.name == "muon" and arena.role is Role.MATRIX
-            else AdamW(arena, config.optim)
-            for arena in arenas
+            Muon(owned, config, dtype, device)
+            if config.name == "muon" and owned.role is Role.MATRIX
+            else AdamW(owned, config)
+            for owned in optimizer_shards
         ]
 
     def step_numbers(self, lr: float, gradient_norm: float, earlier_updates: int) -> Tensor:
@@ -38,27 +42,24 @@ class Optimizer:
         return torch.tensor(numbers, dtype=torch.float32, device=self._device)
 
     def step(self, numbers: Tensor) -> None:
-        """Changes the master weights, by the step's `step_numbers`. `publish` must follow."""
+        """Changes the master weights, by the step's `step_numbers`. `all_gather_params` must follow."""
         for rule in self._rules:
-            lr, query_lr, clip_divisor, earlier_updates = numbers.to(rule.arena.master.device)
-            rule.step(query_lr if rule.arena.role is Role.QUERY else lr, clip_divisor, earlier_updates)
+            lr, query_lr, clip_divisor, earlier_updates = numbers.to(rule.owned.master.device)
+            rule.step(query_lr if rule.owned.role is Role.QUERY else lr, clip_divisor, earlier_updates)
 
     def scale_rows(self, scales: dict[str, Tensor]) -> None:
         """Of the named master matrices."""
-        for arena in self._arenas:
-            for shard in arena.shards(arena.master):
+        for owned in self._optimizer_shards:
+            for shard in owned.shards(owned.master):
                 if shard.name in scales:
                     shard.values.mul_(scales[shard.name][shard.box[0]].unsqueeze(1).to(shard.values.device))
-
-    def publish(self) -> None:
-        self._publish()
 
     def shards(self, with_copies: bool) -> list[Shard]:
         """Views of the master weights and the state. Without copies, the job holds each value once."""
         return [
             shard
             for rule in self._rules
-            if with_copies or not rule.arena.is_copy
-            for kind, values in {"weight": rule.arena.master, **rule.state}.items()
-            for shard in rule.arena.shards(values, prefix=f"{kind}/")
+            if with_copies or not rule.owned.is_copy
+            for kind, values in {"weight": rule.owned.master, **rule.state}.items()
+            for shard in rule.owned.shards(values, prefix=f"{kind}/")
         ]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from attnres_train.model.outline import Finish, Passes, Start, Step, Weight, WeightGradient, Work
+from attnres_train.model.passes import Finish, Passes, Start, Step, Weight, Wgrad, Work
 from attnres_train.planning.setup import Setup
 from attnres_train.planning.speeds import Speeds
 from attnres_train.planning.traffic import residual_traffic
@@ -20,7 +20,8 @@ class _Least(NamedTuple):
 
 def least_seconds_in_any_pipeline(setup: Setup) -> float:
     """For all layouts that differ from this one only in their `pp` and schedule."""
-    speeds, pipeline = Speeds(setup), setup.pipeline
+    speeds = Speeds(setup)
+    pipeline = setup.pipeline
     tensors = sum(residual_traffic(pipeline.scheme, range(setup.config.model.sublayers), True, False))
     seconds = _busy([_least(outline, speeds) for outline in pipeline.outlines])
     seconds += tensors * setup.tensor_bytes / setup.cluster.memory_speed
@@ -32,7 +33,9 @@ def least_step_seconds(setup: Setup) -> float:
 
     Their reductions begin after its last backward pass does. Between lies all work of the rank's stages from it on.
     """
-    pipeline, speeds, bounds = setup.pipeline, Speeds(setup), []
+    pipeline = setup.pipeline
+    speeds = Speeds(setup)
+    bounds = []
     stages = [
         _least(outline, speeds, *(speeds.residual_path(index, is_forward) for is_forward in (True, False)))
         for index, outline in enumerate(pipeline.outlines)
@@ -65,12 +68,15 @@ def _least(passes: Passes, speeds: Speeds, *residual_path: float) -> _Least:
 
 def _play_without_cover(steps: Sequence[Step], speeds: Speeds) -> tuple[float, float]:
     """Its length if weight gradients were free, and all of its arithmetic."""
-    now, arithmetic, free = 0.0, 0.0, defaultdict[str, float](float)
+    now = 0.0
+    arithmetic = 0.0
+    free = defaultdict[str, float](float)
     for step in steps:
         if isinstance(step, Work):
             seconds = speeds.work(step)
-            now, arithmetic = now + seconds, arithmetic + seconds
-        elif isinstance(step, WeightGradient):
+            now = now + seconds
+            arithmetic = arithmetic + seconds
+        elif isinstance(step, Wgrad):
             arithmetic += speeds.weight_gradient(step.work)
         elif isinstance(step, Start):
             free[step.link] = max(now, free[step.link]) + speeds.exchange(step)

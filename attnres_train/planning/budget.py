@@ -1,7 +1,8 @@
 """What a whole run costs: its time at the simulated speed, and the room for its checkpoints."""
 
-from attnres_train.model.cost import Cost, training_flops_per_token
+from attnres_train.model.cost import Cost
 from attnres_train.planning.setup import Setup
+from attnres_train.schema.cost import training_flops_per_token
 
 
 def budget(setup: Setup, step_seconds: float) -> dict[str, float]:

@@ -78,10 +78,12 @@ def _backward_passes(setup: Setup, rank: int, program: Sequence[Action]) -> Iter
             under_way[action.message.consumer] = action.message.tensors
         elif isinstance(action, Compute):
             under_way.pop(action, None)
-            stage, footprint = pipeline.plan.stages[action.stage], footprints[action.stage]
+            stage = pipeline.plan.stages[action.stage]
+            footprint = footprints[action.stage]
             passed = len(pipeline.scheme.carried(stage.sublayers.stop).blocks)
             if action.kind is Pass.FORWARD:
-                activations, blocks = activations + footprint.saved, blocks + passed - len(stage.cached)
+                activations = activations + footprint.saved
+                blocks = blocks + passed - len(stage.cached)
             elif action.kind is Pass.WEIGHTS:
                 activations -= waiting.pop(action[1:])
             else:
@@ -95,7 +97,8 @@ def _backward_passes(setup: Setup, rank: int, program: Sequence[Action]) -> Iter
                     footprint.scratch * setup.tokens + sum(under_way.values()) * setup.tensor_bytes,
                 )
                 # The stage's own blocks go, and the gradients of cached ones replace those of kept ones.
-                activations, blocks = after, blocks - (passed - len(stage.cached)) + len(stage.cached) - len(stage.kept)
+                activations = after
+                blocks = blocks - (passed - len(stage.cached)) + len(stage.cached) - len(stage.kept)
 
 
 def _owned(setup: Setup, cost: Cost) -> float:
@@ -121,14 +124,8 @@ def _update_scratch(setup: Setup, cost: Cost) -> float:
 def _largest_gradient(setup: Setup, cost: Cost) -> float:
     """Of those that are written out before they are added to their sums."""
     model, parallel = setup.config.model, setup.config.parallel
-    table = model.vocab_size / parallel.tp if cost.tables else 0
-    if setup.accumulates_in_products:
-        return table * model.hidden
-    rows = [
-        (model.heads + 2 * (model.heads if "kda" in model.kinds else model.key_heads)) * model.head_dim / parallel.tp,
-        table,
-        2 * model.moe.experts * model.moe.expert_hidden / parallel.ep
-        if cost.routed
-        else 2 * model.mlp_hidden / parallel.tp,
-    ]
-    return max(rows) * model.hidden
+    sizes = [model.vocab_size * model.hidden / parallel.tp if cost.tables else 0]
+    if not setup.accumulates_in_products:
+        copies = {"routed": bool(cost.routed) * model.moe.experts / parallel.ep, "split": 1 / parallel.tp}
+        sizes += [matrix.size * copies.get(matrix.sharding, 1) for matrix in setup.matrices]
+    return max(sizes)

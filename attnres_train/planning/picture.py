@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from attnres_parallel.pipeline.orders import Pass
-from attnres_train.files import writing
+from attnres_train.files.disk import writing
 from attnres_train.monitor.console import describe_layout
 from attnres_train.planning.setup import Setup
 from attnres_train.planning.timing import SimulatedStep
@@ -17,7 +17,8 @@ _MOST_NUMBERED_PASSES = 100  # on one rank
 
 
 def draw_timeline(setup: Setup, step: SimulatedStep, path: Path) -> None:
-    timeline, plan = step.timeline, setup.pipeline.plan
+    timeline = step.timeline
+    plan = setup.pipeline.plan
     figure = Figure(figsize=(13, 1.6 + 0.42 * plan.ranks), layout="constrained")
     axes = figure.subplots()
     for rank, passes in enumerate(timeline.passes):

@@ -7,28 +7,36 @@ parameters share a bucket.
 from collections import defaultdict
 from collections.abc import Iterable
 
-from attnres_parallel.backlog import Backlog, Cover
-from attnres_parallel.buckets import fill_buckets
+from attnres_parallel.ops.wgrad_backlog import Cover, WgradBacklog
+from attnres_parallel.params.buckets import fill_buckets
 from attnres_parallel.pipeline.orders import Compute, Pass
 from attnres_parallel.pipeline.program import Gather, Reduce
-from attnres_train.model.outline import Finish, Start, Weight, WeightGradient, Work
+from attnres_train.model.passes import Finish, Start, Weight, Wgrad, Work
 from attnres_train.planning.setup import Setup
 from attnres_train.planning.speeds import Speeds
 
 
 class _Bucket:
+    """A simulated bucket of gradients and weights."""
+
     def __init__(self, stage: int, members: list[Weight], microbatches: int) -> None:
-        self.stage, self.members = stage, members
-        self.awaited, self.is_reduced, self.arrival = microbatches * len(members), False, 0.0
+        self.stage = stage
+        self.members = members
+        self.awaited = microbatches * len(members)
+        self.is_reduced = False
+        self.arrival = 0.0
 
 
 class RankPlayer:
-    """Each link carries one exchange at a time. All the buckets share one, which the pipeline's hops do not use."""
+    """One simulated rank. Each link carries one collective at a time, and all buckets share a link of their own."""
 
     def __init__(self, setup: Setup, speeds: Speeds, rank: int) -> None:
-        self._setup, self._speeds, self._overlaps = setup, speeds, setup.layout.overlaps
-        self._backlog: Backlog[Work] = Backlog()
-        self._now, self._free = 0.0, defaultdict[str, float](float)
+        self._setup = setup
+        self._speeds = speeds
+        self._overlaps = setup.layout.overlaps
+        self._backlog: WgradBacklog[Work] = WgradBacklog()
+        self._now = 0.0
+        self._free = defaultdict[str, float](float)
         self._buckets = _buckets(setup, rank)
         self._bucket_of = {weight: bucket for bucket in self._buckets for weight in bucket.members}
 
@@ -50,11 +58,14 @@ class RankPlayer:
         return self._now
 
     def _compute(self, compute: Compute) -> None:
-        pipeline, backlog, key = self._setup.pipeline, self._backlog, compute[1:]
+        pipeline = self._setup.pipeline
+        backlog = self._backlog
+        key = compute[1:]
         if compute.kind is Pass.WEIGHTS:
             self._run(backlog.finish(key))
             return
-        is_forward, outline = compute.kind is Pass.FORWARD, pipeline.outlines[compute.stage]
+        is_forward = compute.kind is Pass.FORWARD
+        outline = pipeline.outlines[compute.stage]
         defers = not is_forward and self._setup.layout.splits_backward
         backlog.begin(pipeline.covers.get(compute[:2], Cover()), key if defers else None)
         self._now += self._speeds.residual_path(compute.stage, is_forward)
@@ -63,7 +74,7 @@ class RankPlayer:
                 if step.weight and is_forward:
                     self._now = max(self._now, self._bucket_of[step.weight].arrival)
                 self._now += self._speeds.work(step)
-            elif isinstance(step, WeightGradient):
+            elif isinstance(step, Wgrad):
                 self._run(backlog.add(step.work, step.work.flops) if step.can_wait else [step.work])
             elif isinstance(step, Start):
                 self._start(step.link, self._speeds.exchange(step))
@@ -95,12 +106,13 @@ class RankPlayer:
 
 def _buckets(setup: Setup, rank: int) -> list[_Bucket]:
     """In the order of use."""
-    pipeline, buckets = setup.pipeline, []
+    pipeline = setup.pipeline
+    buckets = []
     by_stage = {stage.index: pipeline.outlines[stage.index].weights for stage in pipeline.plan.stages_on(rank)}
     elements = sum(weight.elements for weights in by_stage.values() for weight in weights)
     for stage, weights in by_stage.items():
         kinds = dict.fromkeys(weight.kind for weight in weights)
-        arenas = [[weight for weight in weights if weight.kind == kind] for kind in kinds]
-        runs = [run for arena in arenas for run in fill_buckets(arena, lambda weight: weight.elements, elements)]
+        buffers = [[weight for weight in weights if weight.kind == kind] for kind in kinds]
+        runs = [run for buffer in buffers for run in fill_buckets(buffer, lambda weight: weight.elements, elements)]
         buckets += [_Bucket(stage, run, pipeline.microbatches) for run in sorted(runs, key=lambda run: run[0].part)]
     return buckets

@@ -8,14 +8,15 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, get_args
 
-from attnres_parallel.errors import InputError
-from attnres_train.config.schema import Config
-from attnres_train.model.config import Recompute
-from attnres_train.model.cost import Cost, part_costs
+from attnres_parallel.runtime.errors import InputError
+from attnres_train.model.architecture import Recompute
+from attnres_train.model.cost import Cost
 from attnres_train.planning.bounds import least_seconds_in_any_pipeline, least_step_seconds
 from attnres_train.planning.memory import could_fit, fits, peak_memory
 from attnres_train.planning.setup import Cluster, Setup
 from attnres_train.planning.timing import SimulatedStep, simulate_step, step_seconds
+from attnres_train.schema.config import Config
+from attnres_train.schema.cost import part_costs
 
 _SCHEDULES: list[dict[str, Any]] = [
     {"schedule": "1f1b", "vpp": 1},
@@ -58,7 +59,9 @@ def overrides_of(config: Config) -> str:
 
 
 def _families(config: Config, cluster: Cluster) -> Iterator[Iterator[Setup]]:
-    train, costs, divisors = config.train, part_costs(config), _divisors(cluster.world)
+    train = config.train
+    costs = part_costs(config)
+    divisors = _divisors(cluster.world)
     batches = {train.micro_batch, *(size for size in _divisors(train.global_batch) if size.bit_count() == 1)}
     for tp, cp, ep, size in itertools.product(
         divisors, divisors, _divisors(config.model.moe.experts or 1), sorted(batches)

@@ -3,14 +3,19 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-from attnres_train.config.schema import Config
+from attnres_parallel.roles import Role
 from attnres_train.model.cost import Cost
-from attnres_train.pipelines import Pipeline
+from attnres_train.model.shapes import ParameterSpec
+from attnres_train.schema.config import Config
+from attnres_train.train.pipeline import Pipeline
 
 
 @dataclass(frozen=True)
 class Cluster:
+    """The hardware that `plan` assumes."""
+
     world: int
     node_gpus: int
     gpu_bytes: float
@@ -29,14 +34,18 @@ class Cluster:
 
 
 class Setup:
+    """What the estimates of memory and time start from."""
+
     def __init__(self, config: Config, cluster: Cluster, costs: Sequence[Cost] | None = None) -> None:
-        self.config, self.cluster, self.layout = config, cluster, config.layout(cluster.world)
+        self.config = config
+        self.cluster = cluster
+        self.layout = config.layout(cluster.world)
         device_type = "cpu" if config.run.device == "cpu" else "cuda"
         self.node_ranks = cluster.node_gpus if cluster.world > cluster.node_gpus else 0
         self.pipeline = Pipeline(config, self.layout, device_type, self.node_ranks, costs)
-        self.dtype, self.is_compiled = config.train.dtype_on(device_type), config.train.compiles_on(device_type)
+        self.dtype = config.train.dtype_on(device_type)
         self.fast_paths = config.fast_paths_on(device_type)
-        self.element_bytes = 2 if self.dtype == "bfloat16" else 4
+        self.element_bytes = self.pipeline.load.element_bytes
         self.accumulates_in_products = (
             "fused_wgrad" in self.fast_paths
             and (config.model.backend, config.parallel.engine) == ("torch", "megatron")
@@ -45,7 +54,8 @@ class Setup:
         self.tokens = self.pipeline.message_shape[0]  # of one microbatch on one rank
         self.tensor_bytes = self.tokens * config.model.hidden * self.element_bytes
 
-        costs, stages = list(self.pipeline.costs), self.pipeline.plan.stages
+        costs = list(self.pipeline.costs)
+        stages = self.pipeline.plan.stages
         if stages[0].rank != stages[-1].rank:  # tied or not, the last rank holds a head
             costs[-1] += Cost(tables=costs[0].tables - costs[-1].tables)
         self.stage_costs = [sum(costs[part], Cost()) for part in self.pipeline.parts]
@@ -66,4 +76,11 @@ class Setup:
         return [
             (size * self.replicas(kind) / self.layout.stage_ranks, self.replicas(kind))
             for kind, size in by_kind.items()
+        ]
+
+    @cached_property
+    def matrices(self) -> list[ParameterSpec]:
+        """Of each kind of sublayer that the model has."""
+        return [
+            each for spec in self.config.model.specs for each in spec.parameters().values() if each.role is Role.MATRIX
         ]

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from functools import cache
 from statistics import NormalDist
 
-from attnres_parallel.layout import expert_legs
 from attnres_parallel.pipeline.program import Message
-from attnres_train.model.outline import Start, Weight, Work
+from attnres_parallel.runtime.layout import expert_legs
+from attnres_train.model.passes import Start, Weight, Work
 from attnres_train.optim.config import MUON_ITERATIONS
 from attnres_train.planning.setup import Setup
 from attnres_train.planning.traffic import residual_traffic
@@ -17,10 +17,12 @@ _UPDATE_BYTES = 36  # that the norm and either optimizer move for an owned eleme
 
 
 class Speeds:
-    """Without links, every exchange is free."""
+    """The seconds of each GEMM, collective and update. Without links, every exchange is free."""
 
     def __init__(self, setup: Setup, with_links: bool = True) -> None:
-        self._setup, self._cluster, self._with_links = setup, setup.cluster, with_links
+        self._setup = setup
+        self._cluster = setup.cluster
+        self._with_links = with_links
         parallel, link = setup.config.parallel, setup.cluster.link
         nodes, within = expert_legs(parallel.ep, setup.node_ranks)
         self._links = {  # the ranks of each, and its speed
@@ -32,7 +34,8 @@ class Speeds:
         self._busiest = _busiest_share(setup)
         # gloo sums all of a tensor on every rank, and then keeps a part.
         self._sum_factor = 2 if setup.config.run.device == "cpu" else 1
-        self.work, self.exchange = cache(self._work), cache(self._exchange)
+        self.work = cache(self._work)
+        self.exchange = cache(self._exchange)
         self.residual_path = cache(self._residual_path)
 
     def weight_gradient(self, work: Work) -> float:
@@ -42,7 +45,8 @@ class Speeds:
 
     def bucket(self, members: Sequence[Weight], is_sum: bool) -> float:
         """The reduction of its gradients, or the gathering of its weights."""
-        cluster, ranks = self._cluster, self._setup.layout.stage_ranks
+        cluster = self._cluster
+        ranks = self._setup.layout.stage_ranks
         replicas = self._setup.replicas(members[0].kind)
         size = sum(weight.elements for weight in members) * (
             4 * self._sum_factor if is_sum else self._setup.element_bytes
@@ -54,7 +58,8 @@ class Speeds:
 
     def hop(self, message: Message) -> float:
         """Of one of its tensors."""
-        cluster, stride = self._cluster, self._setup.layout.stage_ranks
+        cluster = self._cluster
+        stride = self._setup.layout.stage_ranks
         low, high = sorted((message.sender, message.receiver))
         is_local = low * stride // cluster.node_gpus == ((high + 1) * stride - 1) // cluster.node_gpus
         return self._over(2, self._setup.tensor_bytes, cluster.node_link if is_local else cluster.network_link)
@@ -62,14 +67,19 @@ class Speeds:
     def update(self, rank: int) -> float:
         """With the gradients' norm, and clearing them for the next step."""
         setup, cluster = self._setup, self._cluster
-        model, cost = setup.config.model, setup.rank_cost(rank)
+        cost = setup.rank_cost(rank)
         moved = sum(elements * (4 + _UPDATE_BYTES / replicas) for elements, replicas in setup.held(cost))
         flops = 0.0
         if setup.config.optim.name == "muon":
             # Each matrix is done once, so a rank has its share of them, or else a whole one.
-            dense = max(model.heads * model.head_dim, model.mlp_hidden * ("dense" in model.kinds))
-            for elements, side in [(cost.routed, model.moe.expert_hidden), (cost.split + cost.replicated, dense)]:
-                short, long = sorted((side, model.hidden))
+            for elements, is_routed in [(cost.routed, True), (cost.split + cost.replicated, False)]:
+                shapes = [
+                    shape
+                    for each in setup.matrices
+                    if bool(each.experts) == is_routed
+                    for shape in each.shapes.values()
+                ]
+                short, long = sorted(max(shapes, key=math.prod, default=(1, 1)))
                 matrices = math.ceil(elements / (short * long * setup.layout.stage_ranks))
                 flops += matrices * MUON_ITERATIONS * short**2 * (4 * long + 2 * short)
         return moved / cluster.memory_speed + flops / cluster.flops + self._over(cluster.world, 0, 1)
@@ -86,8 +96,10 @@ class Speeds:
         return self._over(ranks, start.elements * self._setup.element_bytes * factor, speed)
 
     def _residual_path(self, index: int, is_forward: bool) -> float:
-        setup, stages = self._setup, self._setup.pipeline.plan.stages
-        stage, repeats = stages[index], setup.config.train.recompute == "full"
+        setup = self._setup
+        stages = self._setup.pipeline.plan.stages
+        stage = stages[index]
+        repeats = setup.config.train.recompute == "full"
         forward, backward = residual_traffic(setup.pipeline.scheme, stage.sublayers, stage is stages[-1], repeats)
         if setup.layout.overlaps and stage is not stages[-1] and stages[index + 1].rank != stage.rank:
             backward += 2 * stage.relayed  # their late gradients take an addition of their own

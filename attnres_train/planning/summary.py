@@ -5,17 +5,22 @@ from dataclasses import asdict
 from itertools import pairwise
 from typing import Any
 
-from attnres_train.model.cost import training_flops_per_token
+from tabulate import tabulate
+
 from attnres_train.monitor.console import describe_layout, describe_model, format_bytes
 from attnres_train.planning.budget import budget
 from attnres_train.planning.memory import USABLE, fits, peak_memory
 from attnres_train.planning.search import overrides_of
 from attnres_train.planning.setup import Setup
 from attnres_train.planning.timing import SimulatedStep, residual_overhead
+from attnres_train.schema.cost import training_flops_per_token
 
 
 def summarise(setup: Setup, step: SimulatedStep) -> dict[str, Any]:
-    pipeline, plan, costs, memory = setup.pipeline, setup.pipeline.plan, setup.pipeline.costs, peak_memory(setup)
+    pipeline = setup.pipeline
+    plan = setup.pipeline.plan
+    costs = setup.pipeline.costs
+    memory = peak_memory(setup)
     return {
         "parameters": sum(cost.parameters for cost in costs),
         "active_parameters": sum(cost.active for cost in costs),
@@ -47,7 +52,9 @@ def summarise_best(best: Sequence[tuple[Setup, SimulatedStep]]) -> list[dict[str
 
 
 def as_text(setup: Setup, summary: dict[str, Any]) -> str:
-    train, stages, step = setup.config.train, setup.pipeline.plan.stages, summary["simulated_step"]
+    train = setup.config.train
+    stages = setup.pipeline.plan.stages
+    step = summary["simulated_step"]
     lines = [
         describe_model(setup.config),
         f"{describe_layout(setup.layout)}, {setup.pipeline.microbatches} microbatch(es), {setup.dtype}",
@@ -117,6 +124,6 @@ def _step_figures(setup: Setup, step: SimulatedStep) -> dict[str, float]:
 
 
 def _table(header: list[str], rows: list[list[Any]]) -> list[str]:
-    cells = [header, *([str(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  " + "  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in cells]
+    return [
+        "  " + line for line in tabulate(rows, header, "plain", stralign="right", disable_numparse=True).splitlines()
+    ]

@@ -12,6 +12,8 @@ from attnres_train.residual.config import ResidualConfig
 
 @dataclass(frozen=True)
 class SimulatedStep:
+    """How long a step would take, and where the time would go."""
+
     seconds: float
     bubble: float  # the share of the step in which ranks would idle even over free links
     exposed_communication: float  # the share that the links add
@@ -43,7 +45,8 @@ def residual_overhead(setup: Setup, seconds: float) -> dict[str, float] | None:
 
 
 def _play(setup: Setup, programs: list[list[Action]], speeds: Speeds) -> tuple[float, Timeline]:
-    players, stages = [RankPlayer(setup, speeds, rank) for rank in range(len(programs))], setup.pipeline.plan.stages
+    players = [RankPlayer(setup, speeds, rank) for rank in range(len(programs))]
+    stages = setup.pipeline.plan.stages
     timeline = simulate(
         programs, lambda action, start: players[stages[action.stage].rank].play(action, start), speeds.hop
     )

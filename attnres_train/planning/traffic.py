@@ -9,6 +9,8 @@ from attnres_train.residual.scheme import Scheme
 
 
 class Traffic(NamedTuple):
+    """The number of tensors that each pass reads or writes."""
+
     forward: int
     backward: int
 
@@ -25,8 +27,10 @@ def _one_stream(segment: range) -> Traffic:
 
 
 def _two_phases(scheme: Scheme, segment: range) -> Traffic:
-    carried, reads = scheme.carried(segment.start), len(segment)
-    blocks, merged = len(carried.blocks), reads - 1 + carried.live  # reads that have a partial sum
+    carried = scheme.carried(segment.start)
+    reads = len(segment)
+    blocks = len(carried.blocks)
+    merged = reads - 1 + carried.live  # reads that have a partial sum
     added = max(0, merged - 1)  # and those at which it has two terms
     closing_add = 3 * (merged > 0 and scheme.carried(segment.start + 1).live > 0)
     # Backward reads the blocks twice, and adds to their gradients. Over 16 of them take one more pass.

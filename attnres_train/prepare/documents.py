@@ -1,6 +1,5 @@
 """From text, JSONL and Parquet files to a stream of documents."""
 
-import codecs
 import gzip
 import io
 import json
@@ -11,7 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-from attnres_parallel.errors import InputError, require
+from attnres_parallel.runtime.errors import InputError, require
+from attnres_train.files.text import as_text
 from attnres_train.prepare.inputs import InputFile
 from attnres_train.prepare.progress import Skipped
 
@@ -26,22 +26,21 @@ MAX_DOCUMENT_BYTES = 64 * 2**20
 
 _FORMATS = {".jsonl": "JSONL", ".ndjson": "JSONL", ".json": "JSONL", ".parquet": "Parquet"}
 _COMPRESSED = (".gz", ".zst", ".zstd")
-# UTF-32's mark begins with UTF-16's, so it is tried first.
-_ENCODINGS = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-}
 _BINARY_TEST_CHARACTERS = 8192
 _PARQUET_BATCH_ROWS = 128
 _CONVERT = "Convert the file to UTF-8, for example with `iconv -f cp1252 -t utf-8`."
 
 
 class Document(NamedTuple):
+    """One text, and where it came from."""
+
     utf8: bytes
     place: str  # the file, and the line or row
 
 
 class DocumentReader:
+    """Yields the documents of the input files in order, and counts its progress."""
+
     def __init__(self, files: Sequence[InputFile], text_key: str, skipped: Skipped) -> None:
         self._files = files
         self._text_key = text_key
@@ -99,17 +98,13 @@ class DocumentReader:
 
 
 def _decoded(path: Path, stored: io.BufferedReader) -> TextIO:
-    """Line ends become LF. Bad UTF-8 becomes surrogates, so that `_document` can name its line."""
+    """Bad UTF-8 becomes surrogates, so that `_document` can name its line."""
     data: io.BufferedReader | gzip.GzipFile | zstd.ZstdFile = stored
     if path.suffix.lower() in _COMPRESSED:
         if not stored.peek(1):
             raise EOFError("it has 0 bytes")
         data = gzip.GzipFile(fileobj=stored) if path.suffix.lower() == ".gz" else zstd.ZstdFile(stored)
-    start = data.peek(4)
-    for marks, encoding in _ENCODINGS.items():
-        if start.startswith(marks):
-            return io.TextIOWrapper(data, encoding)
-    return io.TextIOWrapper(data, "utf-8-sig", errors="surrogateescape")
+    return as_text(data, errors="surrogateescape")
 
 
 def _whole_text(path: Path, text: str, text_key: str) -> Document:

@@ -6,13 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from attnres_parallel.errors import InputError, require
+from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.prepare.progress import Skipped
 from attnres_train.prepare.writer import dataset_paths
 
 
 @dataclass(frozen=True, slots=True)
 class InputFile:
+    """A file that `prepare` is to read."""
+
     path: Path
     size: int
     named: bool  # by the user, so it must be read; one found in a folder or by a glob may be skipped

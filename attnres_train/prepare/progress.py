@@ -1,9 +1,10 @@
 """What the user reads on stderr: progress, what was left out, and the closing summary."""
 
 import sys
-import time
 from collections import Counter
-from datetime import timedelta
+from typing import Any
+
+from tqdm import tqdm
 
 from attnres_train.data.metadata import Metadata
 
@@ -26,34 +27,9 @@ class Skipped:
         ]
 
 
-class ProgressLine:
-    """One line that is redrawn on a terminal, and a line now and then in a log."""
-
-    def __init__(self, total_bytes: int) -> None:
-        self._total_bytes = total_bytes
-        self._on_terminal = sys.stderr.isatty()
-        self._started = time.monotonic()
-        self._next_line_at = 2.0
-        self._line_is_open = False
-
-    @property
-    def seconds(self) -> float:
-        return time.monotonic() - self._started
-
-    def update(self, bytes_read: int, tokens: int) -> None:
-        seconds = self.seconds
-        if seconds < self._next_line_at:
-            return
-        self._next_line_at = seconds + (0.5 if self._on_terminal else 30)
-        done = bytes_read / max(self._total_bytes, bytes_read)
-        left = timedelta(seconds=round(seconds * (1 - done) / done))
-        line = f"{done:4.0%} read, {tokens:,} tokens, {tokens / seconds:,.0f} tokens/s, {left} left"
-        sys.stderr.write(f"\r{line}\x1b[K" if self._on_terminal else f"{line}\n")
-        self._line_is_open = self._on_terminal
-
-    def close(self) -> None:
-        if self._line_is_open:
-            sys.stderr.write("\n")
+def progress_bar(total_bytes: int) -> "tqdm[Any]":
+    """Redrawn twice a second on a terminal, and now and then in a log."""
+    return tqdm(total=total_bytes, unit="B", unit_scale=True, delay=2, mininterval=0.5 if sys.stderr.isatty() else 30)
 
 
 def summarize(prefix: str, metadata: Metadata, files_read: Counter[str], skipped: Skipped, seconds: float) -> None:

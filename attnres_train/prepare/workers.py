@@ -16,9 +16,9 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import NamedTuple
 
-from attnres_parallel.errors import InputError, RunError
+from attnres_parallel.runtime.errors import InputError, RunError
+from attnres_train.data.tokenizer import TokenBatch, Tokenizer
 from attnres_train.prepare.documents import Document
-from attnres_train.prepare.tokenizer import TokenBatch, Tokenizer
 
 BATCH_BYTES = 2**18
 # How far the other workers may run ahead of a slow batch, whose successors wait in memory.
@@ -26,6 +26,8 @@ _BATCHES_AHEAD_PER_WORKER = 8
 
 
 class _TextBatch(NamedTuple):
+    """The documents that a worker gets at once."""
+
     number: int
     documents: list[bytes]
     places: str
@@ -59,7 +61,9 @@ def encode_in_order(
 def _batched(documents: Iterable[Document]) -> Iterator[_TextBatch]:
     remaining = iter(documents)
     for number, first in enumerate(remaining):
-        last, texts, size = first, [first.utf8], len(first.utf8)
+        last = first
+        texts = [first.utf8]
+        size = len(first.utf8)
         while size < BATCH_BYTES and (document := next(remaining, None)):
             last = document
             texts.append(document.utf8)

@@ -17,10 +17,10 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from attnres_parallel.errors import InputError, RunError, require
+from attnres_parallel.runtime.errors import InputError, RunError, require
 from attnres_train.data.metadata import Metadata, metadata_path
-from attnres_train.files import staging
-from attnres_train.prepare.tokenizer import TokenBatch, Tokenizer
+from attnres_train.data.tokenizer import TokenBatch, Tokenizer
+from attnres_train.files.disk import staging
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, document starts
 _MAGIC = b"MMIDIDX\0\0"
@@ -29,6 +29,8 @@ _INDEX_CHUNK_DOCUMENTS = 2**16
 
 
 class DatasetPaths(NamedTuple):
+    """The three files of a prepared dataset."""
+
     bin: Path
     metadata: Path
     idx: Path
@@ -48,6 +50,8 @@ def check_prefix(prefix: str) -> None:
 
 
 class DatasetWriter:
+    """Appends tokens to a dataset's drafts, and finally renames them."""
+
     def __init__(self, staged: DatasetPaths, final: DatasetPaths, tokenizer: Tokenizer, files: ExitStack) -> None:
         self._staged = staged
         self._final = final

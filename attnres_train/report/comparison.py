@@ -26,6 +26,8 @@ class Gap:
 
 @dataclass(frozen=True)
 class Comparison:
+    """All that a report shows, apart from its pictures."""
+
     experiments: list[Experiment]
     metric: str  # the one kind of final loss that differences and fits use
     gaps: dict[Experiment, Gap]

@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from attnres_train.config.incidental import is_incidental
 from attnres_train.report.runs import Run
+from attnres_train.schema.incidental import is_incidental
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -20,6 +20,8 @@ _MOST_KEYS_IN_A_LABEL = 4
 
 @dataclass(frozen=True)
 class Spread:
+    """A figure over several seeds."""
+
     mean: float
     std: float | None  # the sample standard deviation; None for one run
     count: int
@@ -27,6 +29,8 @@ class Spread:
 
 @dataclass(frozen=True, eq=False)
 class Experiment:
+    """Runs that differ only in their seeds."""
+
     number: int
     label: str
     scheme: str
@@ -64,7 +68,8 @@ def group_runs(runs: Sequence[Run]) -> list[Experiment]:
     keys = [_NAME, *(key for key, items in values.items() if len(set(items)) > 1 and key != _NAME)]
     seeds = grouped(runs, lambda run: tuple((key, relevant[run][key]) for key in keys if key in relevant[run]))
     order = sorted(seeds, key=lambda s: (_natural(_size(s)), (_NAME, "prenorm") not in s, _natural(s)))
-    labels, schemes = _labels(order), _schemes(order)
+    labels = _labels(order)
+    schemes = _schemes(order)
     return [Experiment(i, labels[s], schemes[s], s, seeds[s]) for i, s in enumerate(order, start=1)]
 
 

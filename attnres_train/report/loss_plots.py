@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, StrMethodFormatter
 
+from attnres_train.monitor.drawing import Floats, add_legend, colour, literal, wrapped
 from attnres_train.report.comparison import LOSSES, Comparison
-from attnres_train.report.drawing import Floats, add_legend, colour, literal, wrapped
 from attnres_train.report.experiments import Experiment, grouped, prenorm_twin
 from attnres_train.report.runs import Run
 
@@ -21,12 +21,16 @@ _EARLY_SHARE = 0.15  # of a curve. Its first fall may leave the plot, or the gap
 
 @dataclass(frozen=True)
 class Style:
+    """How an experiment is drawn."""
+
     label: str
     colour: str
 
 
 @dataclass(frozen=True)
 class _Curve:
+    """A metric along an axis, over several seeds."""
+
     x: Floats
     mean: Floats
     std: Floats
@@ -114,7 +118,8 @@ def _curve(runs: Sequence[Run], name: str, metric: str) -> _Curve | None:
     if not runs:
         return None
     logs = [run.metrics[key] for run in runs for key in (name, metric)]
-    first, last = max(map(min, logs)), min(map(max, logs))
+    first = max(map(min, logs))
+    last = min(map(max, logs))
     steps = sorted({step for run in runs for step in run.metrics[metric] if first <= step <= last})
     x, losses = (
         np.array([np.interp(steps, list(run.metrics[key]), list(run.metrics[key].values())) for run in runs])
@@ -168,7 +173,8 @@ def scaling_fits(comparison: Comparison, styles: dict[Experiment, Style]) -> Fig
     for index, fit in enumerate(comparison.scaling.fits):
         shade = by_label.get(fit.scheme, colour(len(by_label) + index))
         compute, losses = [point.compute for point in fit.points], [point.loss for point in fit.points]
-        means, stds = [loss.mean for loss in losses], [loss.std or 0 for loss in losses]
+        means = [loss.mean for loss in losses]
+        stds = [loss.std or 0 for loss in losses]
         axes.errorbar(compute, means, stds, fmt="o", color=shade, markersize=4, capsize=3)
         (line,) = axes.plot(fit.span, [fit.loss_at(end) for end in fit.span], color=shade, linewidth=1.2)
         legend.append((f"{fit.scheme}: {fit.coefficient:.4g} C^{-fit.exponent:.4f}", line))

@@ -1,11 +1,10 @@
 """The report's folder."""
 
 import json
-import os
 from pathlib import Path
 
-from attnres_parallel.errors import InputError, require
-from attnres_train.files import replace_text, writing
+from attnres_parallel.runtime.errors import InputError, require
+from attnres_train.files.disk import replace_text, require_writable, writing
 from attnres_train.report.comparison import Comparison, as_json
 from attnres_train.report.page import render_page
 from attnres_train.report.pictures import draw
@@ -14,8 +13,8 @@ from attnres_train.report.pictures import draw
 def write_report(comparison: Comparison, folder: Path) -> Path:
     """Returns the page's path. Everything is drawn before anything is written."""
     summary_path, page_path = folder / "report.json", folder / "index.html"
+    require_writable(folder, f"--out {folder}")
     try:
-        _require_writable(folder)
         earlier = _earlier_files(summary_path)
     except OSError as error:
         raise InputError(f"--out {folder} cannot be used: {error.strerror}. Choose another folder.") from None
@@ -39,14 +38,6 @@ def write_report(comparison: Comparison, folder: Path) -> Path:
             (folder / name).write_bytes(png)
         replace_text(page_path, page)
     return page_path
-
-
-def _require_writable(folder: Path) -> None:
-    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-    require(
-        existing.is_dir() and os.access(existing, os.W_OK),
-        f"--out {folder} cannot be written: {existing} is no folder, or is read-only. Choose another.",
-    )
 
 
 def _earlier_files(summary_path: Path) -> list[str]:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from matplotlib.figure import Figure
 
+from attnres_train.monitor.depth_plots import Depth, compare_depths
+from attnres_train.monitor.drawing import as_png
 from attnres_train.report.comparison import Comparison
-from attnres_train.report.depth_plots import Depth, compare_depths
-from attnres_train.report.drawing import as_png
 from attnres_train.report.experiments import Experiment, grouped, size_labels
 from attnres_train.report.loss_plots import Style, final_losses, gap_curves, loss_curves, scaling_fits, styles_of
 
@@ -27,6 +27,8 @@ _CAPTIONS = {
 
 @dataclass(frozen=True)
 class Picture:
+    """One drawn figure."""
+
     file_name: str
     caption: str
     png: bytes
@@ -34,6 +36,8 @@ class Picture:
 
 @dataclass(frozen=True)
 class Pictures:
+    """A report's figures, by section."""
+
     final: list[Picture]
     curves: list[Picture]
     scaling: list[Picture]
@@ -46,7 +50,8 @@ class Pictures:
 
 def draw(comparison: Comparison) -> Pictures:
     styles = styles_of(comparison.experiments)
-    sizes, labels = grouped(comparison.experiments, lambda each: each.size), size_labels(comparison.experiments)
+    sizes = grouped(comparison.experiments, lambda each: each.size)
+    labels = size_labels(comparison.experiments)
     depth = {}
     for number, (size, experiments) in enumerate(sizes.items(), start=1):
         figures = compare_depths([found for each in experiments if (found := _last_depth(each, styles[each]))])

@@ -14,11 +14,11 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from attnres_parallel.errors import InputError, require
+from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.config.typed import flatten
+from attnres_train.monitor.depth_plots import MATRICES, PROFILES, as_arrays
+from attnres_train.monitor.drawing import Floats
 from attnres_train.monitor.run_folder import require_known_format
-from attnres_train.report.depth_plots import MATRICES, PROFILES, as_arrays
-from attnres_train.report.drawing import Floats
 
 TAIL_SHARE = 0.05  # of the steps. One step's training loss is too noisy to compare runs by.
 _METRICS = ("tokens", "flops", "seconds", "loss", "val_loss")
@@ -27,6 +27,8 @@ _WAY_OUT = "Restore the file, or leave this run out."
 
 @dataclass(frozen=True, eq=False)
 class Run:
+    """What one run folder has logged."""
+
     name: str
     config: dict[str, Any]  # by dotted key
     state: str
@@ -85,7 +87,8 @@ def _run_folders(path: Path, seen: set[Path]) -> Iterator[Path]:
 
 def _load_run(folder: Path, name: str) -> Run:
     require_known_format(folder)
-    config, path = _read_config(folder / "config.yaml"), folder / "metrics.jsonl"
+    config = _read_config(folder / "config.yaml")
+    path = folder / "metrics.jsonl"
     rows = _read_log(path)
     state, status_step = _read_status(folder / "status.json")
     if state in ("finished", "stopped"):  # only then is the status's step the end

@@ -15,6 +15,8 @@ _LARGEST_LOG_MULTIPLIER = math.log(1e3)  # beyond this the baseline's fit is too
 
 @dataclass(frozen=True)
 class Point:
+    """One model size of a scheme."""
+
     experiment: Experiment
     compute: float
     loss: Spread
@@ -22,6 +24,8 @@ class Point:
 
 @dataclass(frozen=True)
 class Fit:
+    """One scheme's scaling law."""
+
     scheme: str
     coefficient: float  # A
     exponent: float  # a
@@ -52,6 +56,8 @@ class Multiplier:
 
 @dataclass(frozen=True)
 class Scaling:
+    """All schemes' scaling laws, compared."""
+
     fits: list[Fit]
     multipliers: list[Multiplier]
     notes: list[str]
@@ -93,7 +99,8 @@ def fit_scaling(experiments: Sequence[Experiment], metric: str) -> Scaling:
 
 
 def _point(experiment: Experiment, metric: str) -> Point | None:
-    flops, loss = experiment.final("flops"), experiment.final(metric)
+    flops = experiment.final("flops")
+    loss = experiment.final(metric)
     if not flops or not loss or min(flops.mean, loss.mean) <= 0:
         return None
     return Point(experiment, flops.mean / PFLOPS_DAY, loss)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from attnres_parallel.errors import require
+from attnres_parallel.runtime.errors import require
 from attnres_train.config.typed import Count, NonNegative, Positive
 
 
@@ -13,25 +13,25 @@ class ResidualConfig:
     """One schema for all schemes, so that an experiment's block size survives `residual=prenorm`."""
 
     name: str = "block"
-    """The [scheme](residuals.md), a file in `residual/schemes/`. Set by the group."""
+    """The [residual scheme](residuals.md), which `residual=NAME` sets: a file in `residual/schemes/`."""
     block_size: Count = 4
-    """In sublayers, for `block`. Aim at about 8 blocks."""
+    """The number of sublayers in a block of Block AttnRes. Aim at about 8 blocks."""
     kernels: Literal["auto", "triton", "torch"] = "auto"
-    """Of the [depth read](kernels.md)."""
+    """Which [kernels](kernels.md) compute the attention over depth. `auto` is Triton's on a GPU."""
     weighting: Literal["softmax", "sigmoid"] = "softmax"
-    """This and the rest are [AttnRes's options](residuals.md#options-of-attnres)."""
+    """How the logits over depth become weights. It is one of [AttnRes's options](residuals.md#options-of-attnres)."""
     query: Literal["learned", "input", "none"] = "learned"
-    """Where the logits over depth come from."""
+    """Where a read's query comes from: a learned vector, a projection of its input, or none (static weights)."""
     key_norm: bool = True
-    """Normalise each source before it meets the query."""
+    """Apply RMSNorm to each source before it meets the query."""
     heads: Count = 1
-    """Groups of channels with depth weights of their own."""
+    """The number of groups of channels that have depth weights of their own."""
     window: Count | None = None
     """Read only the embedding and this many newest blocks."""
     logit_scale: Positive = 1.0
-    """Multiplies the logits over depth."""
+    """A factor on the logits over depth."""
     query_lr_multiplier: NonNegative = 1.0
-    """Multiplies the depth queries' learning rate."""
+    """A factor on the learning rate of the depth queries."""
 
     def __post_init__(self) -> None:
         names = sorted(path.stem for path in Path(__file__).with_name("schemes").glob("[!_]*.py"))

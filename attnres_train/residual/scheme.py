@@ -9,28 +9,38 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 
-from attnres_parallel.fusion import fusable
+from attnres_parallel.params.draws import Draw, constant
 from attnres_parallel.pipeline.plan import Carried
 from attnres_parallel.pipeline.state import DepthState
 from attnres_parallel.roles import Role
-from attnres_train.model.config import ModelConfig
-from attnres_train.model.draws import Draw, constant
+from attnres_parallel.runtime.fusion import fusable
+from attnres_train.kernels.fast_paths import FastPaths
 from attnres_train.residual.config import ResidualConfig
-
-if TYPE_CHECKING:
-    from attnres_train.model.builder import Builder
 
 # (a sublayer's number, its normalised input) -> its output
 RunSublayer = Callable[[int, Tensor], Tensor]
 
 
+class ModelShape(Protocol):
+    """All that a scheme knows of the model."""
+
+    @property
+    def sublayers(self) -> int: ...
+    @property
+    def hidden(self) -> int: ...
+    @property
+    def norm_eps(self) -> float: ...
+
+
 class Weight(NamedTuple):
+    """A parameter that a scheme learns at one read."""
+
     shape: tuple[int, ...]
     role: Role
     draw: Draw
@@ -52,10 +62,12 @@ class Scheme(nn.Module, ABC):
 
     attends = False  # whether the coefficients are a weight for each source
 
-    def __init__(self, config: ResidualConfig, model: ModelConfig) -> None:
+    def __init__(self, config: ResidualConfig, model: ModelShape) -> None:
         super().__init__()
-        self.config, self.sublayers, self.hidden, self.eps = config, model.sublayers, model.hidden, model.norm_eps
-        self.reads: Sequence[int] = ()  # those of this stage
+        self.config = config
+        self.sublayers = model.sublayers
+        self.hidden = model.hidden
+        self.eps = model.norm_eps
         self.built = nn.ParameterDict()
 
     @property
@@ -85,18 +97,20 @@ class Scheme(nn.Module, ABC):
         """For the log. Raises InputError if the configuration asks for what cannot run."""
         return "torch"
 
-    def build(self, reads: Sequence[int], build: Builder) -> None:
-        self.reads = reads
+    def build(self, reads: Sequence[int], declare: Callable[[int, str, Weight], nn.Parameter]) -> None:
+        """Makes the parameters of one stage's reads."""
         for read in reads:
             for name, weight in self.weights(read).items():
-                self.built[f"{read}/{name}"] = build.tensor(f"{build.model.read_name(read)}.{name}", *weight)
+                self.built[f"{read}/{name}"] = declare(read, name, weight)
+
+    def choose_kernels(self, device: torch.device, dtype: torch.dtype, fast_paths: FastPaths) -> None:
+        """Once, after `build`."""
 
     def weight(self, read: int, name: str) -> Tensor:
-        parameter: Tensor = self.built[f"{read}/{name}"]
-        return parameter
+        return self.built[f"{read}/{name}"]
 
-    def normalise(self, rows: Tensor, gain: Tensor | None = None) -> Tensor:
-        return normalise(rows, gain, self.eps)
+    def normalise(self, hidden_states: Tensor, gain: Tensor | None = None) -> Tensor:
+        return normalise(hidden_states, gain, self.eps)
 
     def starts_segment(self, sublayer: int) -> bool:
         """Whether `advance` must begin anew here. Stages and recomputation may make it do so anywhere."""
@@ -108,8 +122,15 @@ class Scheme(nn.Module, ABC):
         return [range(*ends) for ends in pairwise([*starts, sublayers.stop])]
 
     def advance(self, state: DepthState, segment: range, run: RunSublayer) -> DepthState:
+        """Runs these sublayers. A scheme may do it in a faster form."""
+        return self.advance_by(self.connect, state, segment, run)
+
+    def advance_by(
+        self, connect: Callable[[DepthState, int], Connection], state: DepthState, segment: range, run: RunSublayer
+    ) -> DepthState:
+        """Read by read, as `connect` defines it."""
         for sublayer in segment:
-            read, write, _ = self.connect(state, sublayer)
+            read, write, _ = connect(state, sublayer)
             state = write(run(sublayer, self.normalise(read, self.weight(sublayer, "norm"))))
         return state
 
@@ -119,11 +140,11 @@ class Scheme(nn.Module, ABC):
 
 
 @fusable()
-def normalise(rows: Tensor, gain: Tensor | None, eps: float) -> Tensor:
-    return rms_norm(rows, rows.shape[-1:], gain, eps)
+def normalise(hidden_states: Tensor, gain: Tensor | None, eps: float) -> Tensor:
+    return rms_norm(hidden_states, hidden_states.shape[-1:], gain, eps)
 
 
-def scheme_for(config: ResidualConfig, model: ModelConfig) -> Scheme:
+def scheme_for(config: ResidualConfig, model: ModelShape) -> Scheme:
     module = import_module(f"attnres_train.residual.schemes.{config.name}")
     (scheme,) = (
         member

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from attnres_parallel.control import Control
-from attnres_parallel.groups import Groups, make_groups
-from attnres_parallel.layout import Layout
-from attnres_parallel.sharding import Shard
-from attnres_train.config.schema import Config
-from attnres_train.engine import Engine
+from attnres_parallel.params.sharding import Shard
+from attnres_parallel.runtime.control import Control
+from attnres_parallel.runtime.groups import Groups, make_groups
+from attnres_parallel.runtime.layout import Layout
+from attnres_train.schema.config import Config
+from attnres_train.train.engine import Engine
 from attnres_train.verify.one_process import (
     EARLIER_UPDATES,
     LR,
@@ -22,11 +22,15 @@ from attnres_train.verify.one_process import (
     record,
 )
 
-GRADIENT_TOLERANCE, OPTIMIZER_TOLERANCE, UPDATE_TOLERANCE = 5e-5, 1e-5, 1e-3
+GRADIENT_TOLERANCE = 5e-5
+OPTIMIZER_TOLERANCE = 1e-5
+UPDATE_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The errors of one kind of tensor, by name."""
+
     subject: str
     tolerance: float
     errors: dict[str, float]
@@ -46,7 +50,8 @@ class Comparison:
 
 def compare_with_one_process(config: Config, layout: Layout, groups: Groups) -> list[Comparison]:
     """All ranks call this, and get the same list. `config` must be small, and in float32."""
-    control, alone = groups.control, make_groups(ONE_PROCESS, groups.device)
+    control = groups.control
+    alone = make_groups(ONE_PROCESS, groups.device)
     expected = control.from_rank(0, record(config, alone) if control.rank == 0 else None)
     assert expected is not None
 
@@ -61,7 +66,7 @@ def compare_with_one_process(config: Config, layout: Layout, groups: Groups) -> 
     )
     totals = {
         name: abs(getattr(result, name) - wanted) / wanted
-        for name in ("loss", "grad_norm", "imbalance")
+        for name in ("loss", "grad_norm", "aux_loss")
         if (wanted := getattr(expected.result, name))
     }
     engine.update(LR, result.grad_norm, EARLIER_UPDATES)
@@ -82,7 +87,7 @@ def _live_shards(engine: Engine) -> list[Shard]:
 
 def _restore(engine: Engine, expected: Expected) -> None:
     _fill(engine.shards(with_copies=True), expected.before)
-    engine.optimizer.publish()
+    engine.weights.all_gather_params()
 
 
 def _fill(shards: Iterable[Shard], tensors: Tensors) -> None:

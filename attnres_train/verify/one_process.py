@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnres_parallel.groups import Groups
-from attnres_parallel.layout import Layout, ParallelConfig
-from attnres_parallel.sharding import Shard
-from attnres_train.config.schema import Config
+from attnres_parallel.params.sharding import Shard
+from attnres_parallel.runtime.groups import Groups
+from attnres_parallel.runtime.layout import Layout, ParallelConfig
 from attnres_train.data.batch import UNSCORED, Batch
-from attnres_train.engine import Engine, StepResult
-from attnres_train.model.router import Router
+from attnres_train.model.moe.router import Router
+from attnres_train.schema.config import Config
+from attnres_train.train.engine import Engine, StepResult
 
 ONE_PROCESS = Layout(ParallelConfig(), world=1)
 LR = 0.05  # large, so that an update stands well clear of the weights' rounding
@@ -26,6 +26,8 @@ Tensors = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Expected:
+    """One process's state and results around a step."""
+
     initial: Tensors
     before: Tensors
     batch: Batch
@@ -39,7 +41,8 @@ def record(config: Config, alone: Groups) -> Expected:
     train = replace(config.train, micro_batch=config.train.global_batch, recompute="none", fast_paths=())
     engine = Engine(replace(config, parallel=ONE_PROCESS.config, train=train), ONE_PROCESS, alone)
     engine.initialise()
-    initial, generator = _copy(engine.shards(with_copies=False)), torch.Generator().manual_seed(config.run.seed)
+    initial = _copy(engine.shards(with_copies=False))
+    generator = torch.Generator().manual_seed(config.run.seed)
     for updates in range(EARLIER_UPDATES):
         engine.update(LR, engine.compute_gradients(draw_batch(config, generator)).grad_norm, updates)
     for shard in engine.shards(with_copies=False):
@@ -48,7 +51,8 @@ def record(config: Config, alone: Groups) -> Expected:
             noise = torch.randn(shard.values.shape, generator=generator).to(shard.values.device)
             shard.values.add_(noise * shard.values.square().mean().sqrt().clamp(min=1e-4))
 
-    before, batch = _copy(engine.shards(with_copies=False)), _draw_without_ties(engine, generator)
+    before = _copy(engine.shards(with_copies=False))
+    batch = _draw_without_ties(engine, generator)
     result = engine.compute_gradients(batch)
     gradients = _copy(gradient_shards(engine))
     engine.update(LR, result.grad_norm, EARLIER_UPDATES)
@@ -56,7 +60,7 @@ def record(config: Config, alone: Groups) -> Expected:
 
 
 def gradient_shards(engine: Engine) -> list[Shard]:
-    return [shard for arena in engine.arenas for shard in arena.shards(arena.owned_gradients)]
+    return [shard for owned in engine.optimizer_shards for shard in owned.shards(owned.owned_gradients)]
 
 
 def _copy(shards: Iterable[Shard]) -> Tensors:
@@ -78,7 +82,8 @@ def _draw_without_ties(engine: Engine, generator: torch.Generator) -> Batch:
     tied = torch.zeros(len(batch.tokens), dtype=torch.bool)
 
     def find_ties(router: Router, inputs: tuple[Tensor, int], _: Any) -> None:
-        scores, top_k = router.logits(inputs[0]).sigmoid(), router.config.top_k
+        scores = router.logits(inputs[0]).sigmoid()
+        top_k = router.config.top_k
         ranked = torch.stack([scores, scores + router.bias]).sort(descending=True).values
         gaps = -ranked[..., top_k - 1 : top_k + 1].diff()
         tied.logical_or_((gaps < _TIE).any(-1).reshape(-1, len(tied)).any(0).cpu())

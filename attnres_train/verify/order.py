@@ -2,17 +2,18 @@
 
 import torch
 
-from attnres_parallel.control import Control
 from attnres_parallel.pipeline.check import check_posts
+from attnres_parallel.pipeline.postings import Postings
 from attnres_parallel.pipeline.program import ScheduleError
-from attnres_parallel.postings import Postings
-from attnres_train.engine import Engine
+from attnres_parallel.runtime.control import Control
+from attnres_train.train.engine import Engine
 from attnres_train.verify.one_process import LR, draw_batch
 
 
 def record_step(engine: Engine) -> Postings:
     """Of a step that follows another, and so begins by gathering weights."""
-    config, postings = engine.config, Postings()
+    config = engine.config
+    postings = Postings()
     batch = engine.own_rows(draw_batch(config, torch.Generator().manual_seed(config.run.seed)))
     engine.update(LR, engine.compute_gradients(batch).grad_norm, 0)
     with postings.recording():

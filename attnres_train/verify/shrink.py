@@ -3,9 +3,10 @@
 import math
 from dataclasses import replace
 
-from attnres_parallel.layout import Layout
-from attnres_train.config.schema import Config
-from attnres_train.pipelines import Pipeline
+from attnres_parallel.runtime.layout import Layout
+from attnres_train.model.config import KINDS
+from attnres_train.schema.config import Config
+from attnres_train.train.pipeline import Pipeline
 
 
 def shrink(config: Config, layout: Layout) -> Config:
@@ -13,13 +14,15 @@ def shrink(config: Config, layout: Layout) -> Config:
 
     It runs in float32, and therefore on torch's kernels. A single step is never replayed, so it needs no CUDA graphs.
     """
-    model, train, parallel = config.on_torch().model, config.train, config.parallel
+    model = config.on_torch().model
+    train = config.train
+    parallel = config.parallel
     pipeline = Pipeline(config, layout)
-    experts = min(model.moe.experts, math.lcm(8, 2 * parallel.ep))
-    moe = replace(model.moe, experts=experts, top_k=min(model.moe.top_k, max(1, experts // 2)), expert_hidden=24)
-    mla = replace(model.mla, kv_rank=28, shared_key_dim=8)
-    hidden, lanes = math.lcm(64, config.residual.heads), model.lanes(parallel.tp, parallel.cp)
-    micro_batch, microbatches = min(train.micro_batch, 2), min(pipeline.microbatches, 2 * parallel.pp + 1)
+    options = {name: kind(model).shrunk_options(parallel) for name, kind in KINDS.items() if kind.Options}
+    hidden = math.lcm(64, config.residual.heads)
+    lanes = model.lanes(parallel.tp, parallel.cp)
+    micro_batch = min(train.micro_batch, 2)
+    microbatches = min(pipeline.microbatches, 2 * parallel.pp + 1)
     return replace(
         config,
         model=replace(
@@ -27,11 +30,10 @@ def shrink(config: Config, layout: Layout) -> Config:
             # Ahead of a norm, a scale's gradient comes from the epsilon alone. A small one leaves only rounding.
             norm_eps=1e-3,
             hidden=hidden,
-            mla=mla,
             head_dim=math.lcm(16, lanes),
             mlp_hidden=40 * parallel.tp,
             vocab_size=88 * parallel.tp,
-            moe=moe,
+            **options,
         ),
         parallel=replace(parallel, cuts=tuple(pipeline.plan.cuts)),
         train=replace(

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
-from attnres_parallel.fusion import set_compiler
+from attnres_parallel.runtime.fusion import set_compiler
 from attnres_train.kernels.experts import kernels as expert_kernels
 
 _NO_KERNEL = ("empty", "new_empty", "_unsafe_view", "_record_function", "lift_fresh")

@@ -7,15 +7,15 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from attnres_parallel.groups import make_groups
-from attnres_parallel.world import joined
-from attnres_train.config.fast_paths import DEFAULT_FAST_PATHS, FastPaths
-from attnres_train.config.schema import Config
-from attnres_train.engine import Engine
+from attnres_parallel.runtime.groups import make_groups
+from attnres_parallel.runtime.world import joined
 from attnres_train.kernels import attention
 from attnres_train.kernels.choice import DepthKernels, triton_kernels
+from attnres_train.kernels.fast_paths import DEFAULT_FAST_PATHS, FastPaths
 from attnres_train.kernels.fused import inputs
 from attnres_train.residual.schemes import block
+from attnres_train.schema.config import Config
+from attnres_train.train.engine import Engine
 from benchmarks.speed import residual_path
 from benchmarks.speed.whole_step import step_of
 

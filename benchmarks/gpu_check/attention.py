@@ -1,15 +1,20 @@
 """Softmax attention and its largest logits, against float64. Tensors are [positions, sequences, heads, width]."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import product
+from types import SimpleNamespace
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 from attnres_train.kernels.attention import attend, repeat_heads
+from attnres_train.kernels.documents import Documents
 from attnres_train.kernels.max_logit import fused_largest_logits
-from attnres_train.model.sublayer import Documents
+from attnres_train.model.attention.swa.module import SWA
+from attnres_train.model.attention.swa.spec import SWAConfig
 
 TOLERANCE = 2**-6  # bf16 rounds by up to 2^-8, and a kernel rounds a few times on the way
 LOGIT_TOLERANCE = 1e-5  # the kernels sum in float32, whatever the inputs are
@@ -27,6 +32,12 @@ def check(device: torch.device) -> bool:
             shapes = [(HEADS, key_width), (key_heads, key_width), (key_heads, value_width)]
             inputs = [torch.randn(positions, sequences, *shape, device=device).bfloat16() for shape in shapes]
             passed &= compare(name, attend, _masked_softmax, inputs, documents, TOLERANCE)
+        inputs = [torch.randn(positions, sequences, n, 64, device=device).bfloat16() for n in (HEADS, 2, 2)]
+        layer = SimpleNamespace(config=SimpleNamespace(swa=SWAConfig(positions // 3)))
+        windowed = partial(SWA.attend, cast(SWA, layer))
+        passed &= compare(
+            "SWA", windowed, partial(_masked_softmax, window=positions // 3), inputs, documents, TOLERANCE
+        )
     return passed
 
 
@@ -52,15 +63,16 @@ def check_largest_logits(device: torch.device) -> bool:
     return passed
 
 
-def _masked_scores(q: Tensor, k: Tensor, documents: Documents | None) -> Tensor:
+def _masked_scores(q: Tensor, k: Tensor, documents: Documents | None, window: int = 2**30) -> Tensor:
     numbers = documents.numbers if documents else q.new_zeros(q.shape[1], len(q))
-    visible = (numbers.unsqueeze(1) == numbers.unsqueeze(2)).tril().unsqueeze(1)
+    visible = (numbers.unsqueeze(1) == numbers.unsqueeze(2)).tril().triu(1 - window).unsqueeze(1)
     scores: Tensor = torch.einsum("ibnd,jbnd->bnij", q, repeat_heads(k, HEADS)) * q.shape[-1] ** -0.5
     return scores.masked_fill(~visible, -torch.inf)
 
 
-def _masked_softmax(q: Tensor, k: Tensor, v: Tensor, documents: Documents | None) -> Tensor:
-    return torch.einsum("bnij,jbnd->ibnd", _masked_scores(q, k, documents).softmax(-1), repeat_heads(v, HEADS))
+def _masked_softmax(q: Tensor, k: Tensor, v: Tensor, documents: Documents | None, window: int = 2**30) -> Tensor:
+    weights = _masked_scores(q, k, documents, window).softmax(-1)
+    return torch.einsum("bnij,jbnd->ibnd", weights, repeat_heads(v, HEADS))
 
 
 def compare(

@@ -4,7 +4,7 @@ from itertools import accumulate
 
 import torch
 
-from attnres_parallel.linear import Linear
+from attnres_parallel.ops.linear import Linear
 
 GROUPS = [[0, 37, 1, 0, 250, 3, 129, 0], [0] * 8]
 # A product is rounded once: by up to 2^-8 in bf16. In float32 the order of summation decides.

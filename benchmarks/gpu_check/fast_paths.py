@@ -12,13 +12,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import cross_entropy, silu
 
-from attnres_parallel.cross_entropy import chunked_cross_entropy_sum
-from attnres_parallel.linear import Linear
-from attnres_parallel.sorting import Sorting
-from attnres_parallel.wgrad import WeightGradientQueue
-from attnres_parallel.world import joined
-from attnres_train.backend.fused_wgrad import AccumulatingProduct
-from attnres_train.model.fused_experts import FusedExperts
+from attnres_parallel.ops.cross_entropy import chunked_cross_entropy_sum
+from attnres_parallel.ops.linear import Linear
+from attnres_parallel.ops.permutation import Permutation
+from attnres_parallel.ops.wgrad import WgradQueue
+from attnres_parallel.runtime.world import joined
+from attnres_train.model.backend.fused_wgrad import AccumulatingGemm
+from attnres_train.model.moe.fused_experts import FusedExperts
 from benchmarks.gpu_check.attention import check_largest_logits
 from benchmarks.gpu_check.layouts import verify_all
 
@@ -72,8 +72,8 @@ def expert_errors(
     inputs |= {"gate_up": draw(E, 2 * F, H) * H**-0.5, "down": draw(E, H, F) * F**-0.5}
 
     def fused(*tensors: Tensor) -> Tensor:
-        sorted_by = Sorting.by(choices), _ends(case, device)
-        output: Tensor = FusedExperts.apply(*tensors, *sorted_by, WeightGradientQueue(), recomputes)
+        sorted_by = Permutation.by(choices), _ends(case, device)
+        output: Tensor = FusedExperts.apply(*tensors, *sorted_by, WgradQueue(), recomputes)
         return output
 
     def exact(rows: Tensor, weights: Tensor, output: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
@@ -100,8 +100,8 @@ def wgrad_errors(case: Experts, dtype: torch.dtype, device: torch.device) -> dic
         [a.double().T @ b.double() for a, b in zip(gradient.split(pairs), rows.split(pairs), strict=True)]
     )
     expected = {"dense": sums["dense"] + parts.sum(0), "grouped": sums["grouped"] + parts}
-    AccumulatingProduct().accumulate(sums["dense"], gradient, rows, None)
-    AccumulatingProduct().accumulate(sums["grouped"], gradient, rows, _ends(case, device))
+    AccumulatingGemm().accumulate(sums["dense"], gradient, rows, None)
+    AccumulatingGemm().accumulate(sums["grouped"], gradient, rows, _ends(case, device))
     return _errors(sums, expected)
 
 
@@ -111,7 +111,7 @@ def _loss_errors(dtype: torch.dtype, device: torch.device) -> dict[str, float]:
     labels, scale = torch.arange(-20, T - 20, device=device).clamp(min=-1) * 13, torch.full((), 1 / T, device=device)
 
     def chunked(rows: Tensor, head: Tensor) -> Tensor:
-        linear = Linear(default=AccumulatingProduct())
+        linear = Linear(default=AccumulatingGemm())
         return chunked_cross_entropy_sum(rows, head, labels, scale, linear, dist.new_group([0]), 128)
 
     def exact(rows: Tensor, head: Tensor) -> Tensor:

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnres_parallel.fusion import inductor, set_compiler
-from attnres_parallel.linear import Linear
-from attnres_train.backend.scaled import ScaledProduct
+from attnres_parallel.ops.linear import Linear
+from attnres_parallel.runtime.fusion import inductor, set_compiler
+from attnres_train.model.backend.scaled import ScaledGemm
 from benchmarks.gpu_check.launch import attnres, metrics_of
 
 
@@ -65,7 +65,7 @@ def operands(case: Case, dtype: torch.dtype, device: torch.device) -> list[Tenso
 
 
 def products(case: Case, rows: Tensor, weights: Tensor, gradient: Tensor) -> dict[str, Tensor]:
-    linear, leaves = Linear(default=ScaledProduct()), [each.detach().requires_grad_() for each in (rows, weights)]
+    linear, leaves = Linear(default=ScaledGemm()), [each.detach().requires_grad_() for each in (rows, weights)]
     if isinstance(case.tokens, int):
         output = linear(leaves[0], leaves[1])
     else:

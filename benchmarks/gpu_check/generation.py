@@ -8,13 +8,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from attnres_parallel.fusion import set_compiler
-from attnres_parallel.groups import Groups
-from attnres_train.config.compose import load_config
+from attnres_parallel.runtime.fusion import set_compiler
+from attnres_parallel.runtime.groups import Groups
 from attnres_train.inference.decoder import SLOTS_AT_A_TIME, Decoder
 from attnres_train.inference.launch import join_ranks
 from attnres_train.inference.model import Model
-from attnres_train.model.sublayer import Notes, Sequences
+from attnres_train.model.sublayer import AuxOutputs, Sequences
+from attnres_train.schema.load import load_config
 from benchmarks.gpu_check.launch import attnres
 from benchmarks.inference import draw_weights
 
@@ -75,7 +75,9 @@ def _training_logits(model: Model, tokens: Tensor) -> Tensor:
     assert stage.embedding
     state = stage.scheme.start(stage.embedding(tokens))
     for segment in stage.segments:
-        state = stage.scheme.advance(state, segment, lambda i, rows: stage.sublayers[str(i)](rows, sequences, Notes()))
+        state = stage.scheme.advance(
+            state, segment, lambda i, rows: stage.sublayers[str(i)](rows, sequences, AuxOutputs())
+        )
     return model.logits(stage.scheme.finish(state)).view(*tokens.T.shape, -1)
 
 

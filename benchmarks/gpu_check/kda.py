@@ -3,7 +3,7 @@
 import torch
 
 from attnres_train.kernels import delta_rule
-from attnres_train.model.sublayer import Documents
+from attnres_train.kernels.documents import Documents
 from benchmarks.gpu_check.attention import HEADS, TOLERANCE, compare
 from benchmarks.gpu_check.generation import check_model
 

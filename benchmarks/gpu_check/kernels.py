@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnres_parallel.fusion import inductor, set_compiler
+from attnres_parallel.runtime.fusion import inductor, set_compiler
 from attnres_train.kernels import fused, plain
 from attnres_train.kernels.segment import Segment
 

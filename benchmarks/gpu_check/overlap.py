@@ -11,8 +11,9 @@ from unittest.mock import patch
 
 import torch
 
-from attnres_parallel import buckets, groups
-from attnres_train import cli
+from attnres_parallel.params import buckets
+from attnres_parallel.runtime import groups
+from attnres_train.commands import main as cli
 from benchmarks.gpu_check.launch import attnres, metrics_of
 from benchmarks.gpu_check.layouts import verify_all
 

@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from attnres_parallel.errors import InputError, RunError, require
+from attnres_parallel.runtime.errors import InputError, RunError, require
 from benchmarks.gpu_queue import kit, machine, tables
 from benchmarks.gpu_queue.findings import findings
 from benchmarks.gpu_queue.job import Job

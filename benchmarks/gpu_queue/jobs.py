@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import get_args
 
-from attnres_train.config.fast_paths import DEFAULT_FAST_PATHS, FastPath
+from attnres_train.kernels.fast_paths import DEFAULT_FAST_PATHS, FastPath
 from benchmarks.gpu_queue.job import Job
 
 OPTIONAL_PATHS = tuple(name for name in get_args(FastPath) if name not in DEFAULT_FAST_PATHS["cuda"])

@@ -9,7 +9,7 @@ import zipfile
 from importlib import metadata
 from pathlib import Path
 
-from attnres_parallel.errors import require
+from attnres_parallel.runtime.errors import require
 from benchmarks.gpu_queue.source import ROOT
 
 KIT = ROOT / "gpu-kit"
@@ -17,7 +17,10 @@ MOST_BYTES = 56 * 2**20  # with the checkout, under 64 MiB
 TEXTS = ("train", "validation")
 
 # What an image for PyTorch may lack. The versions are those of constraints.txt, where it has them.
-REQUIRED = "megatron-core hydra-core omegaconf antlr4-python3-runtime backports.zstd fla-core psutil"
+REQUIRED = (
+    "megatron-core hydra-core omegaconf antlr4-python3-runtime backports.zstd fla-core psutil "
+    "charset-normalizer tabulate tqdm"
+)
 OPTIONAL = [
     "torchtitan==0.2.2 torchdata==0.11.0 tyro==1.0.17 typeguard==4.7.0 docstring-parser==0.18.0 "
     "datasets dill multiprocess",

@@ -9,8 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from attnres_parallel.errors import require
-from attnres_parallel.releases import require_torch
+from attnres_parallel.runtime.errors import require
+from attnres_parallel.runtime.requirements import require_torch
 from benchmarks.gpu_queue import kit
 from benchmarks.gpu_queue.source import ROOT
 

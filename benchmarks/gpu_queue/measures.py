@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from attnres_train.files import replace_text
+from attnres_train.files.disk import replace_text
 from benchmarks import inference
 from benchmarks.gpu_queue.job import Context, Figures
 from benchmarks.speed import rows

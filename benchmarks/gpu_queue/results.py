@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from attnres_parallel.errors import InputError, require
-from attnres_train.files import replace_text, require_format
+from attnres_parallel.runtime.errors import InputError, require
+from attnres_train.files.disk import replace_text, require_format
 
 FORMAT_VERSION = 1
 

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from attnres_parallel.errors import require
+from attnres_parallel.runtime.errors import require
 from benchmarks.gpu_queue.findings import findings
 from benchmarks.gpu_queue.jobs import JOBS
 from benchmarks.gpu_queue.results import Result, Results

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from pkgutil import resolve_name
 
-from attnres_train.files import replace_text
+from attnres_train.files.disk import replace_text
 from attnres_train.monitor.run_folder import without_nan
 from benchmarks.gpu_queue.job import Figures
 

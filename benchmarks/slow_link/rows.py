@@ -7,12 +7,12 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from attnres_train.config.compose import load_config
-from attnres_train.config.schema import Config
-from attnres_train.engine import Engine
-from attnres_train.job import Job
 from attnres_train.planning.setup import Cluster, Setup
 from attnres_train.planning.timing import step_seconds
+from attnres_train.schema.config import Config
+from attnres_train.schema.load import load_config
+from attnres_train.train.engine import Engine
+from attnres_train.train.job import Job
 from benchmarks.namespaces import LINK, throttle
 from benchmarks.speed.whole_step import LEARNING_RATE, random_batch
 
@@ -100,7 +100,7 @@ def _engines(job: Job, arms: dict[str, str]) -> dict[str, Engine]:
         for shard in engine.shards(with_copies=True):
             if shard.name == "weight/embedding":  # so that tokens differ, and the routing is as even as in a real run
                 shard.values.mul_(100)
-        engine.optimizer.publish()
+        engine.weights.all_gather_params()
         _take_step(job, engine)
     return engines
 

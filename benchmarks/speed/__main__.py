@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from attnres_parallel.errors import InputError
+from attnres_parallel.runtime.errors import InputError
 from benchmarks.record import write_record
 from benchmarks.speed import rows, tiles
 from benchmarks.speed.arms import Arms, Result

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention, silu
 
-from attnres_parallel.world import joined
-from attnres_train.config.schema import Config
+from attnres_parallel.runtime.world import joined
+from attnres_train.schema.config import Config
 
 
 class Setting(NamedTuple):

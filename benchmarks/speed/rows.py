@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from attnres_train.config.schema import Config
+from attnres_train.schema.config import Config
 from benchmarks.speed import peers
 from benchmarks.speed.arms import Arms, Result
 from benchmarks.speed.residual_path import PEERS, Case, time_path

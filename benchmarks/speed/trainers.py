@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnres_train.config.schema import Config
-from attnres_train.engine import StepResult
-from attnres_train.model.cost import part_costs
+from attnres_train.schema.config import Config
+from attnres_train.schema.cost import part_costs
+from attnres_train.train.engine import StepResult
 from benchmarks.speed.clock import measure
 from benchmarks.speed.peers import PEERS, PeerModel, Setting, has_transformer_engine, settings_of
 from benchmarks.speed.whole_step import LEARNING_RATE, random_batch, started_engine, with_throughput

@@ -8,15 +8,15 @@ from typing import Any, get_args
 
 import torch
 
-from attnres_train.config.compose import load_config
-from attnres_train.config.fast_paths import DEFAULT_FAST_PATHS, FastPath
-from attnres_train.config.schema import Config
 from attnres_train.data.batch import Batch
-from attnres_train.engine import Engine
-from attnres_train.job import join_job
-from attnres_train.model.cost import training_flops_per_token
+from attnres_train.kernels.fast_paths import DEFAULT_FAST_PATHS, FastPath
 from attnres_train.planning.memory import fits, peak_memory
 from attnres_train.planning.setup import Cluster, Setup
+from attnres_train.schema.config import Config
+from attnres_train.schema.cost import training_flops_per_token
+from attnres_train.schema.load import load_config
+from attnres_train.train.engine import Engine
+from attnres_train.train.job import join_job
 from benchmarks.speed.clock import measure
 
 PEAK_FLOPS = 989e12  # an H100's, in bf16
@@ -97,11 +97,13 @@ def started_engine(config: Config) -> Iterator[Engine]:
     with join_job([config]) as job:
         engine = Engine(config, *job.begin(config))
         generator = torch.Generator(engine.groups.device)
-        for arena in engine.arenas:  # on the device: the product's own initialisation takes a minute on one rank
-            for piece, shard in zip(arena.pieces, arena.shards(arena.master), strict=True):
+        for (
+            buffer
+        ) in engine.optimizer_shards:  # on the device: the product's own initialisation takes a minute on one rank
+            for piece, shard in zip(buffer.pieces, buffer.shards(buffer.master), strict=True):
                 generator.manual_seed(zlib.crc32(shard.name.encode()))  # a fast path may change their order
                 shard.values.copy_(piece.logical.draw(shard.values.normal_(generator=generator)))
-        engine.optimizer.publish()
+        engine.weights.all_gather_params()
         yield engine
 
 

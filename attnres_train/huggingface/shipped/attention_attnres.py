@@ -1,4 +1,4 @@
-"""GQA, MLA and KDA. Shapes: B sequences, S new positions, K positions with the cached ones, N heads, D head width."""
+"""Each kind of attention. Shapes: B sequences, S new positions, K those and the cached ones, N heads, D head width."""
 
 import inspect
 from typing import Any, NamedTuple
@@ -13,6 +13,8 @@ _LATENT_EPS = 1e-6
 
 
 class Context(NamedTuple):
+    """What every attention layer of one pass needs beside its input."""
+
     positions: Tensor  # [B or 1, S]
     is_token: Tensor | None  # [B, K], false at padding; None if there is none
     cache: Any
@@ -23,32 +25,42 @@ def linear(inputs: int, outputs: int) -> nn.Linear:
 
 
 class RMSNorm(nn.Module):
+    """Computed in float32."""
+
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
-        self.weight, self.eps = nn.Parameter(torch.ones(width)), eps
+        self.weight = nn.Parameter(torch.ones(width))
+        self.eps = eps
 
-    def forward(self, rows: Tensor) -> Tensor:
-        return rms_norm(rows.float(), self.weight.shape, self.weight.float(), self.eps).to(rows.dtype)
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return rms_norm(hidden_states.float(), self.weight.shape, self.weight.float(), self.eps).to(hidden_states.dtype)
 
 
 class GQA(nn.Module):
+    """Grouped-query attention. With `sliding_attention` as its layer's type, it sees only a window."""
+
     def __init__(self, config: AttnResConfig, layer: int) -> None:
         super().__init__()
-        own, hidden, heads = config.gqa_config, config.hidden_size, config.num_attention_heads
-        self.layer, self.width, self.rope_base = layer, own["head_dim"], config.rope_base
-        self.q_proj, self.o_proj = linear(hidden, heads * self.width), linear(heads * self.width, hidden)
+        own = getattr(config, f"{config.attention_kind(layer)}_config")
+        hidden, heads = config.hidden_size, config.num_attention_heads
+        self.window = config.sliding_window if config.attention_kind(layer) == "swa" else None
+        self.layer = layer
+        self.width = own["head_dim"]
+        self.rope_base = config.rope_base
+        self.q_proj = linear(hidden, heads * self.width)
+        self.o_proj = linear(heads * self.width, hidden)
         self.k_proj, self.v_proj = (linear(hidden, own["num_key_value_heads"] * self.width) for _ in "kv")
         self.q_norm, self.k_norm = (
             RMSNorm(self.width, config.rms_norm_eps) if own["qk_norm"] else nn.Identity() for _ in "qk"
         )
 
-    def forward(self, rows: Tensor, context: Context) -> Any:
-        q, k, v = (_by_head(project(rows), self.width) for project in (self.q_proj, self.k_proj, self.v_proj))
+    def forward(self, hidden_states: Tensor, context: Context) -> Any:
+        q, k, v = (_by_head(project(hidden_states), self.width) for project in (self.q_proj, self.k_proj, self.v_proj))
         q, k = (_rotate(part, context.positions, self.rope_base) for part in (self.q_norm(q), self.k_norm(k)))
         if context.cache is not None:
             k, v = context.cache.update(k, v, self.layer)
         k, v = (part.repeat_interleave(q.shape[1] // part.shape[1], dim=1) for part in (k, v))
-        return self.o_proj(_attend(q, k, v, context.is_token))
+        return self.o_proj(_attend(q, k, v, context.is_token, self.window))
 
 
 class MLA(nn.Module):
@@ -57,70 +69,88 @@ class MLA(nn.Module):
     def __init__(self, config: AttnResConfig, layer: int) -> None:
         super().__init__()
         hidden, heads = config.hidden_size, config.num_attention_heads
-        self.layer, self.rope_base = layer, None if config.mla_use_nope else config.rope_base
-        self.rank, self.own, self.shared = config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim
+        self.layer = layer
+        self.rope_base = None if config.mla_use_nope else config.rope_base
+        self.rank = config.kv_lora_rank
+        self.own = config.qk_nope_head_dim
+        self.shared = config.qk_rope_head_dim
         self.q_proj = linear(hidden, heads * (self.own + self.shared))
         self.kv_a_proj_with_mqa = linear(hidden, self.rank + self.shared)
         self.kv_a_layernorm = RMSNorm(self.rank, _LATENT_EPS)
         self.kv_b_proj = linear(self.rank, heads * 2 * self.own)
         self.o_proj = linear(heads * self.own, hidden)
 
-    def forward(self, rows: Tensor, context: Context) -> Any:
-        q, shared_q = _by_head(self.q_proj(rows), self.own + self.shared).split([self.own, self.shared], dim=-1)
-        latent, shared_k = self.kv_a_proj_with_mqa(rows).unsqueeze(1).split([self.rank, self.shared], dim=-1)
+    def forward(self, hidden_states: Tensor, context: Context) -> Any:
+        q, shared_q = _by_head(self.q_proj(hidden_states), self.own + self.shared).split(
+            [self.own, self.shared], dim=-1
+        )
+        latent, shared_k = self.kv_a_proj_with_mqa(hidden_states).unsqueeze(1).split([self.rank, self.shared], dim=-1)
         latent = self.kv_a_layernorm(latent)
         if self.rope_base:
             shared_q, shared_k = (_rotate(part, context.positions, self.rope_base) for part in (shared_q, shared_k))
         if context.cache is not None:
             latent, shared_k = context.cache.update(latent, shared_k, self.layer)
         k, v = _by_head(self.kv_b_proj(latent.squeeze(1)), 2 * self.own).chunk(2, dim=-1)
-        q, k = torch.cat([q, shared_q], dim=-1), torch.cat([k, shared_k.expand(-1, k.shape[1], -1, -1)], dim=-1)
+        q = torch.cat([q, shared_q], dim=-1)
+        k = torch.cat([k, shared_k.expand(-1, k.shape[1], -1, -1)], dim=-1)
         return self.o_proj(_attend(q, k, v, context.is_token))
 
 
 class KDA(nn.Module):
+    """Kimi Delta Attention: linear attention by the gated delta rule."""
+
     def __init__(self, config: AttnResConfig, layer: int) -> None:
         super().__init__()
         own, hidden = config.linear_attn_config, config.hidden_size
-        self.layer, self.width, self.taps = layer, own["head_dim"], own["short_conv_kernel_size"]
-        heads, channels = own["num_heads"], own["num_heads"] * self.width
+        self.layer = layer
+        self.width = own["head_dim"]
+        self.taps = own["short_conv_kernel_size"]
+        heads = own["num_heads"]
+        channels = own["num_heads"] * self.width
         self.q_proj, self.k_proj, self.v_proj = (linear(hidden, channels) for _ in "qkv")
         self.q_conv1d, self.k_conv1d, self.v_conv1d = (
             nn.Conv1d(channels, channels, self.taps, groups=channels, bias=False) for _ in "qkv"
         )
-        self.f_a_proj, self.f_b_proj = linear(hidden, self.width), linear(self.width, channels)
-        self.g_a_proj, self.g_b_proj = linear(hidden, self.width), linear(self.width, channels)
-        self.A_log, self.dt_bias = nn.Parameter(torch.zeros(1, 1, heads, 1)), nn.Parameter(torch.zeros(channels))
-        self.b_proj, self.o_proj = linear(hidden, heads), linear(channels, hidden)
+        self.f_a_proj = linear(hidden, self.width)
+        self.f_b_proj = linear(self.width, channels)
+        self.g_a_proj = linear(hidden, self.width)
+        self.g_b_proj = linear(self.width, channels)
+        self.A_log = nn.Parameter(torch.zeros(1, 1, heads, 1))
+        self.dt_bias = nn.Parameter(torch.zeros(channels))
+        self.b_proj = linear(hidden, heads)
+        self.o_proj = linear(channels, hidden)
         self.o_norm = RMSNorm(self.width, config.rms_norm_eps)
 
-    def forward(self, rows: Tensor, context: Context) -> Any:
-        cache, by_head = context.cache, (*rows.shape[:2], -1, self.width)
+    def forward(self, hidden_states: Tensor, context: Context) -> Any:
+        cache = context.cache
+        by_head = (*hidden_states.shape[:2], -1, self.width)
         if context.is_token is not None:  # zeros leave an empty state empty
-            rows = rows * context.is_token[:, -rows.shape[1] :, None]
+            hidden_states = hidden_states * context.is_token[:, -hidden_states.shape[1] :, None]
         has_state = cache is not None and cache.has_previous_state(self.layer)
-        decay = (self.f_b_proj(self.f_a_proj(rows)).float() + self.dt_bias).view(by_head)
-        mixed, state = _delta_rule(has_state and rows.shape[1] == 1, rows.is_cuda)(
-            *(part.reshape(by_head) for part in self._convolved(rows, cache)),
+        decay = (self.f_b_proj(self.f_a_proj(hidden_states)).float() + self.dt_bias).view(by_head)
+        mixed, state = _delta_rule(has_state and hidden_states.shape[1] == 1, hidden_states.is_cuda)(
+            *(part.reshape(by_head) for part in self._convolved(hidden_states, cache)),
             g=-self.A_log.float().exp() * softplus(decay),
-            beta=self.b_proj(rows).sigmoid(),
+            beta=self.b_proj(hidden_states).sigmoid(),
             initial_state=cache.layers[self.layer].recurrent_states[0] if has_state else None,
             output_final_state=cache is not None,
             use_qk_l2norm_in_kernel=True,
         )
         if cache is not None:
             cache.update_recurrent_state(state.float(), self.layer)
-        gate = self.g_b_proj(self.g_a_proj(rows)).view(by_head)
+        gate = self.g_b_proj(self.g_a_proj(hidden_states)).view(by_head)
         return self.o_proj((self.o_norm(mixed) * gate.sigmoid()).flatten(2))
 
-    def _convolved(self, rows: Tensor, cache: Any) -> tuple[Tensor, ...]:
+    def _convolved(self, hidden_states: Tensor, cache: Any) -> tuple[Tensor, ...]:
         """Queries, keys and values, each [B, S, N x D]."""
-        inputs = torch.cat([self.q_proj(rows), self.k_proj(rows), self.v_proj(rows)], dim=-1).mT
+        inputs = torch.cat(
+            [self.q_proj(hidden_states), self.k_proj(hidden_states), self.v_proj(hidden_states)], dim=-1
+        ).mT
         if cache is not None:  # it puts the earlier inputs in front
             inputs = cache.update_conv_state(inputs, self.layer, conv_kernel_size=self.taps)
         weight = torch.cat([self.q_conv1d.weight, self.k_conv1d.weight, self.v_conv1d.weight])
         outputs = conv1d(pad(inputs, (self.taps - 1, 0)), weight, groups=len(weight))
-        return silu(outputs[..., -rows.shape[1] :]).mT.chunk(3, dim=-1)
+        return silu(outputs[..., -hidden_states.shape[1] :]).mT.chunk(3, dim=-1)
 
 
 def _delta_rule(is_one_step: bool, on_gpu: bool) -> Any:
@@ -131,9 +161,9 @@ def _delta_rule(is_one_step: bool, on_gpu: bool) -> Any:
     return function if on_gpu else inspect.unwrap(function)
 
 
-def _by_head(rows: Tensor, width: int) -> Tensor:
+def _by_head(hidden_states: Tensor, width: int) -> Tensor:
     """[B, S, N x D] -> [B, N, S, D]."""
-    return rows.view(*rows.shape[:2], -1, width).transpose(1, 2)
+    return hidden_states.view(*hidden_states.shape[:2], -1, width).transpose(1, 2)
 
 
 def _rotate(heads: Tensor, positions: Tensor, base: float) -> Tensor:
@@ -146,15 +176,16 @@ def _rotate(heads: Tensor, positions: Tensor, base: float) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, is_token: Tensor | None) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, is_token: Tensor | None, window: int | None = None) -> Tensor:
     """[B, N, S or K, D] -> [B, S, N x D]."""
-    new, total = q.shape[2], k.shape[2]
+    new = q.shape[2]
+    total = k.shape[2]
     visible = None
-    if is_token is not None or 1 < new < total:
+    if is_token is not None or 1 < new < total or total > (window or total):
         keys = torch.arange(total, device=q.device)
         queries = keys[total - new :, None]
-        visible = keys <= queries
+        visible = (keys <= queries) & (keys > queries - (window or total))
         if is_token is not None:  # padding sees itself, since a softmax over nothing is not a number
-            visible = visible & is_token[:, None, None] | (keys == queries)
+            visible = visible & is_token[:, None, None, -total:] | (keys == queries)
     mixed = scaled_dot_product_attention(q, k, v, visible, is_causal=visible is None and new > 1)
     return mixed.transpose(1, 2).flatten(2)

@@ -10,6 +10,8 @@ GUARD = "transformers_weights"
 
 
 class AttnResConfig(PreTrainedConfig):  # type: ignore[misc]
+    """Takes its attributes from config.json, without defaults."""
+
     model_type = "attnres"
 
     @classmethod
@@ -26,8 +28,8 @@ class AttnResConfig(PreTrainedConfig):  # type: ignore[misc]
         return {GUARD if name == "guard" else name: value for name, value in super().to_dict().items()}
 
     def attention_kind(self, layer: int) -> str:
-        if self.layer_types[layer] == "linear_attention":
-            return "kda"
+        if self.layer_types[layer] != "full_attention":
+            return {"linear_attention": "kda", "sliding_attention": "swa"}[self.layer_types[layer]]
         return "gqa" if layer + 1 in getattr(self, "gqa_config", {}).get("layers", ()) else "mla"
 
     def sublayers_per_block(self) -> int | None:

@@ -20,42 +20,54 @@ _CACHE = "cache" if "cache" in {field.name for field in fields(CausalLMOutputWit
 
 
 class MLP(nn.Module):
+    """A SwiGLU network."""
+
     def __init__(self, hidden: int, width: int) -> None:
         super().__init__()
-        self.gate_proj, self.up_proj = linear(hidden, width), linear(hidden, width)
+        self.gate_proj = linear(hidden, width)
+        self.up_proj = linear(hidden, width)
         self.down_proj = linear(width, hidden)
 
-    def forward(self, rows: Tensor) -> Any:
-        return self.down_proj(silu(self.gate_proj(rows)) * self.up_proj(rows))
+    def forward(self, hidden_states: Tensor) -> Any:
+        return self.down_proj(silu(self.gate_proj(hidden_states)) * self.up_proj(hidden_states))
 
 
 class Expert(nn.Module):
+    """A SwiGLU network, with the names of a routed expert's matrices."""
+
     def __init__(self, hidden: int, width: int) -> None:
         super().__init__()
-        self.w1, self.w3, self.w2 = linear(hidden, width), linear(hidden, width), linear(width, hidden)
+        self.w1 = linear(hidden, width)
+        self.w3 = linear(hidden, width)
+        self.w2 = linear(width, hidden)
 
-    def forward(self, rows: Tensor) -> Any:
-        return self.w2(silu(self.w1(rows)) * self.w3(rows))
+    def forward(self, hidden_states: Tensor) -> Any:
+        return self.w2(silu(self.w1(hidden_states)) * self.w3(hidden_states))
 
 
 class Router(nn.Module):
+    """Picks each token's experts."""
+
     e_score_correction_bias: Tensor
 
     def __init__(self, config: AttnResConfig) -> None:
         super().__init__()
-        self.top_k, self.scale = config.num_experts_per_token, config.routed_scaling_factor
+        self.top_k = config.num_experts_per_token
+        self.scale = config.routed_scaling_factor
         self.weight = nn.Parameter(torch.zeros(config.num_experts, config.hidden_size))
         self.register_buffer("e_score_correction_bias", torch.zeros(config.num_experts, dtype=torch.float32))
 
-    def forward(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights. The bias steers the choice alone."""
-        scores = (rows.float() @ self.weight.float().T).sigmoid()
+        scores = (hidden_states.float() @ self.weight.float().T).sigmoid()
         choices = (scores + self.e_score_correction_bias).topk(self.top_k, dim=-1).indices
         chosen = scores.gather(-1, choices)
         return choices, chosen / (chosen.sum(-1, keepdim=True) + 1e-20) * self.scale
 
 
 class MoE(nn.Module):
+    """The routed experts, and the shared one."""
+
     def __init__(self, config: AttnResConfig) -> None:
         super().__init__()
         hidden, width = config.hidden_size, config.moe_intermediate_size
@@ -63,14 +75,14 @@ class MoE(nn.Module):
         self.experts = nn.ModuleList(Expert(hidden, width) for _ in range(config.num_experts))
         self.shared_experts = MLP(hidden, config.num_shared_experts * width) if config.num_shared_experts else None
 
-    def forward(self, rows: Tensor) -> Tensor:
-        tokens = rows.flatten(0, 1)
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        tokens = hidden_states.flatten(0, 1)
         choices, weights = self.gate(tokens)
         total: Tensor = self.shared_experts(tokens).float() if self.shared_experts else torch.zeros_like(tokens).float()
         for expert in choices.unique().tolist():
             token, slot = torch.where(choices == expert)
             total.index_add_(0, token, self.experts[expert](tokens[token]) * weights[token, slot, None])
-        return total.to(rows.dtype).view_as(rows)
+        return total.to(hidden_states.dtype).view_as(hidden_states)
 
 
 def read(sources: list[Tensor], query: nn.Linear, key_norm: RMSNorm) -> Tensor:
@@ -82,30 +94,36 @@ def read(sources: list[Tensor], query: nn.Linear, key_norm: RMSNorm) -> Tensor:
 
 
 class AttnResLayer(nn.Module):
+    """Attention and an MLP, each with its read over depth."""
+
     def __init__(self, config: AttnResConfig, layer: int) -> None:
         super().__init__()
         hidden, eps = config.hidden_size, config.rms_norm_eps
-        self.layer, self.block_size = layer, config.sublayers_per_block()
-        self.self_attn = {"gqa": GQA, "mla": MLA, "kda": KDA}[config.attention_kind(layer)](config, layer)
+        self.layer = layer
+        self.block_size = config.sublayers_per_block()
+        self.self_attn = {"gqa": GQA, "swa": GQA, "mla": MLA, "kda": KDA}[config.attention_kind(layer)](config, layer)
         self.is_dense = layer < config.first_k_dense_replace
         if self.is_dense:
             self.mlp = MLP(hidden, config.intermediate_size)
         else:
             self.block_sparse_moe = MoE(config)
-        self.input_layernorm, self.post_attention_layernorm = RMSNorm(hidden, eps), RMSNorm(hidden, eps)
+        self.input_layernorm = RMSNorm(hidden, eps)
+        self.post_attention_layernorm = RMSNorm(hidden, eps)
         if self.block_size:
-            self.self_attention_res_proj, self.self_attention_res_norm = linear(hidden, 1), RMSNorm(hidden, eps)
-            self.mlp_res_proj, self.mlp_res_norm = linear(hidden, 1), RMSNorm(hidden, eps)
+            self.self_attention_res_proj = linear(hidden, 1)
+            self.self_attention_res_norm = RMSNorm(hidden, eps)
+            self.mlp_res_proj = linear(hidden, 1)
+            self.mlp_res_norm = RMSNorm(hidden, eps)
 
     def forward(self, sources: list[Tensor], context: Context) -> list[Tensor]:
         """The sources are the embedding and each block's sum so far. Plain residuals have one: the stream."""
-        rows = (
+        hidden_states = (
             read(sources, self.self_attention_res_proj, self.self_attention_res_norm) if self.block_size else sources[0]
         )
-        sources = self._write(sources, self.self_attn(self.input_layernorm(rows), context), 2 * self.layer)
-        rows = read(sources, self.mlp_res_proj, self.mlp_res_norm) if self.block_size else sources[0]
+        sources = self._write(sources, self.self_attn(self.input_layernorm(hidden_states), context), 2 * self.layer)
+        hidden_states = read(sources, self.mlp_res_proj, self.mlp_res_norm) if self.block_size else sources[0]
         mlp = self.mlp if self.is_dense else self.block_sparse_moe
-        return self._write(sources, mlp(self.post_attention_layernorm(rows)), 2 * self.layer + 1)
+        return self._write(sources, mlp(self.post_attention_layernorm(hidden_states)), 2 * self.layer + 1)
 
     def _write(self, sources: list[Tensor], output: Tensor, sublayer: int) -> list[Tensor]:
         if self.block_size and sublayer % self.block_size == 0:
@@ -114,24 +132,32 @@ class AttnResLayer(nn.Module):
 
 
 class AttnResDecoder(nn.Module):
+    """The model without its head."""
+
     def __init__(self, config: AttnResConfig) -> None:
         super().__init__()
         hidden, eps = config.hidden_size, config.rms_norm_eps
         self.embed_tokens = nn.Embedding(config.vocab_size, hidden)
         self.layers = nn.ModuleList(AttnResLayer(config, layer) for layer in range(config.num_hidden_layers))
-        self.norm, self.attends = RMSNorm(hidden, eps), bool(config.sublayers_per_block())
+        self.norm = RMSNorm(hidden, eps)
+        self.attends = bool(config.sublayers_per_block())
         if self.attends:
-            self.output_attn_res_proj, self.output_attn_res_norm = linear(hidden, 1), RMSNorm(hidden, eps)
+            self.output_attn_res_proj = linear(hidden, 1)
+            self.output_attn_res_norm = RMSNorm(hidden, eps)
 
     def forward(self, embedded: Tensor, context: Context) -> Any:
         sources = [embedded]
         for layer in self.layers:
             sources = layer(sources, context)
-        rows = read(sources, self.output_attn_res_proj, self.output_attn_res_norm) if self.attends else sources[0]
-        return self.norm(rows)
+        hidden_states = (
+            read(sources, self.output_attn_res_proj, self.output_attn_res_norm) if self.attends else sources[0]
+        )
+        return self.norm(hidden_states)
 
 
 class AttnResForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
+    """The model with its head, for `generate` and for the loss."""
+
     config_class = AttnResConfig
     base_model_prefix = "model"
     _supports_sdpa = True
@@ -142,7 +168,8 @@ class AttnResForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc
 
     def __init__(self, config: AttnResConfig) -> None:
         super().__init__(config)
-        self.model, self.lm_head = AttnResDecoder(config), linear(config.hidden_size, config.vocab_size)
+        self.model = AttnResDecoder(config)
+        self.lm_head = linear(config.hidden_size, config.vocab_size)
         self.post_init()
 
     @classmethod
@@ -185,7 +212,6 @@ class AttnResForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc
         return CausalLMOutputWithPast(loss=loss, logits=logits, **{_CACHE: cache})
 
     def _cached_positions(self, cache: Any) -> int:
-        kinds = self.config.layer_types  # only softmax attention counts positions, and only it needs them
-        if cache is None or "full_attention" not in kinds:
-            return 0
-        return int(cache.get_seq_length(kinds.index("full_attention")))
+        """Only softmax attention counts positions, and only it needs them."""
+        layers = [layer for layer, kind in enumerate(self.config.layer_types) if kind != "linear_attention"]
+        return int(cache.get_seq_length(layers[0])) if cache is not None and layers else 0

@@ -50,7 +50,8 @@ def gate_up_forward(
     if first >= stop:
         return
     first_unit = tl.program_id(0) % COLUMN_TILES * (BN // 2)
-    pair, term = first + tl.arange(0, BM), tl.arange(0, BK)
+    pair = first + tl.arange(0, BM)
+    term = tl.arange(0, BK)
     # A unit's gate and up are neighbouring columns, so that one thread ends up with both. Rows and columns beyond
     # the ends repeat valid ones, which spares the loop their masks.
     column = tl.arange(0, BN)
@@ -66,7 +67,8 @@ def gate_up_forward(
     # Rounded first, so that backward sees the very values that the activation was made of.
     gate, up = tl.split(tl.reshape(total.to(rows_ptr.dtype.element_ty), [BM, BN // 2, 2]))
     unit = first_unit + tl.arange(0, BN // 2)[None, :]
-    place, inside = pair.to(tl.int64)[:, None], (pair < stop)[:, None] & (unit < F)
+    place = pair.to(tl.int64)[:, None]
+    inside = (pair < stop)[:, None] & (unit < F)
     if gate_up_ptr is not None:
         tl.store(gate_up_ptr + place * 2 * F + unit, gate, inside)
         tl.store(gate_up_ptr + place * 2 * F + F + unit, up, inside)
@@ -98,7 +100,8 @@ def down_backward(
     if first >= stop:
         return
     column_tile = tl.program_id(0) % COLUMN_TILES
-    pair, term = first + tl.arange(0, BM), tl.arange(0, BK)
+    pair = first + tl.arange(0, BM)
+    term = tl.arange(0, BK)
     unit = column_tile * BN + tl.arange(0, BN)[None, :]
     left = doutput_ptr + tl.load(tokens_ptr + pair, pair < stop, 0)[:, None] * H + term[None, :]
     right = matrices_ptr + (expert * H + term[:, None]) * F + unit
@@ -108,7 +111,8 @@ def down_backward(
         matrix = tl.load(right + k * F, (term[:, None] < H - k) & (unit < F), 0.0)
         dactivation = tl.dot(doutput, matrix, dactivation, input_precision="ieee")
 
-    at, inside = pair.to(tl.int64)[:, None] * 2 * F + unit, (pair < stop)[:, None] & (unit < F)
+    at = pair.to(tl.int64)[:, None] * 2 * F + unit
+    inside = (pair < stop)[:, None] & (unit < F)
     unsorted = tl.load(order_ptr + pair, pair < stop, 0)
     weight = tl.load(weights_ptr + unsorted).to(tl.float32)[:, None]
     gate = tl.load(gate_up_ptr + at, inside, 0.0).to(tl.float32)
@@ -137,7 +141,8 @@ def accumulate_weight_gradient(
     """One program sums all of an expert's pairs for its tile, so the order of the sum is fixed."""
     COLUMN_TILES: tl.constexpr = triton.cdiv(INPUTS, BN)
     expert = tl.num_programs(1) - 1 - tl.program_id(1)  # a shared expert is the last, and must not start last
-    start, stop = tl.load(ends_ptr + expert - 1, expert > 0, 0), tl.load(ends_ptr + expert)
+    start = tl.load(ends_ptr + expert - 1, expert > 0, 0)
+    stop = tl.load(ends_ptr + expert)
     if start == stop:
         return
     output = tl.program_id(0) // COLUMN_TILES * BM + tl.arange(0, BM)

@@ -32,7 +32,8 @@ TILES: dict[str, dict[torch.dtype, Tile]] = {
 def _gate_up_outputs(
     rows: Tensor, matrices: Tensor, weights: Tensor, order: Tensor, tokens: Tensor, ends: Tensor, keeps_gate_up: bool
 ) -> list[Tensor]:
-    pairs, width = len(order), matrices.shape[1] // 2
+    pairs = len(order)
+    width = matrices.shape[1] // 2
     return [rows.new_empty(pairs, width), rows.new_empty(pairs * keeps_gate_up, 2 * width)]
 
 
@@ -43,7 +44,8 @@ def gate_up_forward(
     """The sorted pairs' weighted activations [R, F]; and their gates and ups [R, 2F], or none of them."""
     check_rows("rows", rows)
     activation, gate_up = _gate_up_outputs(rows, matrices, weights, order, tokens, ends, keeps_gate_up)
-    (E, columns, H), tile = matrices.shape, TILES["gate_up_forward"][rows.dtype]
+    E, columns, H = matrices.shape
+    tile = TILES["gate_up_forward"][rows.dtype]
     programs = _most_row_tiles(len(order), E, tile) * triton.cdiv(columns, tile["BN"])
     kernels.gate_up_forward[(programs,)](
         dense(rows), matrices, weights.contiguous(), order, tokens, ends,
@@ -65,7 +67,8 @@ def down_backward(
 ) -> list[Tensor]:
     """From the gradient [T, H] of the experts' sum, that of `gate_up`, and parts that sum to that of `weights`."""
     dgate_up, dweight_parts = _down_outputs(doutput, matrices, weights, order, tokens, ends, gate_up)
-    (E, H, F), tile = matrices.shape, TILES["down_backward"][doutput.dtype]
+    E, H, F = matrices.shape
+    tile = TILES["down_backward"][doutput.dtype]
     kernels.down_backward[(_most_row_tiles(len(order), E, tile) * dweight_parts.shape[-1],)](
         dense(doutput), matrices, weights.contiguous(), order, tokens, ends, gate_up, dgate_up, dweight_parts,
         E, H, F, **tile,
@@ -83,7 +86,8 @@ def accumulate_weight_gradient(
     ends: Tensor,
 ) -> None:
     """Adds each expert's `gradient.T @ rows` to `total`. An operand with tokens has a row for each token, not pair."""
-    (E, outputs, inputs), tile = total.shape, TILES["accumulate_weight_gradient"][rows.dtype]
+    E, outputs, inputs = total.shape
+    tile = TILES["accumulate_weight_gradient"][rows.dtype]
     tiles = triton.cdiv(outputs, tile["BM"]) * triton.cdiv(inputs, tile["BN"])
     with torch.cuda.device_of(total):
         kernels.accumulate_weight_gradient[(tiles, E)](

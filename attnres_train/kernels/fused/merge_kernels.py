@@ -37,7 +37,8 @@ def merge_forward(
 ):
     token = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, TILE)
-    inside, at = column < D, token * D + column
+    inside = column < D
+    at = token * D + column
     statistics = statistics_ptr + token * STATISTICS
     read = tl.load(mix_ptr + at, inside, 0.0).to(tl.float32)
     if update_ptr is not None:
@@ -85,7 +86,8 @@ def merge_backward(
     dgain, dquery = tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32)
     for index in tl.range(tl.program_id(0), T, tl.num_programs(0), num_stages=STAGES):
         token = tl.cast(index, tl.int64)
-        at, statistics = token * D + column, statistics_ptr + token * STATISTICS
+        at = token * D + column
+        statistics = statistics_ptr + token * STATISTICS
         dnormed = tl.load(dnormed_ptr + at, inside, 0.0).to(tl.float32)
         unit = tl.load(normed_ptr + at, inside, 0.0).to(tl.float32) * inverse_gain  # the read at RMS one
         if total_ptr is not None:
@@ -98,7 +100,8 @@ def merge_backward(
         dread = (dunit - unit * (tl.sum(dunit * unit) / D)) * read_rstd
         if total_ptr is not None:
             total_rstd = tl.load(statistics + TOTAL_RSTD)
-            logit, weight = tl.load(statistics + LOGIT), tl.load(statistics + WEIGHT)
+            logit = tl.load(statistics + LOGIT)
+            weight = tl.load(statistics + WEIGHT)
             dlogit = weight * tl.sum(dread * (total - unit * (1.0 / read_rstd)))
             ddot = dlogit * total_rstd
             dquery += ddot * total

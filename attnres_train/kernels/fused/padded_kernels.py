@@ -47,10 +47,13 @@ def read_forward(
     TILE: tl.constexpr,
 ):
     token = tl.program_id(0).to(tl.int64)
-    row, column = tl.arange(0, ROWS), tl.arange(0, TILE)[None, :]
+    row = tl.arange(0, ROWS)
+    column = tl.arange(0, TILE)[None, :]
     at = token * D + column
-    source_ptr, mix_ptr = _row_pointers(sources) + at, _row_pointers(mixes) + at
-    is_source, is_read = (row < N)[:, None], (row < S)[:, None]
+    source_ptr = _row_pointers(sources) + at
+    mix_ptr = _row_pointers(mixes) + at
+    is_source = (row < N)[:, None]
+    is_read = (row < S)[:, None]
 
     dots, gram = tl.zeros([ROWS, ROWS], tl.float32), tl.zeros([ROWS, ROWS], tl.float32)
     for k in range(0, D, TILE):
@@ -122,7 +125,8 @@ def read_backward_share(
     token = tl.program_id(0).to(tl.int64)
     row = tl.arange(0, ROWS)
     at = token * D + tl.arange(0, TILE)[None, :]
-    source_ptr, dmix_ptr = _row_pointers(sources) + at, _row_pointers(dmixes) + at
+    source_ptr = _row_pointers(sources) + at
+    dmix_ptr = _row_pointers(dmixes) + at
     dweight = _dweight(source_ptr, (row < N)[:, None], dmix_ptr, _row_mask(dmix_bits), D, TILE)
     _, weight = _logit_and_weight(logit_ptr, lse_ptr, token, T, N, S)
     tl.store(share_ptr + row * T + token, tl.sum(weight * dweight, 1), row < S)
@@ -149,13 +153,18 @@ def read_backward(
     TILE: tl.constexpr,
 ):
     token = tl.program_id(0).to(tl.int64)
-    row, column = tl.arange(0, ROWS), tl.arange(0, TILE)[None, :]
+    row = tl.arange(0, ROWS)
+    column = tl.arange(0, TILE)[None, :]
     at = token * D + column
-    source_ptr, dmix_ptr = _row_pointers(sources) + at, _row_pointers(dmixes) + at
+    source_ptr = _row_pointers(sources) + at
+    dmix_ptr = _row_pointers(dmixes) + at
     dsource_ptr = _row_pointers(dsources) + at
-    is_source, is_read, has_dmix = (row < N)[:, None], (row < S)[:, None], _row_mask(dmix_bits)
+    is_source = (row < N)[:, None]
+    is_read = (row < S)[:, None]
+    has_dmix = _row_mask(dmix_bits)
     if dlaters is not None:
-        dlater_ptr, has_dlater = _row_pointers(dlaters) + at, _row_mask(dlater_bits)
+        dlater_ptr = _row_pointers(dlaters) + at
+        has_dlater = _row_mask(dlater_bits)
 
     dweight = _dweight(source_ptr, is_source, dmix_ptr, has_dmix, D, TILE)
     logit, weight = _logit_and_weight(logit_ptr, lse_ptr, token, T, N, S)

@@ -66,7 +66,8 @@ class _ReadBlocks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, eps: float, is_unpadded: bool, queries: Tensor, *blocks: Tensor) -> tuple[Tensor, ...]:
         lse, *outputs = _forward(queries, blocks, eps, is_unpadded)
-        mixes, statistics = outputs[: len(queries)], outputs[len(queries) :]
+        mixes = outputs[: len(queries)]
+        statistics = outputs[len(queries) :]
         ctx.save_for_backward(queries, lse, *blocks, *statistics)
         ctx.is_unpadded = is_unpadded
         ctx.set_materialize_grads(False)
@@ -79,17 +80,20 @@ class _ReadBlocks(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dlse: Tensor | None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         queries, lse, *saved = ctx.saved_tensors
-        dmixes, dlaters = grads[: len(queries)], grads[len(queries) :]
+        dmixes = grads[: len(queries)]
+        dlaters = grads[len(queries) :]
         if dlse is None and all(dmix is None for dmix in dmixes):
             return None, None, None, *dlaters
-        blocks, statistics = saved[: len(dlaters)], saved[len(dlaters) :]
+        blocks = saved[: len(dlaters)]
+        statistics = saved[len(dlaters) :]
         dlse = torch.zeros_like(lse) if dlse is None else dlse
         return None, None, *_backward(queries, blocks, statistics, lse, dmixes, dlse, dlaters, ctx.is_unpadded)
 
 
 def _forward_outputs(queries: Tensor, blocks: Sequence[Tensor], *_: Any) -> list[Tensor]:
     """The log-sum-exps, the mixes, and each group's logits and inverse norms."""
-    (T, D), S = blocks[0].shape, len(queries)
+    T, D = blocks[0].shape
+    S = len(queries)
     sizes = [(S, T), *(size for group in _grouped(blocks) for size in [(T, S, len(group)), (T, len(group))])]
     lse, *statistics = (queries.new_empty(size, dtype=torch.float32) for size in sizes)
     return [lse, *(queries.new_empty(T, D) for _ in range(S)), *statistics]
@@ -129,8 +133,11 @@ def _backward(
 ) -> list[Tensor]:
     """The gradients of the queries and of each block."""
     kernels = unpadded if is_unpadded else padded
-    queries, groups, dlse = dense(queries), _groups(blocks, statistics), dlse.contiguous()
-    dmixes, dlaters = [dense(dmix) for dmix in dmixes], [dense(dlater) for dlater in dlaters]
+    queries = dense(queries)
+    groups = _groups(blocks, statistics)
+    dlse = dlse.contiguous()
+    dmixes = [dense(dmix) for dmix in dmixes]
+    dlaters = [dense(dlater) for dlater in dlaters]
     dlses = [dlse] if len(groups) == 1 else (dlse - _other_groups_shares(groups, lse, dmixes, is_unpadded)).unbind()
     dblocks = [block.new_empty(block.shape) for block in blocks]
     ddots = queries.new_empty(len(blocks), lse.shape[1], GROUP)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from attnres_parallel.fusion import fusable
+from attnres_parallel.runtime.fusion import fusable
 from attnres_train.kernels.fused.merge import merge_leaving_sums
 from attnres_train.kernels.segment import Segment
 

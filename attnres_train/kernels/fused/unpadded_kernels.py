@@ -260,7 +260,8 @@ def unpadded_backward(
         shrink -= dlogit * logits[s]
         tl.store(ddot_ptr + (lane * T + token) * ROWS + s, ddots[s], thread < N)
     shrink *= rstd * rstd * (1.0 / D)
-    source, read = tl.arange(0, ROWS)[:, None], tl.arange(0, ROWS)[None, :]
+    source = tl.arange(0, ROWS)[:, None]
+    read = tl.arange(0, ROWS)[None, :]
     tl.store(ddot_ptr + (source * T + token) * ROWS + read, 0.0, (source < N) & (read >= S))
 
     for slab in tl.static_range(len(DSOURCE_SLABS) - 1):

@@ -5,7 +5,7 @@ from functools import cache, lru_cache
 import torch
 from torch import Tensor
 
-from attnres_parallel.fusion import fusable
+from attnres_parallel.runtime.fusion import fusable
 
 
 def rotate(tensor: Tensor, base: float, positions: Tensor | None = None) -> Tensor:

@@ -9,28 +9,27 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial as bind
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from attnres_parallel.errors import require
+from attnres_parallel.params.draws import constant
 from attnres_parallel.pipeline.plan import Carried
 from attnres_parallel.pipeline.state import DepthState
 from attnres_parallel.roles import Role
+from attnres_parallel.runtime.errors import require
 from attnres_train.kernels.choice import DepthKernels, choose_kernels
+from attnres_train.kernels.fast_paths import FastPaths
 from attnres_train.kernels.segment import Segment
-from attnres_train.model.draws import constant
 from attnres_train.residual.scheme import Connection, RunSublayer, Scheme, Weight
 from attnres_train.residual.sums import weighted_sum
-
-if TYPE_CHECKING:
-    from attnres_train.model.builder import Builder
 
 _TWO_PHASE_OPTIONS = {"weighting": "softmax", "query": "learned", "key_norm": True, "heads": 1}
 
 
 class BlockAttnRes(Scheme):
+    """Attends over the sums of blocks of `residual.block_size` sublayers."""
+
     attends = True
     kernels: DepthKernels | None = None
 
@@ -44,7 +43,9 @@ class BlockAttnRes(Scheme):
 
     def weights(self, read: int) -> dict[str, Weight]:
         """Whatever the query is made of starts at zero, which weighs all sources alike."""
-        weights, zero, carried = super().weights(read), constant(0.0), self.carried(read)
+        weights = super().weights(read)
+        zero = constant(0.0)
+        carried = self.carried(read)
         match self.config.query:
             case "learned":
                 weights["depth_query"] = Weight((self.hidden,), Role.QUERY, zero)
@@ -60,7 +61,8 @@ class BlockAttnRes(Scheme):
     def carried(self, depth: int) -> Carried:
         finished, inside = divmod(depth, self.block_size)
         if inside and depth == self.sublayers:  # the last block is short
-            finished, inside = finished + 1, 0
+            finished = finished + 1
+            inside = 0
         oldest = max(1, finished + 1 - (self.config.window or finished))
         return Carried(blocks=(0, *range(oldest, finished + 1)), live=int(inside > 0))
 
@@ -68,7 +70,8 @@ class BlockAttnRes(Scheme):
         return DepthState(blocks={0: embedding})
 
     def connect(self, state: DepthState, read: int) -> Connection:
-        sources, heads = [*state.blocks.values(), *state.live], self.config.heads
+        sources = [*state.blocks.values(), *state.live]
+        heads = self.config.heads
         logits = self.config.logit_scale * self._logits(sources, read)
         weights = logits.softmax(0) if self.config.weighting == "softmax" else logits.sigmoid()
         mix = weighted_sum(weights.unsqueeze(3), [source.unflatten(1, (heads, -1)) for source in sources]).flatten(1)
@@ -92,10 +95,9 @@ class BlockAttnRes(Scheme):
         )
         return f"torch, which is slower: the fused kernels cannot do {unfused}"
 
-    def build(self, reads: Sequence[int], build: Builder) -> None:
-        super().build(reads, build)
+    def choose_kernels(self, device: torch.device, dtype: torch.dtype, fast_paths: FastPaths) -> None:
         if self.is_two_phase:
-            self.kernels = choose_kernels(self.config.kernels, build.groups.device, build.store.dtype, build.fast_paths)
+            self.kernels = choose_kernels(self.config.kernels, device, dtype, fast_paths)
 
     def starts_segment(self, sublayer: int) -> bool:
         return sublayer % self.block_size == 0
@@ -106,7 +108,8 @@ class BlockAttnRes(Scheme):
         vectors = self._vectors(self.kernels, segment)
         mixes, lses, blocks = self.kernels.read_blocks(vectors.queries, list(state.blocks.values()), self.eps)
         # A partial sum from an earlier segment enters as the first update.
-        update, partial = state.live[0] if state.live else None, None
+        update = state.live[0] if state.live else None
+        partial = None
         for index, (sublayer, lse) in enumerate(zip(segment, lses, strict=True)):
             normed, partial = vectors.merge_and_norm(index, mixes.pop(0), lse, update, partial, self.eps)
             update = run(sublayer, normed)
@@ -124,7 +127,8 @@ class BlockAttnRes(Scheme):
         return self._write(last, blocks, partial, output)
 
     def _write(self, sublayer: int, blocks: dict[int, Tensor], partial: Tensor | None, output: Tensor) -> DepthState:
-        total, after = output if partial is None else partial + output, self.carried(sublayer + 1)
+        total = output if partial is None else partial + output
+        after = self.carried(sublayer + 1)
         if after.live:
             return DepthState(blocks, (total,))
         return DepthState({number: blocks.get(number, total) for number in after.blocks})

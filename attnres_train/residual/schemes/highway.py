@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 import torch
 
+from attnres_parallel.params.draws import constant
 from attnres_parallel.pipeline.state import DepthState
 from attnres_parallel.roles import Role
-from attnres_train.model.draws import constant
 from attnres_train.residual.scheme import Connection, Scheme, Weight
 
 
 class Highway(Scheme):
+    """One stream, which each sublayer replaces in part."""
+
     def weights(self, read: int) -> dict[str, Weight]:
         gate = {
             "highway_gate": Weight((self.hidden, self.hidden), Role.MATRIX, constant(0.0)),

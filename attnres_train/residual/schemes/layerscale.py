@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 
+from attnres_parallel.params.draws import constant
 from attnres_parallel.pipeline.state import DepthState
 from attnres_parallel.roles import Role
-from attnres_train.model.draws import constant
 from attnres_train.residual.scheme import Connection, Scheme, Weight
 
 
 class LayerScale(Scheme):
+    """One stream, with a learned scale on each output."""
+
     def scale(self) -> Weight:
         return Weight((self.hidden,), Role.SMALL, constant(0.1))
 

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from attnres_parallel.params.draws import constant, normal
 from attnres_parallel.pipeline.plan import Carried
 from attnres_parallel.pipeline.state import DepthState
 from attnres_parallel.roles import Role
-from attnres_train.model.draws import constant, normal
 from attnres_train.residual.scheme import Connection, Scheme, Weight
 from attnres_train.residual.sums import weighted_sum
 
@@ -22,6 +22,8 @@ _SINKHORN_ITERATIONS = 20
 
 
 class MHC(Scheme):
+    """Four streams, with learned mixing between them."""
+
     def weights(self, read: int) -> dict[str, Weight]:
         if read == self.sublayers:
             return super().weights(read)
@@ -53,7 +55,8 @@ class MHC(Scheme):
             self.weight(read, "mhc_bias").split(sizes),
         )
         logits = [part * scale + bias for part, scale, bias in zip(*parts, strict=True)]
-        pre, post = logits[0].sigmoid(), 2 * logits[1].sigmoid()
+        pre = logits[0].sigmoid()
+        post = 2 * logits[1].sigmoid()
         if logits[2:]:
             carry = _doubly_stochastic(logits[2].unflatten(1, (STREAMS, -1)))
         else:
@@ -66,7 +69,8 @@ class MHC(Scheme):
         return Connection(weighted_sum(pre.T.unsqueeze(2), streams), write, torch.cat([pre, post, carry.flatten(1)], 1))
 
     def mixing(self, coefficients: Sequence[list[float]]) -> list[list[float]]:
-        contents, rows = torch.ones(STREAMS, 1), []  # of each stream, by source
+        contents = torch.ones(STREAMS, 1)
+        rows = []  # of each stream, by source
         for means in coefficients[:-1]:
             pre, post, carry = torch.tensor(means).split([STREAMS, STREAMS, STREAMS**2])
             rows.append((pre @ contents).tolist())

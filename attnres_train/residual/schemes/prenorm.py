@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from attnres_parallel.fusion import fusable
 from attnres_parallel.pipeline.state import DepthState
+from attnres_parallel.runtime.fusion import fusable
 from attnres_train.residual.scheme import Connection, RunSublayer, Scheme, normalise
 
 
 class PreNorm(Scheme):
+    """The usual residual connection: x + f(norm(x))."""
+
     def connect(self, state: DepthState, read: int) -> Connection:
         (stream,) = state.live
         return Connection(stream, lambda output: DepthState(live=(stream + output,)))

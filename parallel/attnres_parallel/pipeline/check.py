@@ -33,7 +33,8 @@ class Post(NamedTuple):
 
 def check_posts(by_rank: Sequence[Sequence[Post]]) -> None:
     """Raises ScheduleError unless the ranks post in one order, also across communicators."""
-    queues, awake = [deque(posts) for posts in by_rank], set(range(len(by_rank)))
+    queues = [deque(posts) for posts in by_rank]
+    awake = set(range(len(by_rank)))
     while awake:
         queue = queues[awake.pop()]
         if queue and all(queues[rank] and queues[rank][0] == queue[0] for rank in queue[0].ranks):

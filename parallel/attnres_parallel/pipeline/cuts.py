@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise, product
 
-from attnres_parallel.pipeline.orders import Pass, Schedule, placement, training_order
+from attnres_parallel.pipeline.orders import Pass, training_order
 from attnres_parallel.pipeline.plan import Carried, make_plan
 from attnres_parallel.pipeline.program import end_times
+from attnres_parallel.runtime.layout import Schedule, placement
 
 SLACK = 0.05  # how much slower the slowest stage may be, for the sake of cuts that send less
 _WORTH_UNEVEN_STAGES = 0.01  # of the step; they may cut through blocks, and hold more in memory
@@ -53,7 +54,8 @@ def default_cuts(
     orders = [training_order(schedule, rank, ranks, chunks, microbatches) for rank in range(ranks)]
 
     def length(cuts: tuple[int, ...]) -> float:
-        plan, stages = make_plan(places, cuts, len(costs) - 2, lambda _: Carried()), _stage_costs(costs, cuts)
+        plan = make_plan(places, cuts, len(costs) - 2, lambda _: Carried())
+        stages = _stage_costs(costs, cuts)
         passes = 1 if schedule == "zbv" else 2
         ends = end_times(plan, orders, lambda each: stages[each.stage] * (passes if each.kind is Pass.BACKWARD else 1))
         return max(ends.values())
@@ -91,9 +93,12 @@ def _stage_costs(costs: Sequence[float], cuts: Sequence[int]) -> list[float]:
 
 def _slowest_stage(units: Sequence[float], stages: int) -> float:
     """The least cost that some partition keeps every stage under, by bisection."""
-    low, high = max(units), sum(units)
+    low = max(units)
+    high = sum(units)
     while high - low > 1e-6 * high:
-        middle, needed, filled = (low + high) / 2, 1, 0.0
+        middle = (low + high) / 2
+        needed = 1
+        filled = 0.0
         for cost in units:
             needed, filled = (needed + 1, cost) if filled + cost > middle else (needed, filled + cost)
         low, high = (low, middle) if needed <= stages else (middle, high)

@@ -10,16 +10,16 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.profiler import record_function
 
-from attnres_parallel.backlog import Cover
-from attnres_parallel.gradients import GradientReducer
+from attnres_parallel.ops.wgrad import WgradQueue
+from attnres_parallel.ops.wgrad_backlog import Cover
+from attnres_parallel.params.gather import ParamGatherer
+from attnres_parallel.params.gradients import GradientReducer
 from attnres_parallel.pipeline.cache import BlockCache
 from attnres_parallel.pipeline.orders import Compute, Pass
+from attnres_parallel.pipeline.p2p import P2PCommunicator
 from attnres_parallel.pipeline.plan import Plan
 from attnres_parallel.pipeline.program import Action, Gather, Message, Receive, Reduce, Release, Send, consumer_of
 from attnres_parallel.pipeline.state import DepthState
-from attnres_parallel.pipeline.transport import Transport
-from attnres_parallel.weights import WeightGatherer
-from attnres_parallel.wgrad import WeightGradientQueue
 
 # A stage may call it with its state so far, whenever it has finished a block.
 Progress = Callable[[DepthState], None]
@@ -37,17 +37,23 @@ class _Graph(NamedTuple):
 
 
 class Executor:
+    """Runs the passes, p2p transfers and reductions of a program, and keeps the block cache."""
+
     def __init__(
         self,
         plan: Plan,
-        transport: Transport,
-        weight_gradients: WeightGradientQueue,
+        p2p: P2PCommunicator,
+        weight_gradients: WgradQueue,
         covers: Mapping[tuple[Pass, int], Cover],
-        weights: WeightGatherer,
+        weights: ParamGatherer,
         reducer: GradientReducer,
     ) -> None:
-        self._plan, self._transport, self._weight_gradients, self._covers = plan, transport, weight_gradients, covers
-        self._weights, self._reducer = weights, reducer
+        self._plan = plan
+        self._p2p = p2p
+        self._weight_gradients = weight_gradients
+        self._covers = covers
+        self._weights = weights
+        self._reducer = reducer
         self._cache = BlockCache()
         self._graphs: dict[tuple[int, int], _Graph] = {}
         self._messages: dict[Compute, Message] = {}  # by their consumer
@@ -62,20 +68,21 @@ class Executor:
                     with record_function(f"{kind.name.lower()}: stage {stage}, microbatch {microbatch}"):
                         self._compute(action, stage_function, split_backward)
                 case Send(message):
-                    self._transport.send(message)
+                    self._p2p.send(message)
                 case Receive(message):
-                    self._transport.receive(message)
+                    self._p2p.receive(message)
                 case Release(message):
-                    self._transport.release(message)
+                    self._p2p.release(message)
                 case Gather(stage):
                     self._weights.start(stage)
                 case Reduce(stage):
                     self._reducer.start(stage)
-        if self._cache or self._graphs or self._transport or self._weight_gradients:
+        if self._cache or self._graphs or self._p2p or self._weight_gradients:
             raise RuntimeError("the program ended with tensors still held")
 
     def _compute(self, compute: Compute, stage_function: StageFunction, split_backward: bool) -> None:
-        key, cover = (compute.stage, compute.microbatch), self._covers.get(compute[:2], Cover())
+        key = (compute.stage, compute.microbatch)
+        cover = self._covers.get(compute[:2], Cover())
         match compute.kind:
             case Pass.FORWARD:
                 with self._weight_gradients.in_pass(cover):
@@ -87,8 +94,9 @@ class Executor:
                 self._weight_gradients.finish(key)
 
     def _forward(self, compute: Compute, stage_function: StageFunction) -> None:
-        stage, microbatch = self._plan.stages[compute.stage], compute.microbatch
-        arrived = self._transport.take(compute) if stage.index else []
+        stage = self._plan.stages[compute.stage]
+        microbatch = compute.microbatch
+        arrived = self._p2p.take(compute) if stage.index else []
         blocks = self._cache.take_blocks(stage, microbatch) | dict(zip(stage.received, arrived, strict=False))
         # Every input is a leaf, a cached block too: each stage's graph is then walked exactly once.
         inputs = DepthState(
@@ -100,7 +108,7 @@ class Executor:
         self._cache.keep_blocks(stage, microbatch, outputs.blocks)
         if consumer := consumer_of(compute, self._plan):
             lacking = self._plan.stages[consumer.stage].received
-            self._transport.put(consumer, [*(outputs.blocks[number] for number in lacking), *outputs.live])
+            self._p2p.put(consumer, [*(outputs.blocks[number] for number in lacking), *outputs.live])
         if torch.is_grad_enabled():
             edges = {number: get_gradient_edge(block) for number, block in outputs.blocks.items()}
             live_edges = [get_gradient_edge(tensor) for tensor in outputs.live]
@@ -110,12 +118,13 @@ class Executor:
         consumer = compute._replace(stage=compute.stage + 1)
         if (message := self._messages.get(consumer)) and message.early:
             lacking = self._plan.stages[consumer.stage].received[: len(message.early)]
-            self._transport.put(consumer, [state.blocks[n] for n in takewhile(state.blocks.__contains__, lacking)])
-            self._transport.send(message, is_whole=False)
+            self._p2p.put(consumer, [state.blocks[n] for n in takewhile(state.blocks.__contains__, lacking)])
+            self._p2p.send(message, is_whole=False)
 
     def _backward(self, compute: Compute) -> None:
         """Gradients travel in the reverse order of their tensors, which puts those of relayed blocks last."""
-        stage, microbatch = self._plan.stages[compute.stage], compute.microbatch
+        stage = self._plan.stages[compute.stage]
+        microbatch = compute.microbatch
         graph = self._graphs.pop((stage.index, microbatch))
         late = self._messages[compute].late if compute in self._messages else 0
         torch.autograd.backward(*self._roots(compute, graph, late))
@@ -123,12 +132,12 @@ class Executor:
         gradients = {number: _gradient(block) for number, block in graph.inputs.blocks.items()}
         if late:
             relayed = self._plan.stages[stage.index + 1].received[:late]
-            for number, arrived in zip(relayed, reversed(self._transport.take(compute)), strict=True):
+            for number, arrived in zip(relayed, reversed(self._p2p.take(compute)), strict=True):
                 gradients[number] = arrived.add_(gradients[number])
         self._cache.keep_gradients(stage, microbatch, gradients)
         if consumer := consumer_of(compute, self._plan):
             returned = [*(gradients[number] for number in stage.received), *map(_gradient, graph.inputs.live)]
-            self._transport.put(consumer, returned[::-1])
+            self._p2p.put(consumer, returned[::-1])
 
     def _roots(self, compute: Compute, graph: _Graph, late: int) -> tuple[list[GradientEdge], list[Tensor]]:
         """A stage's outputs, and their gradients from the next stage and from this rank's later ones."""
@@ -136,7 +145,7 @@ class Executor:
         live_gradients: list[Tensor] = []
         if compute.stage + 1 < len(self._plan.stages):
             sent = self._plan.stages[compute.stage + 1].received[late:]
-            arrived = self._transport.take(compute, leaving=late)[::-1]
+            arrived = self._p2p.take(compute, leaving=late)[::-1]
             for number, gradient in zip(sent, arrived, strict=False):
                 earlier = block_gradients.get(number)
                 block_gradients[number] = gradient if earlier is None else earlier + gradient

@@ -2,28 +2,25 @@
 
 from enum import Enum
 from itertools import pairwise
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-Schedule = Literal["1f1b", "interleaved", "zbv"]
+from attnres_parallel.runtime.layout import Schedule
 
 
 class Pass(Enum):
+    """The kinds of work that a stage does on a microbatch."""
+
     FORWARD = "forward"
     BACKWARD = "backward"
     WEIGHTS = "weights"  # the weight gradients that a split backward pass put off
 
 
 class Compute(NamedTuple):
+    """One pass of one stage over one microbatch."""
+
     kind: Pass
     stage: int
     microbatch: int
-
-
-def placement(schedule: Schedule, ranks: int, chunks: int) -> list[int]:
-    """The rank of each stage."""
-    if schedule == "zbv":
-        return [*range(ranks), *reversed(range(ranks))]
-    return list(range(ranks)) * chunks
 
 
 def training_order(
@@ -71,7 +68,8 @@ def _one_forward_one_backward(rank: int, ranks: int, chunks: int, microbatches: 
 
 def _zero_bubble_v(rank: int, ranks: int, microbatches: int) -> list[Compute]:
     """ZB-V, from Qi et al., "Pipeline Parallelism with Controllable Memory"."""
-    down, up = rank, 2 * ranks - 1 - rank  # this rank's stage on each arm of the V
+    down = rank
+    up = 2 * ranks - 1 - rank  # this rank's stage on each arm of the V
     (f_down, b_down, w_down), (f_up, b_up, w_up) = ([(kind, stage) for kind in Pass] for stage in (down, up))
     # The pattern needs a full pipeline. Passes of microbatches that do not exist are dropped below.
     full = max(microbatches, 2 * ranks - 1)

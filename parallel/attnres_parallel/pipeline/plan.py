@@ -20,6 +20,8 @@ class Carried:
 
 @dataclass(frozen=True)
 class Stage:
+    """A run of sublayers on one rank, and where its blocks come from."""
+
     index: int
     rank: int
     sublayers: range
@@ -34,6 +36,8 @@ class Stage:
 
 @dataclass(frozen=True)
 class Plan:
+    """All stages of the pipeline, in order."""
+
     stages: tuple[Stage, ...]
 
     @property
@@ -73,7 +77,8 @@ def make_plan(
     cache: bool = True,
 ) -> Plan:
     """Stage i runs on rank `placement[i]`. `carried(n)` describes the state after n sublayers."""
-    bounds, carried = [0, *cuts, sublayers], functools.cache(carried)
+    bounds = [0, *cuts, sublayers]
+    carried = functools.cache(carried)
     states = [Carried(), *map(carried, cuts), Carried()]
     held: dict[int, set[int]] = {rank: set() for rank in placement}
     stages = []

@@ -19,6 +19,8 @@ _TRAVEL = 0.25  # of a forward pass: what a message is taken to need. With none,
 
 
 class Message(NamedTuple):
+    """The tensors that one pass sends to a pass on another rank."""
+
     consumer: Compute
     sender: int
     receiver: int
@@ -30,6 +32,8 @@ class Message(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Send:
+    """Post the message's p2p sends."""
+
     message: Message
 
 
@@ -135,7 +139,8 @@ def _spread_out(message: Message, upstream: Stage) -> Message:
 def end_times(plan: Plan, orders: Sequence[Sequence[Compute]], duration: Duration) -> dict[Compute, float]:
     """When each pass is expected to end."""
     ends: dict[Compute, float] = {}
-    queues, clocks = [deque(order) for order in orders], [0.0] * len(orders)
+    queues = [deque(order) for order in orders]
+    clocks = [0.0] * len(orders)
     travel = _TRAVEL * fmean(duration(Compute(Pass.FORWARD, stage.index, 0)) for stage in plan.stages)
     awake = list(range(len(orders)))
     while awake:

@@ -13,12 +13,16 @@ Play = Callable[[Compute | Gather | Reduce, float], float]  # from an action's s
 
 
 class Span(NamedTuple):
+    """A stretch of simulated time, in seconds."""
+
     start: float
     end: float
 
 
 @dataclass
 class Timeline:
+    """When each pass ran and each message travelled."""
+
     passes: list[dict[Compute, Span]]  # for each rank
     messages: dict[Message, Span] = field(default_factory=dict)
 
@@ -37,7 +41,8 @@ def simulate(programs: Sequence[Sequence[Action]], play: Play, transfer: Callabl
 
     Posting takes no time. A rank waits only for a pass's input, and to release a send.
     """
-    timeline, clocks = Timeline([{} for _ in programs]), [0.0] * len(programs)
+    timeline = Timeline([{} for _ in programs])
+    clocks = [0.0] * len(programs)
     latest: dict[int, Span] = {}  # each rank's pass
     needed: dict[Compute, float] = defaultdict(float)  # when it has what it starts with
     arrivals: dict[Compute, float] = defaultdict(float)
@@ -51,7 +56,9 @@ def simulate(programs: Sequence[Sequence[Action]], play: Play, transfer: Callabl
             case Message(consumer, sender, receiver, tensors, early, late):
                 start, end = latest[sender]
                 posted = [start + share * (end - start) for share in early] + [clocks[sender]] * (tensors - len(early))
-                at, seconds, ends = max(clocks[receiver], link_free[sender, receiver]), transfer(event), []
+                at = max(clocks[receiver], link_free[sender, receiver])
+                seconds = transfer(event)
+                ends = []
                 for time in posted:
                     ends.append(at := max(at, time) + seconds)
                 needed[consumer] = ends[-late - 1] if late < tensors else 0.0

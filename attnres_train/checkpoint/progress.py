@@ -1,0 +1,18 @@
+"""The state of a run, apart from its tensors. Its fields are part of the checkpoint format."""
+
+from dataclasses import dataclass, field
+
+from attnres_train.data.position import DataPosition
+
+
+@dataclass
+class Progress:
+    """How far a run has come. With the tensors, this is all that a resumed run needs: nothing is random."""
+
+    step: int = 0
+    tokens: int = 0
+    updates: int = 0  # steps that were not skipped
+    skipped_in_a_row: int = 0
+    recent_losses: list[float] = field(default_factory=list)  # of such steps
+    data: DataPosition = field(default_factory=DataPosition)
+    seconds: float = field(default=0.0, compare=False)  # in steps, without what the callbacks took

@@ -1,0 +1,73 @@
+"""`attnres COMMAND`: argument parsing and exit codes."""
+
+import argparse
+import io
+import re
+import sys
+from collections.abc import Sequence
+
+from attnres_parallel.runtime.errors import InputError, RunError
+from attnres_train import __version__
+from attnres_train.commands import eval, export, generate, plan, prepare, report, train, verify
+
+COMMANDS = {
+    "prepare": prepare,
+    "train": train,
+    "plan": plan,
+    "verify": verify,
+    "report": report,
+    "eval": eval,
+    "generate": generate,
+    "export": export,
+}
+
+_DESCRIPTION = """\
+Pretrain mixture-of-experts language models with Attention Residuals.
+
+a first run, which needs no GPU:
+  attnres prepare notes/ --out data/notes
+  attnres train 'data.paths=[data/notes]' run.dir=runs/first
+  attnres generate runs/first --prompt 'Once upon'
+
+`attnres COMMAND --help` explains a command. To run one on several GPUs, put
+`torchrun ... -m attnres_train` in place of `attnres`.
+
+In the manual: docs/guide.md
+"""
+
+# Some launchers add this flag. They all set LOCAL_RANK too, which is what we read.
+_LOCAL_RANK_FLAG = re.compile(r"--local[-_]rank=\d+")
+
+
+def parse(words: Sequence[str]) -> tuple[str, argparse.Namespace]:
+    """Returns the command's name and its arguments."""
+    as_written = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(prog="attnres", description=_DESCRIPTION, formatter_class=as_written)
+    parser.add_argument("--version", action="version", version=f"attnres-train {__version__}")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND", title="commands")
+    for name, command in COMMANDS.items():
+        text = command.__doc__ or ""
+        command.add_arguments(
+            subparsers.add_parser(name, help=text.partition("\n")[0], description=text, formatter_class=as_written)
+        )
+    if not words:
+        parser.exit(2, parser.format_help())
+    name = words[0] if words[0] in COMMANDS else parser.parse_args(words[:1]).command
+    # Only a command's own parser can take flags between its positional arguments.
+    return name, subparsers.choices[name].parse_intermixed_args(words[1:])
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = [word for word in (sys.argv[1:] if argv is None else argv) if not _LOCAL_RANK_FLAG.fullmatch(word)]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale lacks must not end a run
+    name, args = parse(words)
+    try:
+        COMMANDS[name].run(args)
+    except (InputError, RunError) as error:
+        sys.stderr.write(f"attnres {name}: error: {error}\n")
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        sys.stderr.write(f"attnres {name}: interrupted\n")
+        return 1
+    return 0

@@ -1,0 +1,73 @@
+"""The keys of the `model` section that all kinds of sublayer share."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from attnres_parallel.runtime.errors import require
+from attnres_train.config.typed import Count, Positive
+
+Recompute = Literal["none", "selective", "full"]
+Fp8 = Literal["delayed", "current", "block"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """The model's sizes. `ModelConfig` adds a section for each kind of sublayer that has options."""
+
+    layers: Count
+    """The number of layers. Each is two sublayers: attention, then an MLP or MoE."""
+    hidden: Count
+    """The width of the residual path: a multiple of 8 if there are experts."""
+    vocab_size: Count
+    """The rows of the embedding and the head: more than the largest token id."""
+    heads: Count
+    """The number of query heads, in every kind of attention."""
+    head_dim: Count
+    """The width of one attention head. Times `heads`, it need not equal `hidden`."""
+    mlp_hidden: Count
+    """The inner width of a dense MLP."""
+    attention: tuple[str, ...] = ("gqa",)
+    """The [kinds of attention](model.md), repeated over the layers: `gqa`, `kda`, `mla` or `swa`."""
+    last_attention: str | None = None
+    """The last layer's kind of attention, whatever `attention` would give it."""
+    kv_heads: Count | None = None
+    """The number of key and value heads in `gqa` and `swa`; by default as many as `heads`."""
+    qk_norm: bool = False
+    """Apply RMSNorm to each head's queries and keys in `gqa` and `swa`."""
+    rope_base: Positive = 10000.0
+    """The base (theta) of the rotary position embedding."""
+    tie_embeddings: bool = False
+    """Use the embedding matrix as the output head too."""
+    norm_eps: Positive = 1e-5
+    """The epsilon of every RMSNorm but MLA's latent one."""
+    init_std: Positive = 0.02
+    """The standard deviation of every matrix's initial values."""
+    backend: Literal["torch", "te"] = "torch"
+    """Where GEMMs and attention come from: torch, or [Transformer Engine](transformer-engine.md)."""
+    fp8: Fp8 | None = None
+    """Run GEMMs in [FP8](fp8.md), with this kind of scaling. All but `current` need `backend=te`."""
+
+    @property
+    def sublayers(self) -> int:
+        return 2 * self.layers
+
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def channels(self) -> int:
+        """Of all heads' outputs together."""
+        return self.heads * self.head_dim
+
+    def lanes(self, tp: int, cp: int) -> int:
+        """The context-parallel ranks that share each head."""
+        return cp // math.gcd(self.heads // tp, cp)
+
+
+def require_multiple(key: str, value: int, of: str, divisor: int) -> None:
+    require(
+        value % divisor == 0,
+        f"model.{key}={value} must be a multiple of {of}. The next such value is {value + -value % divisor}.",
+    )

@@ -1,0 +1,1 @@
+"""`gqa`: grouped-query attention with rotary positions."""

@@ -1,0 +1,153 @@
+"""Describes Kimi Delta Attention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from attnres_parallel.roles import Role
+from attnres_parallel.runtime.layout import ParallelConfig
+from attnres_train.config.typed import Count
+from attnres_train.files.settings import Settings
+from attnres_train.model.architecture import require_multiple
+from attnres_train.model.attention.spec import AttentionSpec
+from attnres_train.model.passes import Outliner, Passes
+from attnres_train.model.shapes import COLUMN, ROW, Exported, Footprint, ParameterSpec, Shape, Workload, gain
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from attnres_train.model.sublayer import Sublayer
+
+
+from attnres_parallel.params.draws import uniform
+
+_CHUNK = 64  # positions that the scan takes at a time
+
+
+@dataclass(frozen=True)
+class KDAConfig:
+    """The section `model.kda`."""
+
+    conv_size: Count = 4
+    """The number of positions in KDA's short convolution."""
+
+
+class KDASpec(AttentionSpec):
+    """Linear attention, whose state has a fixed size."""
+
+    name = "kda"
+    Options = KDAConfig
+    options: KDAConfig
+    layer_type = "linear_attention"
+    head_dim_keys: ClassVar = [("linear_attn_config.head_dim", "linear_head_dim")]
+
+    def module_class(self) -> type[Sublayer]:
+        from attnres_train.model.attention.kda.module import KDA
+
+        return KDA
+
+    def parameters(self) -> dict[str, ParameterSpec]:
+        model = self.model
+        hidden, width, channels = model.hidden, model.head_dim, model.channels
+        convolutions: dict[str, Shape] = {f"{name}_conv": (channels, self.options.conv_size) for name in "qkv"}
+        return {
+            "qkv": ParameterSpec(dict.fromkeys("qkv", (channels, hidden)), COLUMN),
+            # The decay and the output's gate each pass through a bottleneck of one head's width.
+            "down": ParameterSpec({"decay_down": (width, hidden), "gate_down": (width, hidden)}),
+            "decay_up": ParameterSpec({"decay_up": (channels, width)}, COLUMN),
+            "beta": ParameterSpec({"beta": (model.heads, hidden)}),
+            "convolution": ParameterSpec(convolutions, COLUMN, Role.SMALL),
+            "decay_bias": ParameterSpec({"decay_bias": (channels,)}, COLUMN, Role.SMALL, _draw_bias),
+            "log_rate": ParameterSpec({"decay_log_rate": (model.heads,)}, COLUMN, Role.SMALL, _draw_log_rate),
+            "gate_up": ParameterSpec({"gate_up": (channels, width)}, COLUMN),
+            "out_norm": gain("out_norm", width),
+            "out": ParameterSpec({"out": (hidden, channels)}, ROW),
+        }
+
+    def check_sharding(self, parallel: ParallelConfig) -> None:
+        lanes = self.model.lanes(parallel.tp, parallel.cp)
+        require_multiple("head_dim", self.model.head_dim, self.lanes_text(parallel), lanes)
+
+    def check_device(self, device: torch.device, dtype: torch.dtype) -> str:
+        from attnres_train.kernels.delta_rule import choose_delta_rule
+
+        super().check_device(device, dtype)
+        return f"KDA kernels: {choose_delta_rule(device, dtype).name}"
+
+    def mixing_flops(self, positions: int, lanes: int = 1) -> float:
+        """From Kimi Linear's report. Every lane repeats the scores within a chunk."""
+        width = self.model.head_dim
+        return self.model.heads * (6 * width**2 + (1 + 2 * lanes) * _CHUNK * width + lanes * _CHUNK**2)
+
+    def outline(self, part: Outliner) -> Iterator[Passes]:
+        model = self.model
+        lanes = model.lanes(part.load.tp, part.load.cp)
+        yield from map(part.linear, ("qkv", "down", "decay_up", "beta"))
+        yield part.all_gather(model.heads)
+        yield part.ulysses(model.channels + lanes * (3 * model.channels + model.heads))
+        yield part.mixing(self.mixing_flops(part.load.positions, lanes))
+        yield part.ulysses(model.channels)
+        yield from map(part.linear, ("gate_up", "out"))
+
+    def activations(self, load: Workload) -> Footprint:
+        """From reading fla-core's source; a CPU cannot check it."""
+        channels = self.model.channels
+        # The convolutions' three inputs; q, k, v and the decay; the output, its gate and their product;
+        # and two scores for each position of a chunk. Its backward pass works in float32.
+        saved = 10 * channels + 2 * _CHUNK * self.model.heads
+        saved += (self.model.lanes(load.tp, load.cp) - 1) * 6 * channels  # every lane holds the whole sequence's
+        gathered = load.tp * self.model.hidden
+        return Footprint(saved, 6 * channels + 2 * gathered, 24 * channels + gathered)
+
+    def export_names(self) -> dict[str, str | Exported]:
+        convolution = (self.model.channels, 1, self.options.conv_size)
+        return {
+            **{f"{name}_proj.weight": name for name in "qkv"},
+            "b_proj.weight": "beta",
+            "f_a_proj.weight": "decay_down",
+            "f_b_proj.weight": "decay_up",
+            "g_a_proj.weight": "gate_down",
+            "g_b_proj.weight": "gate_up",
+            "o_norm.weight": "out_norm",
+            "o_proj.weight": "out",
+            **{f"{name}_conv1d.weight": Exported((f"{name}_conv",), view=convolution) for name in "qkv"},
+            # The model takes exponentials of these two.
+            "dt_bias": Exported(("decay_bias",), needs_float32=True),
+            "A_log": Exported(("decay_log_rate",), view=(1, 1, self.model.heads, 1), needs_float32=True),
+        }
+
+    def export_settings(self, layers: list[int]) -> dict[str, Any]:
+        """Code for Kimi Linear reads these even without such a layer."""
+        own = {
+            "kda_layers": layers,
+            "full_attn_layers": [layer for layer in range(1, self.model.layers + 1) if layer not in layers],
+            "num_heads": self.model.heads,
+            "head_dim": self.model.head_dim,
+            "short_conv_kernel_size": self.options.conv_size,
+        }
+        return {"linear_attn_config": own}
+
+    @classmethod
+    def import_settings(cls, settings: Settings) -> dict[str, Any]:
+        heads = settings.number("num_attention_heads")
+        settings.require_equal(heads, "num_attention_heads", "linear_attn_config.num_heads", "linear_num_heads")
+        return {"kda.conv_size": settings.number("linear_attn_config.short_conv_kernel_size", "linear_conv_kernel_dim")}
+
+    def outside_kimi_linear(self) -> str:
+        return ""
+
+
+def _draw_log_rate(noise: Tensor) -> Tensor:
+    return uniform(1, 16)(noise).log()
+
+
+def _draw_bias(noise: Tensor) -> Tensor:
+    """Its softplus is log-uniform between 0.001 and 0.1, as in Mamba."""
+    return uniform(math.log(1e-3), math.log(1e-1))(noise).exp().expm1().log()
+
+
+SPEC = KDASpec

@@ -1,0 +1,127 @@
+"""Describes multi-head latent attention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from attnres_parallel.runtime.layout import ParallelConfig
+from attnres_train.config.typed import Count
+from attnres_train.files.settings import Settings
+from attnres_train.model.architecture import require_multiple
+from attnres_train.model.attention.spec import SoftmaxSpec
+from attnres_train.model.passes import Outliner, Passes
+from attnres_train.model.shapes import COLUMN, ROW, Exported, Footprint, ParameterSpec, Workload, gain
+
+if TYPE_CHECKING:
+    from attnres_train.model.sublayer import Sublayer
+
+
+@dataclass(frozen=True)
+class MLAConfig:
+    """The section `model.mla`."""
+
+    kv_rank: Count = 512
+    """The width of the latent from which MLA makes its keys and values."""
+    shared_key_dim: Count = 64
+    """The width of the part of MLA's keys that all heads share."""
+    rope: bool = False
+    """Apply rotary positions to that shared part. Without them MLA has no positions (NoPE)."""
+
+
+class MLASpec(SoftmaxSpec):
+    """Keys and values come from one narrow latent, which is all that the KV cache holds of them."""
+
+    name = "mla"
+    Options = MLAConfig
+    options: MLAConfig
+    head_dim_keys: ClassVar = [("qk_nope_head_dim",), ("v_head_dim",)]
+
+    def module_class(self) -> type[Sublayer]:
+        from attnres_train.model.attention.mla.module import MLA
+
+        return MLA
+
+    def parameters(self) -> dict[str, ParameterSpec]:
+        hidden, channels = self.model.hidden, self.model.channels
+        rank, shared = self.options.kv_rank, self.options.shared_key_dim
+        return {
+            "q": ParameterSpec({"q": (math.prod(self.keys()), hidden)}, COLUMN),
+            "down": ParameterSpec({"kv_down": (rank, hidden), "k_shared": (shared, hidden)}),
+            "latent_norm": gain("kv_norm", rank),
+            "up": ParameterSpec({"k_up": (channels, rank), "v_up": (channels, rank)}, COLUMN),
+            "out": ParameterSpec({"out": (hidden, channels)}, ROW),
+        }
+
+    def keys(self) -> tuple[int, int]:
+        return self.model.heads, self.model.head_dim + self.options.shared_key_dim
+
+    def check(self) -> None:
+        if self.options.rope:
+            require_multiple("mla.shared_key_dim", self.options.shared_key_dim, "2, for rotary positions", 2)
+
+    def head_widths(self) -> dict[str, int]:
+        return super().head_widths() | {"model.head_dim + model.mla.shared_key_dim": self.keys()[1]}
+
+    def gemm_sides(self) -> dict[str, int]:
+        return {"mla.kv_rank": self.options.kv_rank, "mla.shared_key_dim": self.options.shared_key_dim}
+
+    def shrunk_options(self, parallel: ParallelConfig) -> MLAConfig:
+        return replace(self.options, kv_rank=28, shared_key_dim=8)
+
+    def outline(self, part: Outliner) -> Iterator[Passes]:
+        yield from map(part.linear, ("q", "down", "up"))
+        yield part.all_gather(self.options.shared_key_dim)
+        yield from self.outline_from_projections(part)
+
+    def activations(self, load: Workload) -> Footprint:
+        values = self.model.channels
+        keys = math.prod(self.keys())
+        latent = 2 * self.options.kv_rank + self.options.shared_key_dim
+        # Queries and keys; the projection that the values are a view of; the output, and its reordered copy.
+        saved = 2 * keys + 2 * values + (1 + (load.micro_batch > 1)) * values + latent
+        saved += (self.model.lanes(load.tp, load.cp) - 1) * 2 * values  # every lane holds the whole sequence's
+        gathered = load.tp * self.model.hidden
+        return Footprint(saved, keys + 3 * values + latent + 2 * gathered, 2 * keys + 3 * values + gathered)
+
+    def export_names(self) -> dict[str, str | Exported]:
+        return {
+            "q_proj.weight": "q",
+            "kv_a_layernorm.weight": "kv_norm",
+            "o_proj.weight": "out",
+            "kv_a_proj_with_mqa.weight": Exported(("kv_down", "k_shared")),
+            "kv_b_proj.weight": Exported(("k_up", "v_up"), groups=self.model.heads),
+        }
+
+    def export_settings(self, layers: list[int]) -> dict[str, Any]:
+        """Code for Kimi Linear reads these even without such a layer."""
+        is_rotary = bool(layers) and self.options.rope
+        return {
+            "q_lora_rank": None,
+            "kv_lora_rank": self.options.kv_rank,
+            "qk_nope_head_dim": self.model.head_dim,
+            "qk_rope_head_dim": self.options.shared_key_dim,
+            "v_head_dim": self.model.head_dim,
+            "mla_use_nope": not is_rotary,
+            **({"rope_base": self.model.rope_base} if is_rotary else {}),
+        }
+
+    @classmethod
+    def import_settings(cls, settings: Settings) -> dict[str, Any]:
+        is_rotary = not settings.flag("mla_use_nope", True)
+        is_kimi = settings.values["model_type"] == "kimi_linear"
+        settings.require_supported("mla_use_nope", not (is_kimi and is_rotary), "true")
+        return {
+            "mla.kv_rank": settings.number("kv_lora_rank"),
+            "mla.shared_key_dim": settings.number("qk_rope_head_dim"),
+            "mla.rope": is_rotary,
+            **({"rope_base": settings.number("rope_base", kind=float)} if is_rotary else {}),
+        }
+
+    def outside_kimi_linear(self) -> str:
+        return "its MLA has rotary positions" * self.options.rope
+
+
+SPEC = MLASpec

@@ -1,0 +1,1 @@
+"""`dense`: the SwiGLU feed-forward network."""

@@ -1,0 +1,64 @@
+"""Describes the dense feed-forward sublayer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from attnres_train.files.settings import Settings
+from attnres_train.model.passes import Outliner, Passes
+from attnres_train.model.shapes import COLUMN, ROW, Exported, Footprint, ParameterSpec, Shape, Workload
+from attnres_train.model.spec import SublayerSpec
+
+if TYPE_CHECKING:
+    from attnres_train.model.sublayer import Sublayer
+
+
+class DenseSpec(SublayerSpec):
+    """One SwiGLU network, whose width tensor parallelism splits."""
+
+    name = "dense"
+    export_module = "mlp"
+
+    def module_class(self) -> type[Sublayer]:
+        from attnres_train.model.mlp.module import MLP
+
+        return MLP
+
+    def parameters(self) -> dict[str, ParameterSpec]:
+        gate_up, down = swiglu_shapes(self.model.hidden, self.model.mlp_hidden)
+        return {"gate_up": ParameterSpec(gate_up, COLUMN), "down": ParameterSpec(down, ROW)}
+
+    def gemm_sides(self) -> dict[str, int]:
+        return {"mlp_hidden": self.model.mlp_hidden}
+
+    def outline(self, part: Outliner) -> Iterator[Passes]:
+        yield part.feed_forward("gate_up", "down")
+
+    def activations(self, load: Workload) -> Footprint:
+        return swiglu_activations(load, self.model.mlp_hidden, load.tp * self.model.hidden)
+
+    def export_names(self) -> dict[str, str | Exported]:
+        return {f"{name}_proj.weight": name for name in ("gate", "up", "down")}
+
+    def export_settings(self, layers: list[int]) -> dict[str, Any]:
+        return {"hidden_act": "silu", "intermediate_size": self.model.mlp_hidden, "first_k_dense_replace": len(layers)}
+
+    @classmethod
+    def import_settings(cls, settings: Settings) -> dict[str, Any]:
+        return {"mlp_hidden": settings.number("intermediate_size")}
+
+    def outside_kimi_linear(self) -> str:
+        return ""
+
+
+def swiglu_shapes(hidden: int, width: int, prefix: str = "") -> tuple[dict[str, Shape], dict[str, Shape]]:
+    """Of its first GEMM, and of its second."""
+    return {f"{prefix}gate": (width, hidden), f"{prefix}up": (width, hidden)}, {f"{prefix}down": (hidden, width)}
+
+
+def swiglu_activations(load: Workload, width: int, gathered: int) -> Footprint:
+    """`gathered` is its input's size for each of this rank's tokens: a split GEMM sees all ranks' tokens."""
+    inner = (3 if load.is_compiled else 4) * width  # gate, up and their product; or also the gate's activation
+    saved = 0 if load.recompute == "selective" else inner
+    return Footprint(saved, 3 * width + 2 * gathered, inner - saved + 2 * width + gathered)

@@ -1,0 +1,1 @@
+"""`moe`: the mixture of experts."""

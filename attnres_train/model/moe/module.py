@@ -1,0 +1,98 @@
+"""The mixture of experts. Expert parallelism deals out the routed ones; tensor parallelism splits none."""
+
+from functools import partial
+
+from torch import Tensor
+
+from attnres_parallel.ops.permutation import Permutation
+from attnres_parallel.ops.token_dispatcher import make_dispatcher
+from attnres_parallel.runtime.fusion import fusable
+from attnres_train.model.activation_checkpointing import recomputed
+from attnres_train.model.builder import Builder
+from attnres_train.model.decoding import Decoding, Stateless
+from attnres_train.model.mlp.module import MLP, swiglu
+from attnres_train.model.moe.decoding import run_experts
+from attnres_train.model.moe.router import Router
+from attnres_train.model.shapes import ParameterSpec
+from attnres_train.model.spec import SublayerSpec
+from attnres_train.model.sublayer import AuxOutputs, Sequences, Sublayer
+
+
+class SharedExpert(MLP):
+    """An MLP that each rank runs whole, on its own tokens."""
+
+    def __init__(self, name: str, spec: SublayerSpec, build: Builder) -> None:
+        super().__init__(name, spec, build)
+        self.group = None
+
+    def declare(self, parameters: dict[str, ParameterSpec], build: Builder) -> None:
+        super().declare({name: parameters[f"shared_{name}"] for name in ("gate_up", "down")}, build)
+
+
+class MoE(Sublayer):
+    """A router, this rank's routed experts, and the shared expert if there is one."""
+
+    def __init__(self, name: str, spec: SublayerSpec, build: Builder) -> None:
+        super().__init__(name, spec, build)
+        self.group = build.groups.ep
+        self.dispatch = make_dispatcher(build.groups, self.linear.collectives)
+        self.recompute = build.recompute == "selective"
+        self.is_fused = "fused_experts" in build.fast_paths
+        has_shared = self.config.moe.shared_experts and not self.router.chooses_shared
+        self.shared = SharedExpert(name, spec, build) if has_shared else None
+
+    def declare(self, parameters: dict[str, ParameterSpec], build: Builder) -> None:
+        moe, group = self.config.moe, self.groups.ep
+        # Where the shared expert is replicated and shaped like the others, it is simply one that all tokens choose.
+        stacks_shared = "fused_experts" in build.fast_paths and group.size() == 1 and moe.shared_experts == 1
+        self.router = Router(self.name, parameters["router"], build, chooses_shared=stacks_shared)
+        count = moe.experts // group.size()
+        local = [f"{self.name}.experts.{group.rank() * count + i}" for i in range(count)]
+        local += [f"{self.name}.shared"] * stacks_shared
+        self.gate_up = build.parameter(local, parameters["gate_up"])
+        self.down = build.parameter(local, parameters["down"])
+
+    def start_decoding(self, sequences: int) -> Decoding:
+        return Stateless(partial(run_experts, self))
+
+    def forward(self, hidden_states: Tensor, sequences: Sequences, aux: AuxOutputs) -> Tensor:
+        routing = aux.routings[self.router] = self.router(hidden_states, sequences.batch)
+
+        def shared() -> Tensor | None:
+            return self.shared(hidden_states, sequences, aux) if self.shared else None
+
+        return self.dispatch(
+            hidden_states, routing.choices, routing.weights, routing.counts, self.local_experts, shared
+        )
+
+    def local_experts(
+        self, hidden_states: Tensor, weights: Tensor, by_expert: Permutation, ends: Tensor, addend: Tensor | None = None
+    ) -> Tensor:
+        """Each row's weighted sum over its experts on this rank."""
+        if self.is_fused:
+            from attnres_train.model.moe.fused_experts import FusedExperts  # it needs Triton
+
+            return FusedExperts.apply(
+                hidden_states,
+                weights,
+                addend,
+                self.gate_up,
+                self.down,
+                by_expert,
+                ends,
+                self.linear.queue,
+                self.recompute,
+            )
+        outputs = recomputed(self._sorted_outputs, self.recompute)(hidden_states, weights, by_expert, ends)
+        return by_expert.unpermute(outputs, addend)
+
+    def _sorted_outputs(self, hidden_states: Tensor, weights: Tensor, by_expert: Permutation, ends: Tensor) -> Tensor:
+        gate_up = self.linear.grouped(by_expert.permute(hidden_states), self.gate_up, ends)
+        # Weighing here, at the narrow point, spares saving each expert's wide output for the backward pass.
+        weighed = _weighed_swiglu(gate_up, by_expert.sort(weights))
+        return self.linear.grouped(weighed, self.down, ends)
+
+
+@fusable(varying_rows=True)
+def _weighed_swiglu(gate_up: Tensor, weights: Tensor) -> Tensor:
+    return swiglu(gate_up) * weights

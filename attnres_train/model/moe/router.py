@@ -1,0 +1,102 @@
+"""The sigmoid top-k router, balanced as in DeepSeek-V3: by a bias, and by a small aux loss on each sequence.
+
+Shapes: S positions, B sequences, T = S x B tokens, E experts, K choices a token.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.nn.functional import pad
+
+from attnres_parallel.runtime.collectives import all_reduce
+from attnres_parallel.runtime.fusion import fusable
+from attnres_train.model.builder import Builder
+from attnres_train.model.shapes import ParameterSpec
+
+
+class Routing(NamedTuple):
+    """A router's decisions for this rank's tokens, and what the load-balancing aux loss needs of them."""
+
+    choices: Tensor  # [T, K], int16
+    weights: Tensor  # [T, K]
+    counts: Tensor  # [E], integers
+    favoured: Tensor  # [B, E]: the counts that there would be without the bias
+    shares: Tensor  # [B, E]: the sums of the normalised scores
+
+
+class Router(nn.Module):
+    """Picks each token's experts. With `chooses_shared`, every token also takes expert E, with a weight of one."""
+
+    def __init__(self, layer: str, weight: ParameterSpec, build: Builder, chooses_shared: bool) -> None:
+        super().__init__()
+        self.chooses_shared = chooses_shared
+        self.name = f"{layer}.router"
+        self.config = build.model.moe
+        self.linear = build.backend.linear
+        self.weight = build.parameter([layer], weight)
+        self.bias = torch.zeros(self.config.experts, dtype=torch.float32, device=build.groups.device)
+
+    def forward(self, hidden_states: Tensor, sequences: int) -> Routing:
+        """Changes nothing, so that neither evaluation nor recomputation can move the bias."""
+        logits = self.logits(hidden_states).view(-1, sequences, self.config.experts)
+        top_k, scale = self.config.top_k, self.config.route_scale
+        return Routing(*_route(logits, self.bias, top_k, scale, self.chooses_shared, hidden_states.dtype))
+
+    def choose(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+        """The choices and their weights alone, for inference."""
+        choices, weights = _pick(
+            self.logits(hidden_states).sigmoid(), self.bias, self.config.top_k, self.config.route_scale
+        )
+        return choices, weights.to(hidden_states.dtype)
+
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        """In float32, since bf16 would tie experts."""
+        return self.linear.in_float32(hidden_states, self.weight)
+
+    def rebalance(self, counts: Tensor) -> None:
+        """Moves each bias one notch against its expert's load over a whole step."""
+        self.bias += self.config.bias_rate * (counts.sum() - len(counts) * counts).sign()
+
+
+def sequence_aux_loss(routings: Sequence[Routing], top_k: int, length: int, sequence_group: ProcessGroup) -> Tensor:
+    """This rank's share of the aux loss, summed over these layers and the sequences. An even sequence gives 1."""
+    # With the whole sequence's counts the loss is linear in the scores, so the ranks' shares add up.
+    favoured = all_reduce(torch.stack([routing.favoured for routing in routings]), sequence_group)
+    shares = torch.stack([routing.shares for routing in routings])
+    return (favoured * shares).sum() * (shares.shape[-1] / (top_k * length**2))
+
+
+@fusable()
+def _route(
+    logits: Tensor, bias: Tensor, top_k: int, scale: float, with_shared: bool, dtype: torch.dtype
+) -> tuple[Tensor, ...]:
+    """From logits [S, B, E], the fields of a `Routing`."""
+    scores = logits.sigmoid()
+    choices, weights = _pick(scores, bias, top_k, scale)
+    favourites = scores.detach().topk(top_k, dim=-1, sorted=False).indices
+    if with_shared:
+        choices = pad(choices, (0, 1), value=len(bias))
+        weights = pad(weights, (0, 1), value=1.0)
+    counts = _count(choices, len(bias) + with_shared).sum(0)
+    favoured = _count(favourites, len(bias))
+    return choices.flatten(0, 1).short(), weights.flatten(0, 1).to(dtype), counts, favoured, _normalised(scores).sum(0)
+
+
+@fusable()
+def _pick(scores: Tensor, bias: Tensor, top_k: int, scale: float) -> tuple[Tensor, Tensor]:
+    # The bias steers the choice, but never weighs an expert's output.
+    choices = (scores.detach() + bias).topk(top_k, dim=-1, sorted=False).indices
+    return choices, _normalised(scores.gather(-1, choices)) * scale
+
+
+def _count(choices: Tensor, experts: int) -> Tensor:
+    """[S, B, K] -> [B, E]. `bincount` would wait for the device."""
+    by_sequence = choices.transpose(0, 1).flatten(1)
+    return by_sequence.new_zeros(len(by_sequence), experts).scatter_add_(1, by_sequence, torch.ones_like(by_sequence))
+
+
+def _normalised(scores: Tensor) -> Tensor:
+    return scores / (scores.sum(-1, keepdim=True) + 1e-20)

@@ -1,0 +1,184 @@
+"""Describes the mixture of experts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+from attnres_parallel.roles import Role
+from attnres_parallel.runtime.errors import require
+from attnres_parallel.runtime.layout import ParallelConfig, expert_legs
+from attnres_train.config.typed import Count, Natural, NonNegative, Positive, Range
+from attnres_train.files.settings import Settings
+from attnres_train.kernels.limits import GROUPED_ROW_ALIGNMENT
+from attnres_train.model.architecture import require_multiple
+from attnres_train.model.mlp.spec import swiglu_activations, swiglu_shapes
+from attnres_train.model.passes import Finish, Link, Outliner, Passes, Start
+from attnres_train.model.shapes import Exported, Footprint, ParameterSpec, Shape, Workload
+from attnres_train.model.spec import SublayerSpec
+
+if TYPE_CHECKING:
+    from attnres_train.model.sublayer import Sublayer
+
+
+from attnres_train.model.passes import covered
+
+
+@dataclass(frozen=True)
+class MoEConfig:
+    """The section `model.moe`."""
+
+    experts: Annotated[int, Range(0, 2**15)] = 0  # tokens are sorted by 16-bit keys
+    """The number of routed experts in a layer; 0 makes every layer dense."""
+    top_k: Count = 2
+    """The number of routed experts that each token takes."""
+    expert_hidden: Count = 64
+    """The inner width of one expert, a multiple of 8."""
+    shared_experts: Natural = 1
+    """The number of experts that every token takes."""
+    dense_layers: Natural = 1
+    """The number of leading layers that have a dense MLP in place of experts."""
+    route_scale: Positive = 1.0
+    """What the weights of a token's routed experts sum to."""
+    bias_rate: NonNegative = 1e-3
+    """How far aux-loss-free load balancing moves an expert's bias in a step; 0 is off."""
+    balance_weight: NonNegative = 1e-4
+    """The coefficient of the sequence-wise load-balancing aux loss; 0 is off."""
+
+
+class MoESpec(SublayerSpec):
+    """Expert parallelism deals out the routed experts. Tensor parallelism splits none."""
+
+    name = "moe"
+    Options = MoEConfig
+    options: MoEConfig
+    export_module = "block_sparse_moe"
+
+    def module_class(self) -> type[Sublayer]:
+        from attnres_train.model.moe.module import MoE
+
+        return MoE
+
+    def parameters(self) -> dict[str, ParameterSpec]:
+        moe = self.options
+        hidden = self.model.hidden
+        parameters = {"router": ParameterSpec({"router": (moe.experts, hidden)}, role=Role.TABLE)}
+        routed = swiglu_shapes(hidden, moe.expert_hidden)
+        shared = swiglu_shapes(hidden, moe.shared_experts * moe.expert_hidden, "shared.")
+        for name, shapes, shared_shapes in zip(("gate_up", "down"), routed, shared, strict=True):
+            parameters[name] = ParameterSpec(shapes, experts=moe.experts, top_k=moe.top_k)
+            if moe.shared_experts:
+                parameters[f"shared_{name}"] = ParameterSpec(shared_shapes)
+        return parameters
+
+    def buffers(self) -> dict[str, Shape]:
+        return {"router_bias": (self.options.experts,)}
+
+    def check(self) -> None:
+        moe = self.options
+        require(
+            moe.top_k <= moe.experts,
+            f"model.moe.top_k={moe.top_k} cannot exceed model.moe.experts={moe.experts}. Lower it.",
+        )
+        reason = f"{GROUPED_ROW_ALIGNMENT}, for the experts' grouped products"
+        require_multiple("hidden", self.model.hidden, reason, GROUPED_ROW_ALIGNMENT)
+        require_multiple("moe.expert_hidden", moe.expert_hidden, reason, GROUPED_ROW_ALIGNMENT)
+
+    def gemm_sides(self) -> dict[str, int]:
+        return {"moe.expert_hidden": self.options.expert_hidden}
+
+    def shrunk_options(self, parallel: ParallelConfig) -> MoEConfig:
+        experts = min(self.options.experts, math.lcm(8, 2 * parallel.ep))
+        return replace(
+            self.options, experts=experts, top_k=min(self.options.top_k, max(1, experts // 2)), expert_hidden=24
+        )
+
+    def copies_of_a_token(self, places: int) -> float:
+        """How many of the places that share the experts have one of a token's, on average."""
+        experts, top_k = self.options.experts, self.options.top_k
+        return places * (1 - math.comb(experts - experts // places, top_k) / math.comb(experts, top_k))
+
+    def outline(self, part: Outliner) -> Iterator[Passes]:
+        load = part.load
+        yield part.linear("router")
+        shared = part.feed_forward("shared_gate_up", "shared_down") if self.options.shared_experts else Passes()
+        legs = []
+        reached = 1
+        links: tuple[Link, Link] = ("nodes", "expert")
+        for link, ranks in zip(links, expert_legs(load.ep, load.node_ranks), strict=True):
+            reached *= ranks
+            if ranks > 1:
+                legs.append((link, self.copies_of_a_token(reached) * (1 - 1 / ranks) * load.tokens * self.model.hidden))
+        for link, elements in legs:
+            yield Passes((Start(link, 0), Finish(link, 0)))  # the sizes
+            yield covered(link, elements, shared)
+            shared = Passes()
+        yield shared
+        yield part.feed_forward("gate_up", "down")
+        yield from (covered(link, elements) for link, elements in reversed(legs))
+
+    def activations(self, load: Workload) -> Footprint:
+        """With even routing. A rank whose experts are popular holds more."""
+        moe = self.options
+        hidden = self.model.hidden
+        copies = moe.top_k * hidden
+        width = moe.top_k * moe.expert_hidden
+        is_fused = "fused_experts" in load.fast_paths
+        sent = hidden * self.copies_of_a_token(load.ep) * (load.ep > 1)
+        inner = sent + 3 * width if is_fused else copies + (3 if load.is_compiled else 5) * width
+        saved = inner if load.recompute != "selective" else sent
+        deferred = 2 * (max(sent, hidden) if is_fused else copies) + 3 * width
+        routing = (4 * moe.experts + 32 * moe.top_k) / load.element_bytes  # float32 scores, int64 indices
+        shared = swiglu_activations(load, moe.shared_experts * moe.expert_hidden, hidden)
+        scratch = inner - saved + copies + sent + 2 * width
+        return Footprint(saved + routing + shared.saved, deferred + shared.deferred, scratch)
+
+    def export_names(self) -> dict[str, str | Exported]:
+        matrices = {"w1": "gate", "w3": "up", "w2": "down"}
+        return {
+            "gate.weight": "router",
+            "gate.e_score_correction_bias": Exported(("router_bias",), needs_float32=True),  # bf16 would lose its steps
+            **{
+                f"experts.{expert}.{theirs}.weight": f"experts.{expert}.{ours}"
+                for expert in range(self.options.experts)
+                for theirs, ours in matrices.items()
+            },
+            **{
+                f"shared_experts.{name}_proj.weight": f"shared.{name}"
+                for name in matrices.values()
+                if self.options.shared_experts
+            },
+        }
+
+    def export_settings(self, layers: list[int]) -> dict[str, Any]:
+        moe = self.options
+        if not layers:
+            return {}
+        return {
+            "moe_layer_freq": 1,
+            "moe_intermediate_size": moe.expert_hidden,
+            "num_experts": moe.experts,
+            "num_experts_per_token": moe.top_k,
+            "num_shared_experts": moe.shared_experts,
+            "routed_scaling_factor": moe.route_scale,
+            "moe_router_activation_func": "sigmoid",
+            "moe_renormalize": True,
+            "use_grouped_topk": True,
+            "num_expert_group": 1,
+            "topk_group": 1,
+        }
+
+    @classmethod
+    def import_settings(cls, settings: Settings) -> dict[str, Any]:
+        return {
+            "moe.experts": settings.number("num_experts", "num_local_experts"),
+            "moe.top_k": settings.number("num_experts_per_token", "num_experts_per_tok"),
+            "moe.expert_hidden": settings.number("moe_intermediate_size"),
+            "moe.shared_experts": settings.number("num_shared_experts", "n_shared_experts", least=0),
+            "moe.route_scale": settings.number("routed_scaling_factor", kind=float),
+        }
+
+    def outside_kimi_linear(self) -> str:
+        return "" if self.options.shared_experts else "it has no shared expert"

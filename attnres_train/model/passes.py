@@ -1,0 +1,143 @@
+"""The steps of a pass: its arithmetic, its collectives and its weight gradients.
+
+Sizes are for one rank and microbatch, with even routing.
+"""
+
+from typing import Literal, NamedTuple
+
+from attnres_parallel.runtime.layout import splits_product
+from attnres_train.model.shapes import COLUMN, ParameterSpec, Sharding, Workload
+
+# `nodes` is the first leg of a token's way to its experts, where those span nodes.
+Link = Literal["tensor", "context", "expert", "nodes"]
+
+
+class Weight(NamedTuple):
+    """A parameter, as the simulation sees it."""
+
+    part: int  # 0 is the embedding, and the sublayers and the head follow
+    name: str
+    kind: Sharding
+    elements: float  # on this rank
+
+
+class Work(NamedTuple):
+    """Arithmetic that the pass waits for."""
+
+    flops: float
+    weight: Weight | None = None  # of a product
+    rows: float = 0  # that each of its matrices takes
+
+
+class Wgrad(NamedTuple):
+    """A weight gradient's GEMM."""
+
+    work: Work
+    can_wait: bool = True  # in the backlog
+
+
+class Start(NamedTuple):
+    """Posts a collective."""
+
+    link: Link
+    elements: float  # that leave this rank
+    is_sum: bool = False
+
+
+class Finish(NamedTuple):
+    """Waits for all that has started on the link."""
+
+    link: Link
+    cover: float  # its size, if the backlog covers it; else 0
+
+
+Step = Work | Wgrad | Start | Finish
+
+
+class Passes(NamedTuple):
+    """The steps of a forward pass, and of its backward pass."""
+
+    forward: tuple[Step, ...] = ()
+    backward: tuple[Step, ...] = ()
+
+    @property
+    def weights(self) -> list[Weight]:
+        """In the order of use."""
+        return list(dict.fromkeys(step.weight for step in self.forward if isinstance(step, Work) and step.weight))
+
+
+class Outliner:
+    """Gives the steps of each parallel operation, for one part of the model."""
+
+    def __init__(self, load: Workload, part: int, parameters: dict[str, ParameterSpec]) -> None:
+        self.load = load
+        self._part = part
+        self._parameters = parameters
+
+    def linear(self, name: str, kind: Sharding | None = None) -> Passes:
+        """With the parameter of this name."""
+        parameter = self._parameters[name]
+        work = self.gemm(name, kind)
+        if parameter.split_axis is None or self.load.tp == 1:
+            return Passes((work,), (work, Wgrad(work)))
+        inputs = next(iter(parameter.shapes.values()))[1]
+        outputs = parameter.size // inputs
+        if parameter.split_axis == COLUMN:
+            start, own, others, finish = self._around(work, inputs, outputs)
+            scatter = start._replace(is_sum=True)
+            return Passes((start, *own, finish, others), (start, others, scatter, *own, Wgrad(work), finish))
+        start, own, others, finish = self._around(work, outputs, inputs)
+        scatter = start._replace(is_sum=True)
+        return Passes((others, scatter, *own, finish), (start, *own, finish, others, Wgrad(work)))
+
+    def gemm(self, name: str, kind: Sharding | None = None) -> Work:
+        load = self.load
+        parameter = self._parameters[name]
+        pairs = load.tokens * parameter.top_k
+        ranks = load.ep if parameter.experts else 1 if parameter.split_axis is None else load.tp
+        share = (parameter.experts or 1) / ranks  # of its tensors, on this rank
+        weight = Weight(self._part, name, kind or parameter.sharding, parameter.size * share)
+        return Work(2 * parameter.size * pairs, weight, pairs / share)
+
+    def feed_forward(self, first: str, second: str) -> Passes:
+        """Selective activation checkpointing repeats the first GEMM."""
+        both = chain(self.linear(first), self.linear(second))
+        repeated = self.linear(first).forward * (self.load.recompute == "selective")
+        return both._replace(backward=repeated + both.backward)
+
+    def mixing(self, flops_per_token: float) -> Passes:
+        flops = flops_per_token * self.load.tokens
+        return Passes((Work(flops),), (Work(2 * flops),))
+
+    def all_gather(self, width: int) -> Passes:
+        """Over the tensor-parallel ranks, overlapping nothing."""
+        elements = (self.load.tp - 1) * self.load.tokens * width
+        return Passes(
+            *((Start("tensor", elements, is_sum), Finish("tensor", 0)) for is_sum in (False, True) if elements)
+        )
+
+    def ulysses(self, width: int) -> Passes:
+        """`width` counts all tensor-parallel ranks' heads."""
+        cp = self.load.cp
+        return covered("context", width * self.load.tokens * (1 - 1 / cp)) if cp > 1 else Passes()
+
+    def _around(self, work: Work, exchanged: int, other: int) -> tuple[Start, list[Work], Work, Finish]:
+        """A GEMM's collective, with its work on this rank's tokens and on the others'."""
+        tp = self.load.tp
+        start = Start("tensor", (tp - 1) * self.load.tokens * exchanged)
+        own = [work._replace(flops=work.flops / tp, rows=work.rows / tp)] * splits_product(exchanged, other // tp)
+        share = 1 - len(own) / tp
+        others = work._replace(flops=work.flops * share, rows=work.rows * share)
+        return start, own, others, Finish("tensor", start.elements)
+
+
+def chain(*operations: Passes) -> Passes:
+    return Passes(
+        tuple(step for each in operations for step in each.forward),
+        tuple(step for each in reversed(operations) for step in each.backward),
+    )
+
+
+def covered(link: Link, elements: float, beside: Passes = Passes()) -> Passes:
+    """An all-to-all, under which `beside` and waiting weight gradients run."""
+    return Passes(*((Start(link, elements), *steps, Finish(link, elements)) for steps in beside))

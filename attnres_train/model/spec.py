@@ -1,0 +1,106 @@
+"""What a kind of sublayer says about itself. docs/architecture.md shows how to add one."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from attnres_parallel.runtime.layout import ParallelConfig
+from attnres_train.files.settings import Settings
+from attnres_train.model.architecture import Architecture
+from attnres_train.model.passes import Outliner, Passes
+from attnres_train.model.shapes import Exported, Footprint, ParameterSpec, Shape, Workload
+
+if TYPE_CHECKING:
+    import torch
+
+    from attnres_train.model.sublayer import Sublayer
+
+
+class SublayerSpec(ABC):
+    """The one description of a kind of sublayer, which the module, `plan`, `verify` and `export` all ask.
+
+    Checking a configuration imports it, so it imports torch only within methods. Keys are given without `model.`.
+    """
+
+    name: ClassVar[str]
+    Options: ClassVar[type | None] = None  # a dataclass, which becomes the section `model.NAME`
+    export_module: ClassVar[str]  # its attribute in a Hugging Face layer
+
+    def __init__(self, model: Architecture) -> None:
+        self.model = model
+        self.options: Any = getattr(model, self.name, None)
+
+    # What it is
+
+    @abstractmethod
+    def module_class(self) -> type[Sublayer]: ...
+
+    @abstractmethod
+    def parameters(self) -> dict[str, ParameterSpec]:
+        """By their attributes in the module, in the order of their use."""
+
+    def buffers(self) -> dict[str, Shape]:
+        """The model's tensors that no gradient trains."""
+        return {}
+
+    # What it needs
+
+    def check(self) -> None:  # noqa: B027
+        """Raises InputError for sizes that cannot work."""
+
+    def check_sharding(self, parallel: ParallelConfig) -> None:  # noqa: B027
+        """The same for a layout, beyond `tp_splits`."""
+
+    def check_device(self, device: torch.device, dtype: torch.dtype) -> str:
+        """The same for a device. Returns what the log should say about its kernels."""
+        return ""
+
+    def check_qk_clip(self, limit: float) -> None:  # noqa: B027
+        """The same for `optim.qk_clip`."""
+
+    def tp_splits(self) -> dict[str, int]:
+        """Its keys whose values tensor parallelism must divide."""
+        return {}
+
+    def gemm_sides(self) -> dict[str, int]:
+        """Its keys that its matrices' sizes are multiples of, which FP8 must align."""
+        return {}
+
+    def shrunk_options(self, parallel: ParallelConfig) -> Any:
+        """Small enough for `attnres verify`."""
+        return self.options
+
+    # What it costs
+
+    def mixing_flops(self, positions: int) -> float:
+        """Of one token's forward pass, beyond the GEMMs with its parameters."""
+        return 0
+
+    @abstractmethod
+    def outline(self, part: Outliner) -> Iterator[Passes]:
+        """The GEMMs and collectives of the module's forward pass, in order."""
+
+    @abstractmethod
+    def activations(self, load: Workload) -> Footprint:
+        """In elements, on a GPU with the fused kernels. A test compares it with a real step."""
+
+    # In a Hugging Face folder
+
+    @abstractmethod
+    def export_names(self) -> dict[str, str | Exported]:
+        """Our tensors, by their names within `export_module`."""
+
+    @abstractmethod
+    def export_settings(self, layers: list[int]) -> dict[str, Any]:
+        """Its keys of config.json. `layers` count from 1, and are empty in a model without this kind."""
+
+    @classmethod
+    @abstractmethod
+    def import_settings(cls, settings: Settings) -> dict[str, Any]:
+        """Our keys, from those."""
+
+    def outside_kimi_linear(self) -> str:
+        """Why code for Kimi Linear cannot run it. Empty if it can."""
+        return f"it has {self.name.upper()} layers"

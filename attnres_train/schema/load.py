@@ -1,0 +1,61 @@
+"""Loads the configuration of one run, or of each run of a sweep."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+from os.path import expanduser
+
+from omegaconf import OmegaConf
+
+from attnres_parallel.runtime.errors import require
+from attnres_train.config.compose import compose
+from attnres_train.config.overrides import GROUPS, swept_words
+from attnres_train.config.typed import as_plain, build
+from attnres_train.schema.config import Config
+
+
+def load_config(overrides: Sequence[str] = (), folders: Sequence[str] = (), name: str | None = None) -> Config:
+    """`folders` are searched for groups ahead of the shipped ones, and `name` is the user's own file."""
+    config = build(Config, compose(Config, overrides, folders, name))
+    # A shell does not expand `~` after `=` or `[`.
+    paths, val_paths = (tuple(map(expanduser, each)) for each in (config.data.paths, config.data.val_paths))
+    origin = config.checkpoint.init_from
+    return replace(
+        config,
+        run=replace(config.run, dir=expanduser(config.run.dir)),
+        data=replace(config.data, paths=paths, val_paths=val_paths),
+        checkpoint=replace(config.checkpoint, init_from=origin and expanduser(origin)),
+    )
+
+
+def load_sweep(overrides: Sequence[str], folders: Sequence[str], name: str | None) -> list[Config]:
+    """Hydra's `--multirun`, in which the last swept key varies fastest.
+
+    Each run gets a folder in `run.dir`, unless that is a template.
+    """
+    alternatives = [swept_words(word) for word in overrides]
+    is_template = any(re.match(r"\+*run\.dir=.*\$\{", word) for word in overrides)
+    configs = []
+    for words in product(*(swept or [word] for word, swept in zip(overrides, alternatives, strict=True))):
+        config = load_config(words, folders, name)
+        label = "-".join(_label(word) for word, swept in zip(words, alternatives, strict=True) if swept)
+        if label and not is_template:
+            config = replace(config, run=replace(config.run, dir=f"{config.run.dir}/{label}"))
+        configs.append(config)
+    ((folder, runs),) = Counter(config.run.dir for config in configs).most_common(1)
+    require(
+        runs == 1, f"{runs} runs of the sweep would share run.dir={folder}. Give a plain folder, or distinct values."
+    )
+    return configs
+
+
+def to_yaml(config: Config) -> str:
+    return OmegaConf.to_yaml(as_plain(config))
+
+
+def _label(word: str) -> str:
+    """`residual=block` gives block, and `run.seed=1` seed1."""
+    key, _, value = word.lstrip("+").partition("=")
+    return re.sub(r"[^\w.+-]+", "_", value if key in GROUPS else key.rpartition(".")[2] + value).strip("_")

@@ -1,0 +1,159 @@
+"""What happens after a step, in this order. Every rank runs every callback."""
+
+import statistics
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+from attnres_parallel.runtime.groups import Groups
+from attnres_train.checkpoint.progress import Progress
+from attnres_train.checkpoint.saver import Saver
+from attnres_train.checkpoint.storage import Manifest
+from attnres_train.config.typed import as_plain
+from attnres_train.data.batch import Batch
+from attnres_train.data.corpus import Corpus
+from attnres_train.data.loader import validation_batches
+from attnres_train.monitor.hardware import peak_memory_bytes
+from attnres_train.monitor.monitor import Monitor
+from attnres_train.schema.config import Config
+from attnres_train.train.diagnostics import diagnose
+from attnres_train.train.engine import Engine
+
+
+@dataclass(frozen=True)
+class Step:
+    """A finished step, as the callbacks see it."""
+
+    progress: Progress
+    batch: Batch
+    metrics: dict[str, float]  # a callback may add to them
+    gradient_norms: list[float] | None  # by sublayer, on steps that are to be diagnosed
+    is_planned_end: bool
+    stop_reason: str | None  # a request to stop now, when time may be short
+
+    @property
+    def is_last(self) -> bool:
+        return self.is_planned_end or self.stop_reason is not None
+
+    @property
+    def was_skipped(self) -> bool:
+        return self.progress.skipped_in_a_row > 0
+
+    def is_multiple_of(self, every: int) -> bool:
+        return every > 0 and self.progress.step % every == 0
+
+
+class Callback(Protocol):
+    """Something that happens after some steps."""
+
+    may_be_slow: ClassVar[bool]  # and so gets `run.slow_timeout_seconds`
+
+    def is_due(self, step: Step) -> bool: ...
+
+    def run(self, step: Step) -> None: ...
+
+
+class Validate:
+    """Adds the validation loss to the step's metrics."""
+
+    may_be_slow: ClassVar = True
+
+    def __init__(self, engine: Engine, corpus: Corpus, rows: range) -> None:
+        self._engine = engine
+        config = engine.config
+        sources = corpus.validation if config.eval.every else {}
+        self._sizes = {name: samples.tokens for name, samples in sources.items()}
+        with engine.groups.control.together():
+            self._batches = {
+                name: validation_batches(
+                    samples, config.eval.batches_each(len(sources)), config.train.global_batch, rows
+                )
+                for name, samples in sources.items()
+            }
+
+    def is_due(self, step: Step) -> bool:
+        is_time = step.is_multiple_of(self._engine.config.eval.every) and not step.stop_reason
+        return bool(self._batches) and (step.is_planned_end or is_time)
+
+    def run(self, step: Step) -> None:
+        losses = {}
+        for name, batches in self._batches.items():
+            loss_sums, tokens = zip(*map(self._engine.evaluate, batches), strict=True)
+            losses[name] = sum(loss_sums) / sum(tokens)
+        step.metrics["val_loss"] = statistics.fmean(losses.values(), self._sizes.values())
+        if len(losses) > 1:
+            step.metrics.update({f"val_loss/{name}": loss for name, loss in losses.items()})
+
+
+@dataclass(frozen=True)
+class Diagnose:
+    """Measures and reports the flow through depth."""
+
+    may_be_slow: ClassVar = True
+
+    engine: Engine
+    monitor: Monitor | None  # on the first rank
+
+    def is_due(self, step: Step) -> bool:
+        return step.gradient_norms is not None
+
+    def run(self, step: Step) -> None:
+        figures, largest_logit = diagnose(self.engine, step.batch)
+        if largest_logit is not None:
+            step.metrics.setdefault("max_attention_logit", largest_logit)
+        if figures.get("entropy"):
+            step.metrics["depth_entropy"] = statistics.fmean(figures["entropy"])
+        if self.monitor:
+            self.monitor.report_depth({"step": step.progress.step, "gradient_norm": step.gradient_norms} | figures)
+
+
+@dataclass(frozen=True)
+class Report:
+    """Logs the step's metrics."""
+
+    may_be_slow: ClassVar = False
+
+    monitor: Monitor | None  # on the first rank
+    groups: Groups
+    every: int
+    first_step: int  # of this start
+
+    def is_due(self, step: Step) -> bool:
+        is_an_end = step.progress.step == self.first_step or step.is_last
+        has_news = step.was_skipped or "val_loss" in step.metrics or step.gradient_norms is not None
+        return is_an_end or has_news or step.is_multiple_of(self.every)
+
+    def run(self, step: Step) -> None:
+        step.metrics["memory_gib"] = self.groups.control.largest(peak_memory_bytes(self.groups.device)) / 2**30
+        if self.monitor:
+            self.monitor.report(step.metrics)
+
+
+@dataclass
+class Save:
+    """Writes checkpoints."""
+
+    may_be_slow: ClassVar = True
+
+    saver: Saver
+    config: Config
+    data: list[dict[str, Any]]
+    _is_owed: bool = False
+    _saved_step: int = 0
+
+    def is_due(self, step: Step) -> bool:
+        # Weights that have just given a bad step must not push a good checkpoint out, so the save is put off.
+        checkpoint = self.config.checkpoint
+        self._is_owed |= step.is_multiple_of(checkpoint.every) or step.is_multiple_of(checkpoint.keep_every)
+        return step.is_last or (self._is_owed and not step.was_skipped)
+
+    def run(self, step: Step) -> None:
+        if step.progress.step == self._saved_step:
+            return
+        self._is_owed = False
+        self._saved_step = step.progress.step
+        checkpoint = self.config.checkpoint
+        keep = 0 if step.was_skipped else checkpoint.keep  # 0 keeps all
+        manifest = Manifest(step.progress, as_plain(self.config), self.data, chunks=[])
+        self.saver.start(manifest, keep, checkpoint.keep_every, step.is_last)
+        if step.is_last or not checkpoint.background:
+            self.saver.wait()

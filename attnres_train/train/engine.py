@@ -1,0 +1,253 @@
+"""One rank's share of the model and optimizer, and the steps that all ranks take together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from attnres_parallel.deepspeed.engine import ZeroEngine
+from attnres_parallel.params.buffer import make_buffers
+from attnres_parallel.params.gather import ParamGatherer
+from attnres_parallel.params.gradients import GradientReducer
+from attnres_parallel.params.initialise import initialise
+from attnres_parallel.params.optimizer_shard import OptimizerShard
+from attnres_parallel.params.sharding import ParameterStore, Shard, ShardedParameter
+from attnres_parallel.pipeline.check import check_programs
+from attnres_parallel.pipeline.executor import Executor, Progress, StageFunction
+from attnres_parallel.pipeline.p2p import P2PCommunicator
+from attnres_parallel.pipeline.state import DepthState
+from attnres_parallel.runtime.collectives import all_reduce
+from attnres_parallel.runtime.graphs import GraphPool, Replay
+from attnres_parallel.runtime.groups import Groups
+from attnres_parallel.runtime.layout import Layout
+from attnres_train.data.batch import UNSCORED, Batch
+from attnres_train.data.loader import rows_of
+from attnres_train.kernels.documents import Documents
+from attnres_train.model.attention.softmax import SoftmaxAttention
+from attnres_train.model.backend.choice import make_backend
+from attnres_train.model.builder import Builder
+from attnres_train.model.moe.router import Router, sequence_aux_loss
+from attnres_train.model.stage import DecoderStage, Microbatch, StageHooks, StageOutput
+from attnres_train.model.sublayer import AuxOutputs, Sequences
+from attnres_train.optim.optimizer import Optimizer
+from attnres_train.schema.config import Config
+from attnres_train.train.pipeline import Pipeline
+from attnres_train.train.stats import StepStats
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The same on every rank."""
+
+    loss: float
+    grad_norm: float
+    aux_loss: float  # the balance loss before its weight, summed over the layers
+    expert_load: tuple[float, float] | None  # the idlest and the busiest expert, against an even share
+    largest_logit: float | None  # of attention; measured only for QK-clip
+    pipeline_bytes: int
+
+
+class Engine:
+    """Builds this rank's stages and optimizer, computes a batch's gradients, and applies them."""
+
+    def __init__(self, config: Config, layout: Layout, groups: Groups) -> None:
+        self.config = config
+        self.groups = groups
+        self.dtype: torch.dtype = getattr(torch, config.train.dtype_on(groups.device.type))
+        self.pipeline = Pipeline(config, layout, groups.device.type, groups.ep_within.size())
+        plan = self.pipeline.plan
+        rank = groups.pp.rank()
+
+        fast_paths = config.fast_paths_on(groups.device.type)
+        store = ParameterStore(groups, self.dtype)
+        self.backend = make_backend(config.model, fast_paths)
+        self.stages = nn.ModuleDict()
+        for stage in plan.stages_on(rank):
+            build = Builder(config.model, config.train.recompute, store, self.backend, stage.index, fast_paths)
+            self.stages[str(stage.index)] = DecoderStage(
+                config.residual, stage.sublayers, stage is plan.stages[-1], build
+            )
+        store.check_complete(self.stages)
+        self.backend.adopt(store)
+        self.routers = [module for module in self.stages.modules() if isinstance(module, Router)]
+        self._attentions = [module for module in self.stages.modules() if isinstance(module, SoftmaxAttention)]
+
+        training = self.pipeline.training_programs(self.pipeline.microbatches)
+        evaluation = self.pipeline.evaluation_programs()
+        check_programs(plan, training)
+        check_programs(plan, evaluation)
+        self._training = training[rank]
+        self._evaluation = evaluation[rank]
+        self._p2p = P2PCommunicator(groups, self.pipeline.message_shape, self.dtype)
+        self._stats = self.new_stats()
+
+        self.optimizer_shards: Sequence[OptimizerShard]
+        self.reducer: GradientReducer | ZeroEngine
+        self.weights: ParamGatherer | ZeroEngine
+        self._executor: Executor | ZeroEngine
+        if layout.config.engine == "deepspeed":
+            self.reducer = self.weights = self._executor = zero = ZeroEngine(self.stages, store, layout.config)
+            self.optimizer_shards = zero.partitions
+        else:
+            self.optimizer_shards = buffers = make_buffers(store)
+            self.reducer = GradientReducer(buffers, groups, layout.overlaps)
+            self.weights = ParamGatherer(buffers, store.declared)
+            queue = self.backend.linear.queue
+            self.backend.linear.collectives.overlaps = layout.overlaps
+            queue.buffers = self.reducer
+            queue.work = {each.parameter: self._work(each) for each in store.declared}
+            self._executor = Executor(plan, self._p2p, queue, self.pipeline.covers, self.weights, self.reducer)
+        self.optimizer = Optimizer(
+            self.optimizer_shards, config.optim, config.residual.query_lr_multiplier, self.dtype, groups.device
+        )
+
+        pool = GraphPool(groups.device) if "cuda_graphs" in fast_paths else None
+        self._replay_passes: Replay[StepStats] = Replay(pool)
+        self._replay_update: Replay[None] = Replay(pool)
+
+    def initialise(self) -> None:
+        for owned in self.optimizer_shards:
+            initialise(owned, self.config.run.seed)
+        self.weights.all_gather_params()
+
+    def compute_gradients(self, batch: Batch) -> StepResult:
+        """`batch` is this data-parallel rank's rows. Nothing that a checkpoint holds changes."""
+        tokens, labels = self._own_positions(batch)
+        scored_tokens = self._scored_tokens(labels).clamp(min=1)
+        bytes_before = self._p2p.bytes_sent
+        passes = partial(self._run_passes, self._sequences(batch))
+        stats = self._stats = self._replay_passes(passes, tokens, labels, scored_tokens.reciprocal())
+
+        sent = stats.loss_sum.new_full((), self._p2p.bytes_sent - bytes_before)
+        shares = torch.stack([stats.loss_sum / scored_tokens, stats.aux_loss, sent])
+        loss, aux_loss, all_sent = all_reduce(shares, self.groups.world).tolist()
+        load = stats.reduce_expert_counts()
+        logit = stats.reduce_logits() if self.config.optim.qk_clip else None
+        return StepResult(loss, self.reducer.norm(), aux_loss, load, logit, int(all_sent))
+
+    def update(self, lr: float, grad_norm: float, earlier_updates: int) -> None:
+        """Applies what `compute_gradients` found."""
+        numbers = self.optimizer.step_numbers(lr, grad_norm, earlier_updates)
+        self._replay_update(self._run_update, numbers, self._stats.counts, self._stats.logits)
+        if self.config.parallel.overlap:
+            self.weights.all_gather_params_later()
+        else:
+            self.weights.all_gather_params()
+        self.backend.update()
+
+    def evaluate(self, batch: Batch) -> tuple[float, int]:
+        """The job's loss sum, and its number of scored tokens."""
+        microbatches = self.split(batch)
+        stats = self.new_stats()
+        tokens = self._scored_tokens(torch.cat([microbatch.labels for microbatch in microbatches]))
+        self.run_forward(partial(self._run_stage, microbatches, stats, False))
+        return all_reduce(stats.loss_sum, self.groups.world).item(), int(tokens)
+
+    @torch.no_grad()
+    def run_forward(self, stage_function: StageFunction) -> None:
+        self.weights.complete()
+        self.backend.begin_passes()
+        self._executor.run(self._evaluation, stage_function)
+
+    def stage(self, index: int) -> DecoderStage:
+        return cast(DecoderStage, self.stages[str(index)])
+
+    def new_stats(self) -> StepStats:
+        return StepStats(self.config, self.groups, self.routers, self._attentions)
+
+    def own_rows(self, whole: Batch) -> Batch:
+        """This data-parallel rank's part of a global batch."""
+        groups = self.groups
+        rows = rows_of(groups.data_rank, groups.tp_cp_dp.size() // groups.tp_cp.size(), len(whole.tokens))
+        return Batch(*(part[rows.start : rows.stop] for part in whole))
+
+    def split(self, batch: Batch) -> list[Microbatch]:
+        return self._microbatches(self._sequences(batch), *self._own_positions(batch))
+
+    def shards(self, with_copies: bool) -> list[Shard]:
+        """Views of all that a checkpoint holds. After writing to them, call `weights.all_gather_params`."""
+        biases = [Shard(f"buffer/{each.name}_bias", tuple(each.bias.shape), (0,), each.bias) for each in self.routers]
+        replicated = biases + self.backend.shards() if with_copies or self.groups.tp_cp_dp.rank() == 0 else []
+        return self.optimizer.shards(with_copies) + replicated
+
+    def _work(self, weight: ShardedParameter) -> float:
+        """The FLOPs of its gradient for a microbatch, with even routing."""
+        rows: float = self.pipeline.message_shape[0]
+        if weight.parameter.ndim == 3:
+            rows *= self.config.model.moe.top_k / len(weight.parameter)
+        elif weight.parts[0].split_axis is not None:
+            rows *= self.groups.tp.size()
+        return 2 * rows * weight.parameter.numel()
+
+    def _own_positions(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """This context-parallel rank's tokens and labels, on the device."""
+        context = self.groups.cp
+        tokens, labels = (rows.chunk(context.size(), dim=1)[context.rank()] for rows in batch[:2])
+        return tokens.to(self.groups.device), labels.to(self.groups.device)
+
+    def _sequences(self, batch: Batch) -> list[Sequences]:
+        size, separate = self.config.train.micro_batch, self.config.data.separate_documents
+        return [
+            Sequences(size, Documents.starting_at(starts, self.groups.device) if separate else None)
+            for starts in batch.starts.split(size)
+        ]
+
+    def _microbatches(
+        self, sequences: list[Sequences], tokens: Tensor, labels: Tensor, loss_scale: Tensor | None = None
+    ) -> list[Microbatch]:
+        size = self.config.train.micro_batch
+        parts = zip(tokens.split(size), labels.split(size), sequences, strict=True)
+        return [Microbatch(*part, loss_scale) for part in parts]
+
+    def _scored_tokens(self, labels: Tensor) -> Tensor:
+        return all_reduce((labels != UNSCORED).sum(), self.groups.dp_cp)
+
+    def _run_passes(self, sequences: list[Sequences], tokens: Tensor, labels: Tensor, loss_scale: Tensor) -> StepStats:
+        """A step's forward and backward passes, with the reduction of their gradients."""
+        microbatches = self._microbatches(sequences, tokens, labels, loss_scale)
+        stats = self.new_stats()
+        wants_logits = self.config.optim.qk_clip is not None
+        self.backend.begin_passes()
+        with self.reducer.accumulating(len(microbatches)):
+            self._executor.run(self._training, partial(self._run_stage, microbatches, stats, wants_logits))
+        return stats
+
+    def _run_update(self, numbers: Tensor, expert_counts: Tensor, largest_logits: Tensor) -> None:
+        self.optimizer.step(numbers)
+        if limit := self.config.optim.qk_clip:
+            scales: dict[str, Tensor] = {}
+            for attention, logits in zip(self._attentions, largest_logits, strict=True):
+                scales |= attention.row_scales(limit / logits.clamp(min=limit))
+            self.optimizer.scale_rows(scales)
+        for router, counts in zip(self.routers, expert_counts, strict=True):
+            router.rebalance(counts)
+
+    def _run_stage(
+        self,
+        microbatches: list[Microbatch],
+        stats: StepStats,
+        wants_logits: bool,
+        stage: int,
+        microbatch: int,
+        state: DepthState,
+        progress: Progress,
+    ) -> tuple[DepthState, Tensor | None]:
+        """Each term is divided once, by a count over the whole job. Gradients are then only ever summed."""
+        batch = microbatches[microbatch]
+        aux = AuxOutputs(wants_logits)
+        train = self.config.train
+        output: StageOutput = self.stage(stage)(state, batch, aux, StageHooks(self.weights.wait_for, progress))
+        if batch.loss_scale is None:
+            stats.add(aux, output.loss_sum)
+            return output.state, None
+        routings = list(aux.routings.values())
+        moe = self.config.model.moe
+        balance_loss = sequence_aux_loss(routings, moe.top_k, train.seq_len, self.groups.tp_cp) if routings else None
+        stats.add(aux, output.loss_sum, balance_loss)
+        terms = [] if output.loss_sum is None else [output.loss_sum * batch.loss_scale]
+        if balance_loss is not None:
+            terms.append(balance_loss * (moe.balance_weight / train.global_batch))
+        return output.state, sum(terms[1:], terms[0]) if terms else None

@@ -1,0 +1,54 @@
+"""Requests to save and stop. Whichever rank gets one, all ranks act on it after the same step."""
+
+from __future__ import annotations
+
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from attnres_train.schema.sections import RunConfig
+
+if TYPE_CHECKING:
+    from attnres_parallel.runtime.control import Control
+
+_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+# A later one wins: those that a person gives must not be taken for preemption, which launchers requeue.
+_REASONS = (None, "time limit", *(number.name for number in _SIGNALS), "stop file")
+_ECHO_SECONDS = 1.0  # a terminal and a launcher may both pass on one Ctrl-C
+
+
+class StopRequests:
+    """Collects signals, the time limit and the stop file. Make it early: signals then no longer end the process."""
+
+    def __init__(self) -> None:
+        self._started = time.monotonic()
+        self._signalled: dict[str, float] = {}
+        for number in _SIGNALS:
+            signal.signal(number, self._note)
+
+    def agree(self, run: RunConfig, control: Control) -> str | None:
+        """The reason to stop, if any rank has one."""
+        reasons = list(self._signalled)
+        if run.time_limit_minutes and time.monotonic() - self._started > 60 * run.time_limit_minutes:
+            reasons.append("time limit")
+        with suppress(OSError):  # a hiccup of the file system is no reason to end the run
+            if control.rank == 0 and stop_file(run).exists():
+                reasons.append("stop file")
+        return _REASONS[control.largest(max(map(_REASONS.index, reasons), default=0))]
+
+    def ignore_further_signals(self) -> None:
+        """Python drops its handlers as it exits, and a late signal would then spoil the exit code."""
+        for number in _SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+
+    def _note(self, number: int, _: FrameType | None) -> None:
+        first = self._signalled.setdefault(signal.Signals(number).name, time.monotonic())
+        if number == signal.SIGINT and time.monotonic() - first > _ECHO_SECONDS:
+            raise KeyboardInterrupt
+
+
+def stop_file(run: RunConfig) -> Path:
+    return Path(run.dir) / "STOP"

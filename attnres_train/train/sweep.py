@@ -1,0 +1,60 @@
+"""Trains the runs of a sweep one after another, in one job."""
+
+import gc
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from attnres_parallel.runtime.errors import InputError, RunError
+from attnres_train.config.typed import as_plain, flatten
+from attnres_train.data.corpus import Corpus
+from attnres_train.monitor.run_folder import read_status
+from attnres_train.schema.config import Config
+from attnres_train.schema.incidental import is_incidental
+from attnres_train.schema.load import load_config
+from attnres_train.train.job import Job
+from attnres_train.train.stopping import StopRequests
+from attnres_train.train.trainer import start_and_train
+
+log = logging.getLogger(__name__)
+
+
+def run_sweep(job: Job, runs: Sequence[tuple[Config, Corpus]], stops: StopRequests) -> None:
+    """A run that fails does not hold up the others."""
+    failed = []
+    for number, (config, corpus) in enumerate(runs, 1):
+        is_finished = job.control.from_rank(0, job.control.rank == 0 and _is_finished(config))
+        log.info(f"\nRun {number} of {len(runs)}: {config.run.dir}{' is finished' if is_finished else ''}")
+        if is_finished:
+            continue
+        try:
+            if start_and_train(job, config, corpus, stops):
+                log.info("The sweep stops here. The same command goes on with it.")
+                break
+        except RunError as error:
+            log.warning(f"This run failed: {error}")
+            failed.append(config.run.dir)
+        gc.collect()
+        if job.device.type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+    if failed:
+        raise RunError(f"{len(failed)} of {len(runs)} runs failed, as their status.json explains: {', '.join(failed)}")
+
+
+def _is_finished(config: Config) -> bool:
+    """Even if its checkpoints have been deleted. A run whose settings differ goes through the rules for resuming."""
+    folder = Path(config.run.dir)
+    if read_status(folder).get("state") != "finished":
+        return False
+    try:
+        saved = load_config(name=str(folder / "config.yaml"))
+    except InputError:
+        return False
+    return _what_is_trained(saved) == _what_is_trained(config)
+
+
+def _what_is_trained(config: Config) -> dict[str, object]:
+    return {key: value for key, value in flatten(as_plain(config)).items() if not is_incidental(key)}

@@ -1,0 +1,166 @@
+"""The training loop."""
+
+import logging
+import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.profiler import record_function
+
+from attnres_parallel.runtime.errors import InputError, RunError, require
+from attnres_train.checkpoint.folder import Checkpoints
+from attnres_train.checkpoint.saver import Saver
+from attnres_train.data.batch import Batch
+from attnres_train.data.corpus import Corpus
+from attnres_train.data.loader import Loader, rows_of
+from attnres_train.data.position import DataPosition
+from attnres_train.monitor.lock import claimed
+from attnres_train.monitor.monitor import Monitor
+from attnres_train.monitor.profiler import traced_if_chosen
+from attnres_train.monitor.run_folder import record_failure
+from attnres_train.schema.config import Config
+from attnres_train.train.bad_steps import accept_step
+from attnres_train.train.callbacks import Callback, Diagnose, Report, Save, Step, Validate
+from attnres_train.train.diagnostics import gradient_norms
+from attnres_train.train.engine import Engine
+from attnres_train.train.job import Job
+from attnres_train.train.metrics import StepMetrics
+from attnres_train.train.start import resume_or_start
+from attnres_train.train.stopping import StopRequests, stop_file
+
+log = logging.getLogger(__name__)
+
+
+def open_corpus(config: Config) -> Corpus:
+    return Corpus(config.data, config.train.seq_len, config.model.vocab_size)
+
+
+def start_and_train(job: Job, config: Config, corpus: Corpus, stops: StopRequests) -> str | None:
+    """Returns the request that ended the run early, if one did."""
+    folder = Path(config.run.dir)
+    job.watchdog.expect_progress_within(config.run.slow_timeout_seconds)
+    _require_same_data(job, corpus)
+    with claimed(folder, job.control):
+        job.watchdog.on_failure = partial(record_failure, folder)
+        reason = Trainer(job, config, corpus, stops).run()
+    job.watchdog.on_failure = lambda _: None
+    return reason
+
+
+class Trainer:
+    """Takes one run from its start, or its newest checkpoint, to its end."""
+
+    def __init__(self, job: Job, config: Config, corpus: Corpus, stops: StopRequests) -> None:
+        self.job = job
+        self.config = config
+        self.corpus = corpus
+        self.stops = stops
+        layout, groups = job.begin(config)
+        self._loader = Loader(corpus.sources, config.data, config.train.global_batch, config.run.seed)
+        log.info(self._loader.describe(config.train.steps))
+        self.engine = Engine(config, layout, groups)
+        self.progress = resume_or_start(self.engine, corpus)
+        self._rows = rows_of(groups.data_rank, layout.dp, config.train.global_batch)
+        self._metrics = StepMetrics(self.engine)
+        checkpoints = Checkpoints(Path(config.run.dir), job.background_control)
+        self._saver = Saver(checkpoints, self.engine.shards(with_copies=False), job.control)
+
+    def run(self) -> str | None:
+        with self.job.control.together():
+            monitor = Monitor(self.config, self.progress.step) if self.job.control.rank == 0 else None
+        try:
+            stop_reason = self._loop(monitor)
+        except (InputError, RunError) as error:  # raised by all ranks together; the watchdog sees to the others
+            self._be_patient()
+            with suppress(RunError):
+                self._saver.wait()
+            if monitor:
+                monitor.fail(self.progress.step, str(error))
+            raise
+        with self.job.control.together():
+            if monitor:
+                with suppress(OSError):
+                    stop_file(self.config.run).unlink()  # so that the same command again goes on
+                monitor.end(self.progress.step, stop_reason)
+        return stop_reason
+
+    def _loop(self, monitor: Monitor | None) -> str | None:
+        config, progress = self.config, self.progress
+        save = Save(self._saver, config, self.corpus.description())
+        callbacks: list[Callback] = [
+            Validate(self.engine, self.corpus, self._rows),
+            Diagnose(self.engine, monitor),
+            Report(monitor, self.engine.groups, config.log.every, progress.step + 1),
+            save,
+        ]
+        batches = self._loader.batches(self._rows, progress.step + 1, progress.data)
+
+        step: Step | None = None
+        while progress.step < config.train.last_step:
+            started = time.perf_counter()
+            try:
+                with self.job.control.together():
+                    batch, position = next(batches)
+            except InputError:  # the data is at fault, and the steps so far are worth keeping
+                if step:
+                    self._be_patient()
+                    save.run(step)
+                raise
+            with traced_if_chosen(config, progress.step + 1, self.job.control.rank):
+                step = self._take_step(batch, position, started)
+            for callback in callbacks:
+                if callback.is_due(step):
+                    if callback.may_be_slow:
+                        self._be_patient()
+                    callback.run(step)
+            if step.is_last:
+                return step.stop_reason
+            self.job.watchdog.expect_progress_within(config.run.timeout_seconds)
+            self._saver.check()
+        return None
+
+    def _take_step(self, batch: Batch, position: DataPosition, started: float) -> Step:
+        config, progress, engine = self.config, self.progress, self.engine
+        number = progress.step + 1
+        lr = config.optim.learning_rate(progress.step + 1, config.train.steps)
+        with record_function("gradients"):
+            result = engine.compute_gradients(batch)
+
+        stop_reason = self.stops.agree(config.run, self.job.control)
+        is_planned_end = number == config.train.last_step
+        every = config.diagnostics.every
+        is_diagnosed = every and (is_planned_end or (number % every == 0 and not stop_reason))
+        norms = gradient_norms(engine) if is_diagnosed else None
+
+        if position.shares != progress.data.shares:  # another mixture has another loss, which is no spike
+            progress.recent_losses = []
+        if accept_step(result.loss, result.grad_norm, progress, config.train):
+            with record_function("update"):
+                engine.update(lr, result.grad_norm, progress.updates)
+            progress.updates += 1
+        if engine.groups.device.type == "cuda":
+            torch.cuda.synchronize()  # or the update would run on the callbacks' time
+
+        seconds = time.perf_counter() - started
+        progress.step = number
+        progress.data = position
+        progress.tokens += config.train.global_batch * config.train.seq_len
+        progress.seconds += seconds
+        metrics = self._metrics.of(progress, result, lr, seconds)
+        return Step(progress, batch, metrics, norms, is_planned_end, stop_reason)
+
+    def _be_patient(self) -> None:
+        self.job.watchdog.expect_progress_within(self.config.run.slow_timeout_seconds)
+
+
+def _require_same_data(job: Job, corpus: Corpus) -> None:
+    """With a stale copy on one node, one stage would score another's tokens against the wrong labels."""
+    first = job.control.from_rank(0, corpus.fingerprints)
+    with job.control.together():
+        for entry, fingerprint in corpus.fingerprints.items():
+            require(
+                fingerprint == first[entry],
+                f"{entry}.bin holds other tokens on rank {job.control.rank} than on rank 0. Copy it there again.",
+            )

@@ -1,0 +1,70 @@
+"""Where the weight gradients of matrix products go. A `WgradBacklog` says when."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from attnres_parallel.ops.wgrad_backlog import Cover, WgradBacklog
+
+# Adds one microbatch's gradient of a weight to a float32 tensor of the weight's shape.
+Accumulate = Callable[[Tensor], None]
+
+
+class GradientBuffers(Protocol):
+    """The float32 sums of a step's gradients."""
+
+    def adding_to(self, parameter: Tensor) -> AbstractContextManager[Tensor]:
+        """Gives the parameter's sum, to which the body adds one microbatch's whole gradient."""
+
+
+class WgradQueue:
+    """Runs each weight gradient into its buffer: at once, under an exchange, or in a weight pass of its own."""
+
+    def __init__(self) -> None:
+        self.buffers: GradientBuffers | None = None  # without them, as under DeepSpeed, autograd takes the gradients
+        self.work: dict[Tensor, float] = {}  # each weight's nominal FLOPs
+        self._backlog: WgradBacklog[tuple[Tensor, Accumulate]] = WgradBacklog()
+
+    def __len__(self) -> int:
+        return len(self._backlog)
+
+    @contextmanager
+    def in_pass(self, cover: Cover, key: Hashable | None = None) -> Iterator[None]:
+        """With a `key`, backward passes in the body may leave their weight gradients for `finish(key)`."""
+        self._backlog.begin(cover, key)
+        try:
+            yield
+        finally:
+            self._backlog.begin(Cover(), None)
+
+    def submit(self, weight: Tensor, accumulate: Accumulate) -> Tensor | None:
+        """Returns what a backward function returns for `weight`."""
+        if self.buffers is None:
+            return self.run_now(weight, accumulate)
+        self._run(self._backlog.add((weight, accumulate), self.work.get(weight, 0)))
+        return None
+
+    def cover(self) -> None:
+        """Call it once for each exchange, just before the wait."""
+        self._run(self._backlog.cover())
+
+    def finish(self, key: Hashable) -> None:
+        self._run(self._backlog.finish(key))
+
+    @torch.no_grad()
+    def run_now(self, weight: Tensor, accumulate: Accumulate) -> Tensor | None:
+        """Returns the gradient if there is no buffer to take it."""
+        if self.buffers is None:
+            gradient = torch.zeros_like(weight, dtype=torch.float32)
+            accumulate(gradient)
+            return gradient.to(weight.dtype)
+        with self.buffers.adding_to(weight) as total:
+            accumulate(total)
+        return None
+
+    def _run(self, jobs: Iterable[tuple[Tensor, Accumulate]]) -> None:
+        for job in jobs:
+            self.run_now(*job)

@@ -1,0 +1,22 @@
+"""Initial values, each as a function of standard normal noise of the tensor's shape. Nothing here imports torch."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Draw = Callable[["Tensor"], "Tensor"]
+
+
+def normal(std: float) -> Draw:
+    return lambda noise: noise * std
+
+
+def uniform(low: float, high: float) -> Draw:
+    return lambda noise: low + (high - low) * ((1 + (noise * math.sqrt(0.5)).erf()) * 0.5)
+
+
+def constant(values: float | Sequence[float]) -> Draw:
+    return lambda noise: noise.new_tensor(values).expand_as(noise)

@@ -1,0 +1,78 @@
+"""Decisions that all ranks take alike. They travel on the host, and never wait for a GPU."""
+
+import io
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from attnres_parallel.runtime.errors import InputError, RunError
+
+T = TypeVar("T")
+
+NEVER = timedelta(days=7)  # the timeout of collectives: the watchdog ends a stuck job sooner, and says why
+
+
+@dataclass(frozen=True)
+class Control:
+    """Small collectives on Python values, over a gloo group."""
+
+    group: dist.ProcessGroup
+
+    @classmethod
+    def among(cls, jobs: list[list[int]]) -> "Control":
+        """For the one of `jobs` that has this rank."""
+        return cls(dist.new_subgroups_by_enumeration(jobs, timeout=NEVER, backend="gloo")[0])
+
+    @property
+    def rank(self) -> int:
+        return self.group.rank()
+
+    def largest(self, number: int) -> int:
+        numbers = torch.tensor(number)
+        dist.all_reduce(numbers, dist.ReduceOp.MAX, self.group)
+        return int(numbers)
+
+    def gather_on_first_rank(self, value: T) -> list[T]:
+        """Empty on the other ranks."""
+        values: list[Any] = [None] * self.group.size() if self.rank == 0 else []
+        dist.gather_object(_pickled(value), values or None, group=self.group, group_dst=0)
+        return list(map(pickle.loads, values))
+
+    def from_rank(self, rank: int, value: T) -> T:
+        values = [_pickled(value) if self.rank == rank else b""]
+        dist.broadcast_object_list(values, group=self.group, group_src=rank)
+        return value if self.rank == rank else cast(T, pickle.loads(values[0]))
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the body fails on any rank, all ranks raise one error. The body must hold no collective."""
+        failure: Any = None
+        try:
+            yield
+        except (InputError, RunError) as error:
+            failure = error
+        if (failed_rank := self.largest(self.rank if failure else -1)) >= 0:
+            raise self.from_rank(failed_rank, failure)
+
+
+class _Pickler(pickle.Pickler):
+    """Pickles small tensors quickly."""
+
+    def reducer_override(self, value: Any) -> Any:
+        """torch writes an archive for each tensor, which takes ten times as long."""
+        if type(value) is torch.Tensor and value.is_cpu and value.dtype == torch.float32:
+            return torch.from_numpy, (value.detach().numpy(),)
+        return NotImplemented
+
+
+def _pickled(value: object) -> bytes:
+    """torch's object collectives take no pickler. They pickle these bytes again, at the cost of a copy."""
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(value)
+    return buffer.getvalue()

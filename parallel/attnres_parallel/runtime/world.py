@@ -1,0 +1,116 @@
+"""Joining the job that a launcher started: this process's rank, its device and the default group."""
+
+import gc
+import os
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Literal
+
+from attnres_parallel.runtime.errors import InputError, RunError, SettingError, require
+
+if TYPE_CHECKING:
+    import torch
+
+DeviceChoice = Literal["auto", "cuda", "cpu"]
+
+
+def world_size() -> int:
+    return _launcher_number("WORLD_SIZE", 1)
+
+
+def node_ranks() -> int:
+    """By torchrun's name, or else by that of DeepSpeed's launcher. 0 if the launcher does not say."""
+    return _launcher_number("LOCAL_WORLD_SIZE", _launcher_number("LOCAL_SIZE", 0))
+
+
+def choose_device(choice: DeviceChoice, share_gpus: bool) -> "torch.device":
+    import torch
+
+    if choice == "cpu" or (choice == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        template = "{device}cuda, but torch {version} sees no GPU. Check the driver, or set {device}cpu."
+        raise SettingError(template, device="run.device=", version=torch.__version__)
+    gpus = torch.cuda.device_count()
+    local_rank = _launcher_number("LOCAL_RANK", 0)
+    local_ranks = node_ranks() or local_rank + 1
+    if local_ranks > gpus:
+        if not share_gpus:
+            raise SettingError(
+                f"This node runs {local_ranks} ranks on {gpus} GPU(s). "
+                "Launch one rank a GPU, or set {share}{device}cpu.",
+                share="run.share_gpus=true (slow: for trying out a layout) or ",
+                device="run.device=",
+            )
+        # NCCL refuses two ranks on one device of one host, so each rank poses as a host and uses sockets.
+        os.environ.update(NCCL_HOSTID=f"rank{_launcher_number('RANK', 0)}", NCCL_IB_DISABLE="1")
+        if local_ranks == world_size():
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    return torch.device("cuda", local_rank % gpus)
+
+
+@contextmanager
+def joined(device: "torch.device", seconds: float) -> Iterator[None]:
+    """The default process group. A process without a launcher is a job of one rank, on the same code."""
+    import torch
+    import torch.distributed as dist
+
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    # No `device_id`: with it NCCL runs a group's sends and receives on one stream, one after another.
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    if world_size() == 1:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
+    else:
+        missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
+        require(
+            not missing,
+            f"WORLD_SIZE={world_size()} is set, but not {', '.join(missing)}. Launch with torchrun, or unset it.",
+        )
+        store = _meet(seconds)
+        dist.init_process_group(backend, store=store, rank=_launcher_number("RANK", 0), world_size=world_size())
+    try:
+        yield
+    except InputError as error:
+        # NCCL's shutdown waits for the CUDA graphs that captured it, which the traceback would keep alive.
+        traceback.clear_frames(error.__traceback__)
+        gc.collect()
+        dist.destroy_process_group()
+        raise
+    # After any other error a peer may still be inside a collective, and an orderly shutdown would wait for it.
+    dist.destroy_process_group()
+
+
+def _meet(seconds: float) -> Any:
+    """The job's store, once every rank has checked in. Until then no watchdog can name one that is missing."""
+    import torch.distributed as dist
+
+    address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+    deadline = time.monotonic() + seconds
+    patience = f"within run.slow_timeout_seconds={seconds:g}"
+    try:
+        store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))  # type: ignore[attr-defined]
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            # torchrun's store outlives a restart, and still holds the dead ranks' addresses.
+            restart = _launcher_number("TORCHELASTIC_RESTART_COUNT", 0)
+            store = dist.PrefixStore(f"restart{restart}", store)  # type: ignore[attr-defined]
+        store.append("arrivals", f"{rank} ")
+        pause = 0.01
+        while missing := sorted(set(range(size)) - set(map(int, store.get("arrivals").split()))):
+            if time.monotonic() > deadline:
+                raise RunError(
+                    f"rank {', '.join(map(str, missing[:16]))} has not joined {patience}. See its node's log."
+                )
+            time.sleep(pause := min(1.5 * pause, 1.0))
+    except dist.DistError as error:
+        raise RunError(f"The ranks did not meet at {address} {patience}: {str(error).splitlines()[0]}") from None
+    return store
+
+
+def _launcher_number(name: str, default: int) -> int:
+    text = os.environ.get(name, str(default))
+    require(text.isdecimal(), f"The environment has {name}={text!r}, which is no count. Unset or correct it.")
+    return int(text)

@@ -1,0 +1,115 @@
+"""The manual against the code: its links lead somewhere, and its examples and those of `--help` are accepted."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import pytest
+
+from attnres_train.commands.config_flags import config_from
+from attnres_train.commands.main import COMMANDS, parse
+from attnres_train.schema.load import load_config
+from ranks import run_command
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+LAUNCH = re.compile(r"(?:\battnres|attnres_train) (?=[a-z]+ )|(torchrun\.sh|slurm\.sbatch) ")
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def prose_of(page):
+    return FENCE.sub("", page.read_text())
+
+
+def examples_in(page, language):
+    return [body for kind, body in FENCE.findall(page.read_text()) if kind == language]
+
+
+def anchors_in(page):
+    """As GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def check_commands(lines):
+    """Parses each `attnres` command, however it is launched, and composes its configuration. Returns their names."""
+    names = []
+    for line in lines:
+        if launch := LAUNCH.search(line):
+            words = shlex.split(line[launch.end() :].partition(" > ")[0], comments=True)
+            name, args = parse(["train"] * bool(launch[1]) + [word for word in words if word != "..."])
+            if "overrides" in args and "--multirun" not in words:  # a sweep's many runs would take seconds
+                config_from(args)
+            names.append(name)
+    return names
+
+
+@pytest.fixture
+def users_folder(tmp_path, monkeypatch):
+    """Has the files that examples take for granted."""
+    monkeypatch.chdir(tmp_path)
+    Path("runs/first").mkdir(parents=True)
+    for name in ("mine.yaml", "runs/first/config.yaml"):
+        Path(name).write_text("{}")
+
+
+@each_page
+def test_relative_links_and_anchors_resolve(page):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose_of(page)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors_in(target), link
+
+
+@each_page
+@pytest.mark.usefixtures("users_folder")
+def test_examples_are_accepted(page):
+    for text in examples_in(page, "yaml"):
+        # A comment on the first line names the file. The harness's groups and a new scheme are no configurations.
+        if not text.startswith(("group:", "# configs/")):
+            path = Path(text.split()[1] if text.startswith("#") else "unnamed.yaml")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+            if len(path.parts) == 3:
+                load_config([f"{path.parent.name}={path.stem}"], [path.parts[0]])
+            else:
+                load_config(name=str(path))
+    lines = "".join(examples_in(page, "sh")).replace("\\\n", "").splitlines()
+    check_commands(line for line in lines if "residual=shortcut" not in line)  # that has a test of its own
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.usefixtures("users_folder")
+def test_help_has_an_example_and_names_a_page(name, capsys):
+    with pytest.raises(SystemExit):
+        parse([name, "--help"])
+    text = capsys.readouterr().out
+    assert name in check_commands(re.findall(r"^  (?:attnres|torchrun) .*", text, re.MULTILINE))
+    pages = re.findall(r"docs/\S+\.md", text)
+    assert pages and all((ROOT / page).exists() for page in pages)
+
+
+def test_the_architecture_names_files_that_exist():
+    folders = (ROOT, ROOT / "attnres_train", ROOT / "parallel" / "attnres_parallel")
+    for name in re.findall(r"`([\w/]+(?:\.py|/))`", prose_of(ROOT / "docs" / "architecture.md")):
+        assert any((folder / name).exists() for folder in folders), name
+
+
+def put_the_example_in_place_of_rezero():
+    """A new name would need a file in the package."""
+    (source,) = examples_in(ROOT / "docs" / "architecture.md", "python")
+    name = "attnres_train.residual.schemes.rezero"
+    sys.modules[name] = ModuleType(name)
+    exec(source, vars(sys.modules[name]))
+
+
+def test_the_example_of_a_new_scheme_verifies_under_a_pipeline():
+    words = ["verify", "experiment=quickstart", "residual=rezero", "model.layers=2", "run.device=cpu"]
+    outcome = run_command(2, *words, before=put_the_example_in_place_of_rezero)[0]
+    assert outcome.code == 0, outcome.stderr
+    assert "This layout equals one process." in outcome.stdout

@@ -1,0 +1,304 @@
+"""`attnres report` on synthetic run folders whose answers are known."""
+
+import base64
+import json
+import math
+import re
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+import yaml
+
+from attnres_train.commands.main import main
+from attnres_train.monitor.depth_plots import depth_figures
+from attnres_train.monitor.drawing import as_png
+from attnres_train.report.comparison import as_json, compare
+from attnres_train.report.loss_plots import gap_curves, loss_curves, styles_of
+from attnres_train.report.runs import load_runs
+
+PFLOPS_DAY = 8.64e19
+PAPER_FITS = {"prenorm": (1.891, 0.057), "block": (1.870, 0.058), "full": (1.865, 0.057)}
+
+
+def row(step, loss, **others):
+    return {"step": step, "tokens": 100 * step, "flops": 1e9 * step, "seconds": step / 2, "loss": loss} | others
+
+
+def diagnostics(step, sublayers=4):
+    mixing = [[read + source / 10 for source in range(read + 1)] for read in range(sublayers + 1)]
+    return {
+        "step": step,
+        "output_rms": [1.0, None, 3.0, 4.0],
+        "input_rms": [1.0] * (sublayers + 1),
+        "gradient_norm": [0.1] * sublayers,
+        "mixing": mixing,
+        "depth_weights": [[1.0], [0.1, 0.9], [0.2, 0.8], [0.3, 0.3, 0.4], [0.5, 0.25, 0.25]],
+        "entropy": [0.0, 0.3, 0.5, 1.1, 1.0],
+    }
+
+
+def lines(rows):
+    return "".join(json.dumps(each) + "\n" for each in rows)
+
+
+@pytest.fixture
+def make_run(tmp_path):
+    """Writes a finished run of 100 steps under `tmp_path / "runs"`."""
+
+    def make(name, settings="", loss=2.0, compute=1.0, rows=None, status=("finished", 100)):
+        config = {}
+        common = "model.layers=2 residual.name=block residual.block_size=2 optim.lr=0.1 train.steps=100 run.seed=0"
+        for word in f"{common} {settings}".split():
+            section, key, value = re.split("[.=]", word, maxsplit=2)
+            config.setdefault(section, {})[key] = yaml.safe_load(value)
+        last = row(100, loss + 0.5, val_loss=loss, flops=compute * PFLOPS_DAY, tokens=100 * config["train"]["steps"])
+        folder = tmp_path / "runs" / name
+        folder.mkdir(parents=True)
+        (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+        (folder / "metrics.jsonl").write_text(
+            lines([row(1, 9), row(50, 5, val_loss=4), last] if rows is None else rows)
+        )
+        if status:
+            (folder / "status.json").write_text(json.dumps({"state": status[0], "step": status[1]}))
+        return folder
+
+    return make
+
+
+@pytest.fixture
+def summary(tmp_path):
+    return lambda: as_json(compare(load_runs([tmp_path / "runs"])))
+
+
+@pytest.fixture
+def ladder(make_run):
+    def make(scheme, fit, computes=(0.7, 2.0, 5.6), block_sizes=(2, 3, 4)):
+        for layers, (compute, block_size) in enumerate(zip(computes, block_sizes, strict=False), start=8):
+            settings = f"residual.name={scheme} model.layers={layers} residual.block_size={block_size}"
+            for seed, noise in enumerate((-0.01, 0.01)):
+                loss = fit[0] * compute ** -fit[1] + noise
+                make_run(f"{layers}/{scheme}-{block_size}-{seed}", f"{settings} run.seed={seed}", loss, compute)
+
+    return make
+
+
+def fits_of(report):
+    return {fit["scheme"]: pytest.approx((fit["A"], fit["a"]), rel=1e-9) for fit in report["fits"]}
+
+
+def test_the_published_fits_are_recovered_with_the_multiplier_that_they_imply(ladder, summary):
+    for scheme, fit in PAPER_FITS.items():
+        ladder(scheme, fit)
+    report = summary()
+    assert fits_of(report) == PAPER_FITS
+    assert {each["baseline"] for each in report["multipliers"]} == {"prenorm"}
+    block, full = ([each for each in report["multipliers"] if each["scheme"] == name] for name in ("block", "full"))
+    # At C = 5.6: exp((ln(1.891 / 1.870) + 0.001 ln 5.6) / 0.057) = exp(0.012890 / 0.057). The paper says 1.25.
+    assert (block[-1]["compute"], block[-1]["multiplier"]) == pytest.approx((5.6, 1.2538), abs=1e-4)
+    assert [each["multiplier"] for each in full] == pytest.approx([1.2749] * 3, abs=1e-4)  # (1.891 / 1.865)^(1 / 0.057)
+    for each in block:
+        matched = 1.891 * (each["multiplier"] * each["compute"]) ** -0.057
+        assert matched == pytest.approx(1.870 * each["compute"] ** -0.058)
+    assert [each["extrapolated"] for each in block] == [False, False, True]
+
+
+def test_two_block_sizes_on_one_model_are_two_schemes(ladder, summary):
+    ladder("block", (3.0, 0.2), block_sizes=(2, 4, 8))
+    ladder("block", (2.5, 0.1), block_sizes=(4, 8, 16))
+    expected = {"block, residual.block_size=2/4/8": (3.0, 0.2), "block, residual.block_size=4/8/16": (2.5, 0.1)}
+    assert fits_of(summary()) == expected
+
+
+def test_side_trials_and_unfinished_runs_do_not_bend_the_fit(ladder, make_run, summary):
+    ladder("prenorm", (3.0, 0.1))
+    ladder("full", (2.0, 0.1))
+    make_run("longer", "residual.name=prenorm model.layers=8 train.steps=125", loss=1.0, compute=0.9)
+    make_run("worse", "residual.name=prenorm model.layers=8 optim.lr=5", loss=7.0, compute=0.7)
+    make_run("going", "residual.name=full model.layers=9 run.seed=2", loss=9.0, status=("running", 1))
+    report = summary()
+    assert fits_of(report) == {"prenorm": (3.0, 0.1), "full": (2.0, 0.1)}
+    assert re.search("Not in the fit: .*train.steps=125.*optim.lr=5", "".join(report["notes"]))
+
+
+def test_no_number_comes_from_too_few_sizes_or_a_rising_baseline(ladder, summary):
+    ladder("prenorm", (2.0, -0.01))
+    ladder("full", (2.0, 0.1))
+    ladder("block", (2.0, 0.1), computes=(1, 2))
+    report = summary()
+    assert set(fits_of(report)) == {"prenorm", "full"} and report["multipliers"] == []
+    assert re.search("No multiplier for full", notes := "".join(report["notes"])) and "sizes to fit block" in notes
+
+
+def test_a_sweep_over_an_option_of_attnres_has_one_prenorm(make_run, summary):
+    for name in ("prenorm", "block"):
+        for scale in (1, 2):
+            make_run(f"{name}{scale}", f"residual.name={name} residual.logit_scale={scale}")
+    labels = [experiment["label"] for experiment in summary()["experiments"]]
+    assert labels == ["prenorm", "block, residual.logit_scale=1", "block, residual.logit_scale=2"]
+
+
+def test_seeds_are_grouped_across_layouts_and_releases(make_run, summary, tmp_path):
+    make_run("a", "parallel.pp=1 train.micro_batch=1 diagnostics.every=0", loss=2.0)
+    make_run("b", "parallel.pp=2 train.micro_batch=2 diagnostics.every=5 run.seed=1 model.new_key=true", loss=2.2)
+    make_run("c", "residual.name=prenorm", loss=2.4)
+    make_run("d", "residual.name=prenorm residual.block_size=6 run.seed=1", loss=2.8)
+    prenorm, block = summary()["experiments"]
+    assert (prenorm["label"], block["label"]) == ("prenorm", "block")
+    assert block["val_loss"] == pytest.approx({"mean": 2.1, "std": math.sqrt(0.02), "count": 2})
+    expected = {"baseline": 1, "difference": -0.5, "standard_error": math.sqrt(0.01 + 0.04)}
+    assert block["against_prenorm"] == pytest.approx(expected)
+
+    runs = load_runs([tmp_path / "runs", tmp_path / "runs" / "a"])
+    styles = styles_of(compare(runs).experiments)
+    assert len(runs) == 4
+    curve = loss_curves(styles, "val_loss").axes[0].lines[1]
+    np.testing.assert_allclose(curve.get_xydata(), [[5000, 4], [10000, 2.1]])
+    np.testing.assert_allclose(gap_curves(styles, "val_loss").axes[0].lines[0].get_ydata(), [0, -0.5])
+
+
+def test_runs_from_other_weights_are_no_seeds_of_each_other(make_run, summary):
+    make_run("a", "checkpoint.init_from=first train.compile=true")
+    make_run("b", "checkpoint.init_from=first train.compile=false run.seed=1")
+    make_run("c", "checkpoint.init_from=second")
+    assert sorted(experiment["val_loss"]["count"] for experiment in summary()["experiments"]) == [1, 2]
+
+
+def test_a_key_that_one_run_lacks_still_splits_the_others(make_run, summary):
+    for name, settings in {"old": "", "off": "residual.sigmoid=false", "on": "residual.sigmoid=true"}.items():
+        make_run(name, settings)
+    labels = [each["label"] for each in summary()["experiments"]]
+    assert labels == ["block", "block, residual.sigmoid=false", "block, residual.sigmoid=true"]
+
+
+def test_a_restart_voids_the_rows_beyond_it(make_run):
+    rows = [row(1, 9), row(50, 5), row(60, 4), row(100, 3, val_loss=3), row(50, 6), row(55, None)]
+    folder = make_run("a", rows=rows, status=None)
+    with (folder / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 100, "lo')
+    (folder / "diagnostics.jsonl").write_text(lines([diagnostics(50), diagnostics(100)]))
+    (run,) = load_runs([folder])
+    assert (run.finished, run.step, run.diagnosed_step) == (False, 55, 50)
+    np.testing.assert_equal(run.metrics["loss"], {1: 9, 50: 6, 55: math.nan})
+    assert "val_loss" not in run.metrics
+
+    stopped, whole = load_runs([make_run("b", status=("stopped", 50)), make_run("c", status=None)])
+    assert (stopped.step, stopped.final("val_loss"), whole.finished) == (50, 4, True)
+
+
+def test_a_diverged_run_is_named_and_gives_no_earlier_loss(make_run, summary):
+    make_run("good")
+    make_run("bad", "run.seed=1", rows=[row(50, 3, val_loss=3), row(100, None, val_loss=None)])
+    report = summary()
+    assert report["experiments"][0]["val_loss"] == {"mean": 2.0, "std": None, "count": 1}
+    assert re.search("not finite.*: bad", report["notes"][0])
+
+
+def test_validation_and_training_loss_are_never_compared(make_run, summary):
+    make_run("validated", "residual.name=prenorm", loss=2.0)
+    make_run("not", rows=[row(90, 9), row(96, 2.0), row(98, None), row(100, 2.2)])
+    report = summary()
+    assert report["metric"] == "loss" and report["notes"][0].endswith("no validation loss: not.")
+    assert report["experiments"][1]["against_prenorm"]["difference"] == pytest.approx(2.1 - 2.5)
+
+
+def test_depth_figures_put_each_read_in_its_place():
+    figures = depth_figures(diagnostics(7))
+    attention, mlp = (axes.images[0].get_array().filled(-1) for axes in figures["depth_weights"].axes[:2])
+    assert attention.tolist() == [[1, -1, -1], [0.2, 0.8, -1], [0.5, 0.25, 0.25]]
+    assert mlp.tolist() == [[0.1, 0.9, -1], [0.3, 0.3, 0.4]]
+    assert figures["mixing"].axes[0].images[0].get_array()[3, 1] == 3.1
+    np.testing.assert_equal(figures["profiles"].axes[4].lines[0].get_ydata(), [math.nan, 4])
+
+    sparse = depth_figures({"step": 7, "output_rms": [None] * 2, "mixing": [[None], [-2, 1], [0] * 3], "entropy": None})
+    assert list(sparse) == ["profiles", "mixing"]
+    assert sparse["mixing"].axes[0].images[0].get_clim() == (-2, 2)
+    assert all(as_png(figure).startswith(b"\x89PNG") for figure in sparse.values())
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.texts, self.sources = set(), [], []
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attrs if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def test_the_page_stands_alone_keeps_names_as_text_and_needs_no_torch(ladder, make_run, tmp_path):
+    name, out = "_实验 <script>$\\x{$ & co", tmp_path / "new" / "report"
+    ladder("prenorm", PAPER_FITS["prenorm"])
+    ladder("full", PAPER_FITS["full"])
+    odd = make_run(name, "data.paths=数据$\\x{$<i>", rows=[{"step": 1, "tokens": 9, "loss": 5}], status=("failed", 1))
+    (odd / "diagnostics.jsonl").write_text(lines([diagnostics(1)]))
+    make_run("other", "data.paths=b", rows=[], status=("running", 0))
+    script = "import sys; from attnres_train.commands.main import main; sys.exit(main() or 'torch' in sys.modules)"
+    command = [sys.executable, "-c", script, "report", tmp_path / "runs", "--out", out]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
+
+    page, figures = Page(out / "index.html"), json.loads((out / "report.json").read_text())["figures"]
+    assert not page.tags & {"script", "i", "link"}
+    assert {name, "1.27\N{MULTIPLICATION SIGN}", "extrapolation"} <= set(page.texts)
+    assert f"No flops in metrics.jsonl, so left out of that plot: {name}." in page.texts
+    assert {"scaling.png", "validation_loss.png", "depth_weights_size1.png"} <= set(figures)
+    embedded = [base64.b64decode(source.removeprefix("data:image/png;base64,")) for source in page.sources]
+    assert embedded == [(out / figure).read_bytes() for figure in figures]
+
+
+def test_a_report_replaces_its_own_files_and_no_others(make_run, tmp_path, capsys):
+    folder, out = make_run("a", rows=[{"step": 1, "tokens": 9, "loss": 5}], status=None), tmp_path / "out"
+    out.mkdir()
+    for name in ("index.html", "mine.png", "scaling.png"):
+        (out / name).write_text("earlier")
+    assert main(["report", str(folder), "--out", str(out)]) == 2
+    assert "index.html is not from an earlier report" in capsys.readouterr().err
+    assert [path.read_text() for path in out.iterdir()] == ["earlier"] * 3
+
+    (out / "report.json").write_text('{"figures": ["scaling.png"]}')
+    assert main(["report", str(folder), "--out", str(out)]) == 0
+    assert {path.name for path in out.iterdir()} == {"index.html", "report.json", "training_loss.png", "mine.png"}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("config.yaml", None, "Cannot read"),
+        ("config.yaml", "a: [", "is not YAML"),
+        ("config.yaml", "- 1", "has no residual.name"),
+        ("status.json", "{", "is damaged"),
+        ("metrics.jsonl", None, "is missing or empty"),
+        ("metrics.jsonl", '{"step": 1, "loss": 1}\n{"st\n{"step": 3}\n', "Line 2"),
+        ("metrics.jsonl", '{"step": 1, "loss": "1,5"}\n', "loss='1,5' at step 1"),
+        ("diagnostics.jsonl", '{"step": 1, "mixing": [1, 2]}\n', "lists of numbers"),
+    ],
+)
+def test_a_bad_file_is_named_and_nothing_is_written(make_run, tmp_path, capsys, name, text, message):
+    path = make_run("a") / name
+    path.unlink() if text is None else path.write_text(text)
+    assert main(["report", str(path.parent), "--out", str(tmp_path / "out")]) == 2
+    error = capsys.readouterr().err
+    assert str(path) in error and message in error
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("run", "out", "message"),
+    [
+        ("typo", "out", "typo is not a folder"),
+        ("empty", "out", "holds no run"),
+        ("runs", "runs/a/config.yaml", "--out"),
+    ],
+)
+def test_a_bad_path_is_refused(make_run, tmp_path, capsys, run, out, message):
+    make_run("a")
+    (tmp_path / "empty").mkdir()
+    assert main(["report", str(tmp_path / run), "--out", str(tmp_path / out)]) == 2
+    assert message in capsys.readouterr().err
