@@ -168,9 +168,9 @@ def test_calls_into_fla_pass_its_own_checks(monkeypatch, separate):
 
 def test_the_call_into_packed_flash_attention_has_the_right_shapes():
     """On the meta device, since its kernel needs a GPU."""
-    q, k, v = (torch.empty(20, *shape, dtype=torch.bfloat16, device="meta") for shape in [(4, 24), (2, 24), (2, 16)])
+    q, k, v = (torch.empty(10, 2, *shape, dtype=torch.bfloat16, device="meta") for shape in [(4, 24), (2, 24), (2, 16)])
     bounds = torch.empty(4, dtype=torch.int32, device="meta")
-    assert attention._attend_packed(q, k, v, bounds, 9).shape == (20, 4, 16)
+    assert attention.attend_packed(q, k, v, bounds, 9).shape == (10, 2, 4, 16)
 
 
 def test_the_largest_logit_is_found_a_few_rows_at_a_time(monkeypatch):
