@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 STDLIB = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('stdlib'))")
 FROM_CHECKOUT = PYTHONPATH="$(CURDIR):$(CURDIR)/parallel$${PYTHONPATH:+:$$PYTHONPATH}"
 # The ends of the range in pyproject.toml.
-TORCH_ENDS := 2.11.0 2.14.*
+TORCH_ENDS := 2.11.0 2.16.*
 INSTALL_CHECK_DIR ?= runs/install-check
 
 # Only what gets imported is compiled, and only once.
@@ -28,7 +28,7 @@ docs: .venv/installed
 	$(BIN)/python -m attnres_train.schema.reference > docs/keys.md
 	$(BIN)/python -m benchmarks.gpu_queue docs
 
-# Each end takes about 6 GB.
+# Each end takes about 6 GB. The newer one needs PYTHON=python3.12.
 install-check:
 	set -ef; for torch in $(TORCH_ENDS); do \
 		PYTHON=$(PYTHON) tests/install_check.sh $$torch $(INSTALL_CHECK_DIR)/torch-$${torch%.*}; \

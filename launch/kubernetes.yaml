@@ -14,6 +14,9 @@ apiVersion: batch/v1
 kind: Job
 metadata:
   name: attnres
+  labels:
+    # Gang scheduling: Kueue holds the Job back until all its pods fit. Name your LocalQueue. Without Kueue it is ignored.
+    kueue.x-k8s.io/queue-name: default
 spec:
   completionMode: Indexed
   completions: 4

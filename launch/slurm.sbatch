@@ -14,6 +14,9 @@
 #SBATCH --open-mode=append
 set -uo pipefail
 
+: "${CONTAINER_IMAGE:=}"          # for Slurm's pyxis plugin: an image from docker/, or a squashfs file of one
+: "${CONTAINER_MOUNTS:=$PWD:$PWD}" # must reach run.dir and the data
+[[ -z $CONTAINER_IMAGE ]] || : "${LAUNCHER:=/opt/attnres/launch/torchrun.sh}"
 : "${LAUNCHER:=launch/torchrun.sh}" # Slurm runs a copy of this file, which cannot find its neighbour
 : "${MAX_REQUEUES:=100}"
 
@@ -22,13 +25,16 @@ export MASTER_ADDR=${MASTER_ADDR:-$(scontrol show hostnames "$SLURM_JOB_NODELIST
 
 say() { echo "slurm.sbatch: $*" >&2; }
 
-if [[ ! -x $LAUNCHER ]]; then
+container=()
+if [[ -n $CONTAINER_IMAGE ]]; then
+    container=(--container-image="$CONTAINER_IMAGE" --container-mounts="$CONTAINER_MOUNTS" --container-workdir="$PWD")
+elif [[ ! -x $LAUNCHER ]]; then
     say "error: LAUNCHER=$LAUNCHER is not found. Submit from the repository's root, or set it."
     exit 2
 fi
 
 trap : TERM # if this shell ended, Slurm would kill the workers as they save
-srun --ntasks="$NNODES" --cpus-per-task="$SLURM_CPUS_ON_NODE" --kill-on-bad-exit=0 "$LAUNCHER" "$@"
+srun --ntasks="$NNODES" --cpus-per-task="$SLURM_CPUS_ON_NODE" --kill-on-bad-exit=0 "${container[@]}" "$LAUNCHER" "$@"
 code=$?
 ((code == RETRY_EXIT_CODE)) || exit "$code"
 

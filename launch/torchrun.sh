@@ -17,6 +17,7 @@ shopt -s extglob
 : "${JOIN_SECONDS:=900}" # how long to wait for a missing node
 : "${SAVE_SECONDS:=600}" # how long a signalled job may take to stop
 : "${KERNEL_CACHE:=/tmp/attnres-kernels-$UID}"
+: "${LOG_DIR:=}"         # for each rank's output; default: logs in run.dir
 : "${RETRY_EXIT_CODE:=}" # for a scheduler: the exit code when the same command again would get further
 
 say() { echo "torchrun.sh: $*" >&2; }
@@ -58,10 +59,13 @@ start_torchrun() {
     fi
     # A node that was replaced can only join a store that is new at each restart.
     export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+    # shellcheck disable=SC2016 # torchrun fills it in
+    export TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE='[${rank}] '
     # torchrun kills its workers 30 s after a signal that it handles, and torch 2.11 has no option against that.
     # So it handles only Ctrl-\, and `supervise` takes the others straight to the workers.
     exec_deaf "$PYTHON" -m torch.distributed.run "${meeting[@]}" --nproc-per-node="$NPROC_PER_NODE" \
-        --max-restarts="$MAX_RESTARTS" --signals-to-handle=SIGQUIT -m attnres_train train "$@" &
+        --max-restarts="$MAX_RESTARTS" --signals-to-handle=SIGQUIT \
+        --log-dir="$LOG_DIR/$HOSTNAME" --tee=3 -m attnres_train train "$@" &
     torchrun=$!
 }
 
@@ -145,6 +149,7 @@ check_settings
 # torchrun would turn bad input into exit code 1, and try it again.
 run_dir=$(WORLD_SIZE=$((NNODES * NPROC_PER_NODE)) exec_deaf "$PYTHON" -m attnres_train train --check "$@") || exit
 use_local_kernel_cache
+: "${LOG_DIR:=${run_dir%%$'\n'*}/logs}" # a sweep has several, one a line
 stamp_at_start=$(status_stamp) checkpoint_at_start=$(newest_checkpoint)
 start_torchrun "$@"
 supervise

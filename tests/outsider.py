@@ -53,7 +53,15 @@ def use(folder, tokens):
         "in_two_parts": torch.cat([first.logits, model(tokens[:, 7:], cache=first.cache).logits], dim=1),
         "generation": left_padded_generation(model, tokens),
         "refusals": refusals(folder),
+        "packed": packed(model, tokens) if has_code else None,
     }
+
+
+def packed(model, tokens):
+    """Two samples in one row, and each of them alone."""
+    positions = torch.cat([torch.arange(7), torch.arange(tokens.shape[1] - 7)]).expand(len(tokens), -1)
+    alone = torch.cat([model(part).logits for part in (tokens[:, :7], tokens[:, 7:])], dim=1)
+    return model(tokens, position_ids=positions).logits, alone
 
 
 def refusals(folder):

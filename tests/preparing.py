@@ -20,8 +20,8 @@ def save(name, content):
     return name
 
 
-def run(*inputs, out="out", tokenizer="bytes", workers=2):
-    return prepare(inputs, out, tokenizer_name=tokenizer, text_key="text", workers=workers)
+def run(*inputs, out="out", tokenizer="bytes", workers=2, **flags):
+    return prepare(inputs, out, tokenizer_name=tokenizer, text_key="text", workers=workers, **flags)
 
 
 def stored_ids(prefix="out"):

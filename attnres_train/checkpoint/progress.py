@@ -16,3 +16,6 @@ class Progress:
     recent_losses: list[float] = field(default_factory=list)  # of such steps
     data: DataPosition = field(default_factory=DataPosition)
     seconds: float = field(default=0.0, compare=False)  # in steps, without what the callbacks took
+    flops: float = field(default=0.0, compare=False)  # release 0.1 stored none
+    # The tokens, flops and seconds behind the weights of `checkpoint.init_from`, if they are known.
+    inherited: dict[str, float] | None = None

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import weakref
 from collections.abc import Sequence
 from copy import deepcopy
 
@@ -23,7 +24,7 @@ class Saver:
         self._live = shards
         self._control = control
         # Made now and kept, since allocating takes ten times as long as copying.
-        self._copies = [shard._replace(values=_host_buffer(shard.values)) for shard in shards]
+        self._copies = self._host_copies(shards)
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
 
@@ -61,6 +62,13 @@ class Saver:
         except Exception as error:
             self._error = error
 
-
-def _host_buffer(values: torch.Tensor) -> torch.Tensor:
-    return torch.zeros(values.shape, dtype=values.dtype, pin_memory=values.is_cuda)
+    def _host_copies(self, shards: Sequence[Shard]) -> list[Shard]:
+        """In one buffer that is pinned in place. torch's pinned allocator rounds each tensor up to a power of two."""
+        sizes = [shard.values.numel() for shard in shards]
+        buffer = torch.zeros(sum(sizes))
+        if any(shard.values.is_cuda for shard in shards):
+            runtime = torch.cuda.cudart()
+            torch.cuda.check_error(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0))
+            weakref.finalize(self, lambda: runtime.cudaHostUnregister(buffer.data_ptr())).atexit = False
+        parts = buffer.split(sizes) if sizes else ()
+        return [shard._replace(values=part.view(shard.values.shape)) for shard, part in zip(shards, parts, strict=True)]

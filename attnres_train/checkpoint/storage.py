@@ -16,6 +16,7 @@ from torch import Tensor
 from attnres_parallel.params.sharding import Shard
 from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.checkpoint.progress import Progress
+from attnres_train.data.identity import TokenizerIdentity
 from attnres_train.data.position import DataPosition
 from attnres_train.files.disk import replace_text, require_format, unreadable
 from attnres_train.files.tensors import checksum, open_tensors, write_tensors
@@ -53,6 +54,13 @@ class Manifest:
     config: dict[str, Any]
     data: list[dict[str, Any]]
     chunks: list[Chunk]
+
+    @property
+    def tokenizers(self) -> list[TokenizerIdentity]:
+        """As the files of its training data name theirs, without repeats."""
+        found = (metadata for source in self.data for metadata in source["metadata"] if metadata)
+        keys = ("tokenizer", "vocab_size", "eod_id", "tokenizer_fingerprint")
+        return list(dict.fromkeys(TokenizerIdentity(*(metadata.get(key, "") for key in keys)) for metadata in found))
 
     def write(self, folder: Path) -> None:
         content = vars(self) | {"progress": asdict(self.progress), "chunks": [vars(chunk) for chunk in self.chunks]}

@@ -3,14 +3,12 @@
 Its run may go on meanwhile, saving checkpoints and deleting them.
 """
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from os.path import expanduser
 from pathlib import Path
-from typing import Any
 
 from attnres_parallel.params.sharding import Shard
 from attnres_parallel.runtime.control import Control
@@ -18,7 +16,9 @@ from attnres_parallel.runtime.errors import InputError, RunError, require
 from attnres_train.checkpoint.folder import find_checkpoint, load
 from attnres_train.checkpoint.storage import DamagedCheckpointError, Manifest
 from attnres_train.config.typed import build
-from attnres_train.data.tokenizer import Tokenizer, load_tokenizer
+from attnres_train.data.identity import TokenizerIdentity
+from attnres_train.data.load_tokenizer import load_tokenizer
+from attnres_train.data.tokenizer import Tokenizer
 from attnres_train.schema.config import Config
 
 
@@ -45,30 +45,28 @@ class Trained:
     def config(self) -> Config:
         return build(Config, self.manifest.config).on_torch()
 
-    @property
-    def data_metadata(self) -> list[dict[str, Any]]:
-        """Of each file of the training data that has any."""
-        return [metadata for source in self.manifest.data for metadata in source["metadata"] if metadata]
-
     def tokenizer(self, choice: str | None) -> Tokenizer:
         """That of the training data, unless `choice` names another."""
-        if choice is None:
-            names = sorted({metadata["tokenizer"] for metadata in self.data_metadata})
-            found = f"names the tokenizers {json.dumps(names)}" if names else "does not name its tokenizer"
-            require(len(names) == 1, f"The training data of {self.path} {found}. Give one with --tokenizer.")
-            (choice,) = names
-            require(
-                not choice.startswith("/") or Path(choice).exists(),
-                f"The training data of {self.path} was made with {choice}, which is gone. Give --tokenizer a copy.",
-            )
-        tokenizer = load_tokenizer(choice)
+        recorded = self.manifest.tokenizers
         size = self.config.model.vocab_size
-        for metadata in self.data_metadata:
+        if choice is None:
             require(
-                (tokenizer.vocab_size, tokenizer.eod_id) == (metadata["vocab_size"], metadata["eod_id"]),
-                f"The tokenizer {choice} has {tokenizer.vocab_size} ids and ends documents with {tokenizer.eod_id}, "
-                f"but {self.path} was trained on {metadata['vocab_size']} and {metadata['eod_id']}. "
-                f"Give --tokenizer a copy of {metadata['tokenizer']}.",
+                recorded, f"The training data of {self.path} does not name its tokenizer. Give one with --tokenizer."
+            )
+            present = (each.name for each in recorded if not each.name.startswith("/") or Path(each.name).exists())
+            choice = next(present, "")
+            require(
+                choice,
+                f"The training data of {self.path} was made with {recorded[0].name}, which is gone. "
+                "Give --tokenizer a copy.",
+            )
+        tokenizer = load_tokenizer(choice, by_class=bool(recorded) and not recorded[0].fingerprint)
+        for identity in recorded:
+            difference = TokenizerIdentity.of(tokenizer).difference(identity)
+            require(
+                not difference,
+                f"The tokenizer {choice} is not the one that {self.path} was trained with: {difference}. "
+                f"Give --tokenizer a copy of {identity.name} as it was then.",
             )
         require(
             tokenizer.vocab_size <= size,

@@ -20,7 +20,9 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from attnres_parallel.runtime.errors import InputError, require
+from attnres_parallel.runtime.world import launcher_rank
 from attnres_train.commands.model_flags import BATCH, add_model_arguments, count, reserved_stdout
+from attnres_train.kernels.limits import MOST_POSITIONS
 
 if TYPE_CHECKING:
     from attnres_train.checkpoint.trained import Trained
@@ -51,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    require((args.seq_len or 0) <= MOST_POSITIONS, f"--seq-len {args.seq_len} must be at most {MOST_POSITIONS}.")
     require(
         args.data or args.tasks or not args.seq_len,
         f"--seq-len {args.seq_len} needs --data or --tasks: the held-out samples have the run's train.seq_len.",
@@ -61,7 +64,9 @@ def run(args: argparse.Namespace) -> None:
     )
     with reserved_stdout() as write:
         from attnres_train.checkpoint.trained import Trained
+        from attnres_train.monitor.console import start_logging
 
+        start_logging(launcher_rank(), sys.stderr)
         trained = Trained.at(args.run)
 
         from attnres_train.inference.launch import for_this_machine
@@ -88,16 +93,16 @@ def _loss(args: argparse.Namespace, trained: Trained, config: Config) -> tuple[T
         selections = whole_files(trained, args.data, args.seq_len or config.train.seq_len, args.limit)
     else:
         selections = held_out(trained, args.limit)
-    byte_lengths = None
+    tokenizer = None
     try:
-        byte_lengths = trained.tokenizer(args.tokenizer).byte_lengths()
+        tokenizer = trained.tokenizer(args.tokenizer)
     except InputError as error:
         if args.tokenizer is not None:
             raise
         print(f"No bits per byte, which need the tokenizer: {error}", file=sys.stderr)
-    with join_ranks(config, args.tp) as groups:
+    with join_ranks(config, args.tp, args.timeout) as groups:
         model, loaded = Model.load(args.run, config, groups)
-        results = measure_loss(model, selections, args.batch or config.train.micro_batch, byte_lengths)
+        results = measure_loss(model, selections, args.batch or config.train.micro_batch, tokenizer)
     return loaded, results, format_losses(results) if results else ""
 
 
@@ -110,12 +115,15 @@ def _benchmarks(args: argparse.Namespace, trained: Trained, config: Config) -> t
 
     tokenizer = trained.tokenizer(args.tokenizer)
     length = args.seq_len or config.train.seq_len
-    with join_ranks(config, args.tp) as groups:
+    with join_ranks(config, args.tp, args.timeout) as groups:
         with groups.control.together():
             tasks = Tasks(args.tasks, args.allow_code, length) if groups.rank == 0 else None
         model, loaded = Model.load(args.run, config, groups)
         report = run_tasks(Generator(model, tokenizer, args.chunk), tasks, args.batch or BATCH, args.limit)
     if not report:
         return loaded, {}, ""
-    kept = {key: report[key] for key in ("results", "n-shot", "n-samples", "versions", "lm_eval_version")}
+    kept = {
+        key: report[key]
+        for key in ("results", "n-shot", "n-samples", "versions", "lm_eval_version", "requests", "cut_prompts")
+    }
     return loaded, {"seq_len": length} | kept, format_scores(report)

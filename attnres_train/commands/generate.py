@@ -17,11 +17,13 @@ import json
 import math
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from os.path import expanduser
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from attnres_parallel.runtime.errors import InputError, RunError, require
+from attnres_parallel.runtime.world import launcher_rank
 from attnres_train.commands.model_flags import BATCH, add_model_arguments, count, reserved_stdout
 
 if TYPE_CHECKING:
@@ -60,7 +62,9 @@ def run(args: argparse.Namespace) -> None:
 
     with reserved_stdout() as write:
         from attnres_train.checkpoint.trained import Trained
+        from attnres_train.monitor.console import start_logging
 
+        start_logging(launcher_rank(), sys.stderr)
         trained = Trained.at(args.run)
         tokenizer = trained.tokenizer(args.tokenizer)
 
@@ -72,7 +76,7 @@ def run(args: argparse.Namespace) -> None:
         sampling = Sampling(args.temperature, args.top_k, args.top_p, args.seed)
         requests = [Request(tokenizer.ids_of(text), args.max_tokens, i, sampling) for i, text in enumerate(prompts)]
         config = for_this_machine(trained.config, args.device, args.dtype)
-        with join_ranks(config, args.tp) as groups:
+        with join_ranks(config, args.tp, args.timeout) as groups:
             model, _ = Model.load(args.run, config, groups)
             generator = Generator(model, tokenizer, args.chunk)
             if len(args.prompt) == 1:
@@ -82,21 +86,26 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _stream(generator: Generator, requests: list[Request], write: Callable[[str], None]) -> None:
+    from attnres_train.inference.model import DivergedError
+
     groups = generator.model.groups
     shown = 0
     steps = generator.stream(requests) if groups.data_rank == 0 else iter(())
-    with groups.control.together():
-        try:
-            for (continuation,) in steps:
-                if groups.rank == 0:
-                    write(continuation.text[shown:])
-                shown = len(continuation.text)
-        except RunError:
+    failure = None
+    try:
+        for (continuation,) in steps:
+            if groups.rank == 0:
+                write(continuation.text[shown:])
+            shown = len(continuation.text)
+    except RunError as error:
+        failure = error
+        # If only the reader has gone, the other ranks still expect this one in their collectives.
+        with suppress(DivergedError):
             for _ in steps if groups.tp.size() > 1 else ():
-                pass  # the reader has gone, but the other ranks still expect this one in their exchanges
-            raise
+                pass
     if groups.rank == 0 and sys.stderr.isatty():
         print(file=sys.stderr)  # for the shell's prompt
+    groups.control.raise_any(failure)
 
 
 def _write_lines(

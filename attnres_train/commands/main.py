@@ -2,11 +2,12 @@
 
 import argparse
 import io
+import os
 import re
 import sys
 from collections.abc import Sequence
 
-from attnres_parallel.runtime.errors import InputError, RunError
+from attnres_parallel.runtime.errors import InputError, RunError, is_out_of_memory
 from attnres_train import __version__
 from attnres_train.commands import eval, export, generate, plan, prepare, report, train, verify
 
@@ -58,6 +59,9 @@ def parse(words: Sequence[str]) -> tuple[str, argparse.Namespace]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None and sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1":
+        # Under that locale torch cannot even read its own files.
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
     words = [word for word in (sys.argv[1:] if argv is None else argv) if not _LOCAL_RANK_FLAG.fullmatch(word)]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale lacks must not end a run
@@ -67,6 +71,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, RunError) as error:
         sys.stderr.write(f"attnres {name}: error: {error}\n")
         return 2 if isinstance(error, InputError) else 1
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        sys.stderr.write(
+            f"attnres {name}: error: out of memory: {str(error).splitlines()[0]}\nLower train.micro_batch or "
+            "train.seq_len, set train.recompute=full, or find a layout that fits with `attnres plan --best 5`.\n"
+        )
+        return 1
     except KeyboardInterrupt:
         sys.stderr.write(f"attnres {name}: interrupted\n")
         return 1

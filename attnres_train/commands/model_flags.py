@@ -30,6 +30,12 @@ def add_model_arguments(parser: argparse.ArgumentParser, batch_default: str) -> 
     )
     group.add_argument("--device", choices=["auto", "cuda", "cpu"], default="auto", help="auto prefers a GPU")
     group.add_argument("--dtype", choices=["float32", "bfloat16"], help="by default, the run's train.dtype")
+    group.add_argument(
+        "--timeout",
+        type=count,
+        metavar="SECONDS",
+        help="under torchrun, end the job if no rank advances for this long (default: run.slow_timeout_seconds)",
+    )
 
 
 def count(text: str) -> int:

@@ -96,7 +96,10 @@ def run(args: argparse.Namespace) -> None:
     if best and not args.json:
         print(f"\n{summary.best_as_text(figures['best'])}")
     if not figures["fits"]:
-        print(summary.too_large_warning(setup, figures), file=sys.stderr)
+        print(
+            summary.too_large_warning(setup, max(rank["total"] for rank in figures["estimated_memory"])),
+            file=sys.stderr,
+        )
     if args.timeline:
         from attnres_train.planning.picture import draw_timeline
 

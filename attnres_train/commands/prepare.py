@@ -1,8 +1,8 @@
 """Tokenize text, JSONL or Parquet for training.
 
-A document is a line of a JSONL file, a row of a Parquet file, or the whole of
-any other file. Text and JSONL may be compressed (.gz, .zst). The output is a
-Megatron dataset: train on it with 'data.paths=[PREFIX]'.
+A document is a line of a JSONL file, a row of a Parquet or Arrow file, or the
+whole of any other file. Text and JSONL may be compressed (.gz, .zst). The
+output is a Megatron dataset: train on it with 'data.paths=[PREFIX]'.
 
 examples:
   attnres prepare notes/ --out data/notes
@@ -41,6 +41,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="tokenizing processes; the output is the same for any number (default: the usable cores)",
     )
 
+    parser.add_argument(
+        "--skip-bad-records", action="store_true", help="leave out and count broken lines and rows, instead of stopping"
+    )
+    parser.add_argument(
+        "--allow-lost-text",
+        action="store_true",
+        help="go on, and count, where the tokenizer has no token for some text",
+    )
+
 
 def run(args: argparse.Namespace) -> None:
     from attnres_train.prepare.job import prepare
@@ -51,7 +60,15 @@ def run(args: argparse.Namespace) -> None:
         return
     # A scheduler's SIGTERM should remove the unfinished files, as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    prepare(args.inputs, args.out, tokenizer_name=args.tokenizer, text_key=args.text_key, workers=args.workers)
+    prepare(
+        args.inputs,
+        args.out,
+        tokenizer_name=args.tokenizer,
+        text_key=args.text_key,
+        workers=args.workers,
+        skip_bad_records=args.skip_bad_records,
+        allow_lost_text=args.allow_lost_text,
+    )
 
 
 def _usable_cores() -> int:

@@ -15,6 +15,7 @@ In the manual: docs/guide.md, and docs/keys.md for the keys
 from __future__ import annotations
 
 import argparse
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -37,7 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--check",
         action="store_true",
-        help="check the keys and data for a job of $WORLD_SIZE ranks (default: 1), print run.dir, and do not train",
+        help="check the keys and data for a job of $WORLD_SIZE ranks (default: 1), "
+        "warn if it will not fit, print run.dir, and do not train",
     )
 
 
@@ -76,14 +78,23 @@ def _train(configs: list[Config], is_sweep: bool) -> None:
 
 
 def _check_with_torch(configs: list[Config]) -> None:
+    from attnres_parallel.runtime.world import world_size
+    from attnres_train.data.loader import Loader
+    from attnres_train.monitor.console import start_logging
+    from attnres_train.planning.summary import memory_warning
     from attnres_train.train.device import usable_device
     from attnres_train.train.start import check_init_from
     from attnres_train.train.trainer import open_corpus
 
-    for config in configs:
-        open_corpus(config)
-        check_init_from(config)
-    usable_device(configs)
+    start_logging(0, sys.stderr)  # stdout is for run.dir
+    corpora = [open_corpus(config) for config in configs]
+    for config, corpus in zip(configs, corpora, strict=True):
+        check_init_from(config, corpus)
+    device = usable_device(configs)
+    for config, corpus in zip(configs, corpora, strict=True):
+        Loader(corpus.sources, config.data, config.train.global_batch, config.run.seed).announce(config.train.steps)
+        if warning := memory_warning(config, world_size(), device):
+            print(warning, file=sys.stderr)
 
 
 def _check_without_torch(config: Config) -> None:

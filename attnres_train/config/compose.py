@@ -17,7 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.config.overrides import GROUPS, parse_overrides
 from attnres_train.config.typed import defaults, flatten, key_types
-from attnres_train.config.yaml_files import YamlFolder, read_yaml
+from attnres_train.config.yaml_files import LEFT_OPEN, YamlFolder, read_yaml
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the configs inside the package; a checkout has them beside it.
@@ -32,13 +32,14 @@ def compose(schema: type, overrides: Sequence[str], folders: Sequence[str], name
     own_file = _find_file(name, [*search[:-1], Path.cwd()]) if name else None
     if own_file and own_file.parent not in search:
         search.insert(0, own_file.parent)
-    groups = {entry.name for folder in search for entry in folder.iterdir() if entry.is_dir()}
-    choices, values = parse_overrides(overrides, groups, key_types(schema))
-    own = _read_own_file(own_file, [*choices, *(key for key, _ in values)]) if own_file else {}
+    groups = {entry.name for folder in search for entry in _folders_of_yaml(folder)}
+    known = key_types(schema)
+    choices, values = parse_overrides(overrides, groups, known)
+    own = _read_own_file(own_file) if own_file else {}
     try:
         tree = _merge_groups(schema, search, own, choices)
         for key, value in values:
-            OmegaConf.update(tree, key, value, force_add=True)
+            OmegaConf.update(tree, key, value, merge=key not in known, force_add=True)
         plain = cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
     except MissingConfigException as error:
         raise InputError(_missing(error, groups)) from None
@@ -49,12 +50,20 @@ def compose(schema: type, overrides: Sequence[str], folders: Sequence[str], name
         ) from None
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         raise InputError(f"Cannot compose the configuration from {', '.join(map(str, search))}: {error}") from None
+    for key, value in flatten(plain).items():
+        require(value != LEFT_OPEN, f"Your file leaves {key} open with ???. Add {key}=... to the command.")
     require(
         "experiment" not in plain,
         "An experiment is chosen with experiment=NAME or in a `defaults` list, and the first line of its file "
         "must be `# @package _global_`.",
     )
     return plain
+
+
+def _folders_of_yaml(folder: Path) -> set[Path]:
+    """Data and runs often lie beside a user's file, and are no groups."""
+    folders = {path.parent for path in folder.glob("*/*.yaml")}
+    return {each for each in folders if each.name in GROUPS or not (each / "run.json").exists()}
 
 
 def _find_file(name: str, folders: list[Path]) -> Path:
@@ -65,21 +74,20 @@ def _find_file(name: str, folders: list[Path]) -> Path:
     return found[0]
 
 
-def _read_own_file(path: Path, given_keys: Sequence[str]) -> dict[str, Any]:
+def _read_own_file(path: Path) -> dict[str, Any]:
     own = cast(dict[str, Any], OmegaConf.to_container(read_yaml(path)[1]))
     require("hydra" not in own, f"{path} has a `hydra` section, which would have no effect. Remove it.")
     for group in GROUPS:
         advice = "Give it keys, or choose a group under `defaults:`."
         require(isinstance(own.get(group, {}), dict), f"{path} has `{group}: {own.get(group)}`. {advice}")
-    for key, value in flatten(own).items():  # Hydra would take the default in the place of ???
-        is_given = any(f"{key}.".startswith(f"{name}.") for name in given_keys)
-        require(value != "???" or is_given, f"Your file leaves {key} open with ???. Add {key}=... to the command.")
     return own
 
 
 def _missing(error: MissingConfigException, groups: set[str]) -> str:
     group, _, choice = (error.missing_cfg_file or "").rpartition("/")
     advice = "Correct the name, or add its folder with --config-dir."
+    if choice == LEFT_OPEN:
+        return f"Your file leaves the choice of {group} open with ???. Add {group}=... to the command."
     if not group:
         is_choice = ":" in choice or "=" in choice
         spelling = "Under `defaults`, a choice is written `- model: tiny`, with a space after the colon."
@@ -91,7 +99,7 @@ def _missing(error: MissingConfigException, groups: set[str]) -> str:
 
 def _merge_groups(schema: type, search: list[Path], own: dict[str, Any], choices: dict[str, str]) -> DictConfig:
     Plugins.instance().register(YamlFolder)
-    ConfigStore.instance().store("attnres_defaults", defaults(schema))
+    ConfigStore.instance().store("attnres_defaults", _without_lists(defaults(schema)))
     # Hydra lets a file win over every group. One that spells out the whole model, as a run's config.yaml does,
     # would so undo every group on the command line. And any file could undo `residual=` or `optim=`.
     is_whole = flatten(own).keys() >= key_types(schema).keys() - flatten(defaults(schema)).keys()
@@ -104,6 +112,12 @@ def _merge_groups(schema: type, search: list[Path], own: dict[str, Any], choices
         tree = _compose_file(own | {"defaults": _on_top_of_base(own.get("defaults") or [])}, choices, search)
     tree.merge_with(on_top)
     return tree
+
+
+def _without_lists(values: dict[str, Any]) -> dict[str, Any]:
+    """Hydra's error for merging anything else into a list names no key. Ours, later, does."""
+    kept = {key: value for key, value in values.items() if not isinstance(value, tuple)}
+    return {key: _without_lists(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def _compose_file(content: dict[str, Any], choices: dict[str, str], search: list[Path]) -> DictConfig:

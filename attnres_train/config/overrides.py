@@ -5,6 +5,7 @@ Hydra would apply them itself, but for an unknown key it advises `+key`, which a
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -15,6 +16,7 @@ from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.config.typed import check_key, unknown_key
 
 GROUPS = ("model", "residual", "optim", "parallel", "data", "experiment")
+MOST_RUNS = 1000  # of one sweep
 _LIST_ITEM = re.compile(r"""'(?:\\.|[^'])*'|"(?:\\.|[^"])*"|[^,\s][^,]*""")
 
 
@@ -44,7 +46,8 @@ def swept_words(word: str) -> list[str]:
     override = _parse(text)
     if not override or not override.is_sweep_override():
         return []
-    values = list(override.sweep_string_iterator()) if override.is_choice_sweep() or override.is_range_sweep() else []
+    is_listed = override.is_choice_sweep() or override.is_range_sweep()
+    values = list(islice(override.sweep_string_iterator(), MOST_RUNS + 1)) if is_listed else []
     require(values, f"{word} gives no list of values. Write a,b,c or range(3).")
     return [f"{key}={value}" for value in values]
 
@@ -66,5 +69,5 @@ def _value(key: str, text: str, kind: Any) -> Any:
 def _parse(text: str) -> Override | None:
     try:
         return OverridesParser.create().parse_override(f"key={text}")
-    except HydraException:
+    except (HydraException, RecursionError):
         return None

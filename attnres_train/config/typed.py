@@ -38,6 +38,7 @@ class Range:
 
 
 Count = Annotated[int, Range(1)]
+Width = Annotated[int, Range(1, 2**20)]
 Natural = Annotated[int, Range(0)]
 Positive = Annotated[float, Range(0, open_low=True)]
 NonNegative = Annotated[float, Range(0)]
@@ -65,10 +66,17 @@ def unknown_key(key: str, value: object, known: Iterable[str]) -> InputError:
 
 
 def _suggestion(key: str, known: Iterable[str]) -> str:
+    """A shared section makes no two keys alike, so their last names must be near too."""
     known = list(known)
-    same_ending = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
-    nearest = difflib.get_close_matches(key, same_ending or known, n=1, cutoff=0 if same_ending else 0.5)
-    return f"Did you mean {nearest[0]}?" if nearest else "`attnres train --cfg job` lists all keys."
+    section, _, last = key.rpartition(".")
+    endings = difflib.get_close_matches(last, {name.rpartition(".")[2] for name in known}, n=1, cutoff=0.75)
+    alike = [name for name in known if name.rpartition(".")[2] in endings]
+    if nearest := difflib.get_close_matches(key, alike, n=1, cutoff=0):
+        return f"Did you mean {nearest[0]}?"
+    within = dict.fromkeys(
+        name[len(section) + 1 :].partition(".")[0] for name in known if name.startswith(f"{section}.")
+    )
+    return f"{section} takes: {', '.join(within)}." if within else "`attnres train --cfg job` lists all keys."
 
 
 def key_types(schema: Any, prefix: str = "") -> dict[str, Any]:
@@ -118,6 +126,10 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
         require(value in arguments, f"{key}={value} must be one of: {', '.join(arguments)}.")
         return value
     if origin is tuple:
+        require(
+            not isinstance(value, Mapping) or is_dataclass(arguments[0]),
+            f"{key}={value} must be a list, written in [square brackets].",
+        )
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(_convert(arguments[0], item, f"{key}[{i}]") for i, item in enumerate(items))
     return _convert_scalar(kind, value, key)
@@ -151,7 +163,9 @@ def _convert_scalar(kind: type, value: Any, key: str) -> Any:
     if kind is str:
         require(isinstance(value, str) and value, f"{key}={value} must be text. In YAML, put it in quotes.")
         return value
-    is_number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    if isinstance(value, str) and re.fullmatch(r"0\d{1,30}", value):
+        value = int(value)
+    is_number = isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300
     shown = repr(value) if isinstance(value, str) else value
     if kind is int:
         require(is_number and value == int(value), f"{key}={shown} must be a whole number, such as 8 or 1e4.")

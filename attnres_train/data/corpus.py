@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, combinations
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ import torch
 from attnres_parallel.runtime.errors import require
 from attnres_train.data.batch import UNSCORED, Batch
 from attnres_train.data.config import DataConfig
+from attnres_train.data.identity import TokenizerIdentity
 from attnres_train.data.paths import find_prefixes
 from attnres_train.data.token_file import TokenFile
 
@@ -27,7 +28,7 @@ class Samples:
     """Consecutive windows over spans of files. A window's last label is the next window's first token."""
 
     def __init__(self, spans: Sequence[tuple[TokenFile, range]], length: int, marks_documents: bool) -> None:
-        self._spans = spans
+        self.spans = spans
         self._length = length
         self._marks_documents = marks_documents
         self._firsts = [0, *accumulate(max(0, len(span) - 1) // length for _, span in spans)]
@@ -42,7 +43,7 @@ class Samples:
         starts = torch.zeros(self._length, dtype=torch.bool)
         if index is not None:
             number = bisect_right(self._firsts, index) - 1
-            file, span = self._spans[number]
+            file, span = self.spans[number]
             start = span.start + (index - self._firsts[number]) * self._length
             window = torch.from_numpy(file.read(start, self._length + 1))
             if self._marks_documents:
@@ -70,32 +71,49 @@ class Corpus:
         _allow_many_open_files()
         training = [(entry, self._open("data.paths", entry)) for entry in data.paths]
         validation = [(entry, self._open("data.val_paths", entry)) for entry in data.val_paths]
-        _require_one_vocabulary([file for _, files in training + validation for file in files])
-        trained_on = {Path(f"{file.prefix}.bin").resolve() for _, files in training for file in files}
+        self.files = [file for _, files in training + validation for file in files]
+        _require_one_tokenizer(self.files)
+        # Links and copies are found by their content. Only files of one size need a look.
+        sizes = Counter(file.tokens for file in self.files)
+        identity = {file: file.probe(0) if sizes[file.tokens] > 1 else file.prefix for file in self.files}
+        trained_on = {identity[file]: file.prefix for _, files in training for file in files}
         for file in (file for _, files in validation for file in files):
             require(
-                Path(f"{file.prefix}.bin").resolve() not in trained_on,
-                f"{file.prefix} is in both data.val_paths and data.paths={list(data.paths)}. Take it out of one.",
+                identity[file] not in trained_on,
+                f"{file.prefix} is in both data.val_paths and data.paths={list(data.paths)}, there as "
+                f"{trained_on.get(identity[file])}. Take it out of one.",
             )
         self.fingerprints = {entry: _fingerprint(files) for entry, files in training + validation}
-
-        held_out = {entry: self._cut(entry, files, 0, _tokens(files)) for entry, files in validation}
-        self.sources: list[Source] = []
-        for entry, files in training:
-            end = tokens = _tokens(files)
-            if data.val_fraction and not validation:
+        held_out = {entry: self._samples(entry, _spans(files, 0, _tokens(files))) for entry, files in validation}
+        ends = {entry: _tokens(files) for entry, files in training}
+        if data.val_fraction and not validation:
+            for entry, files in training:
                 # Enough for a sample, even if the boundary between two files cuts through the held-out part.
                 least = (seq_len + 1) * min(2, len(files))
-                end = max(0, tokens - max(math.ceil(data.val_fraction * tokens), least))
-                held_out[entry] = self._cut(entry, files, end, tokens)
-            fingerprint = f"{self.fingerprints[entry]}-{end}"
+                ends[entry] = max(0, _tokens(files) - max(math.ceil(data.val_fraction * _tokens(files)), least))
+                held_out[entry] = self._samples(entry, _spans(files, ends[entry], _tokens(files)))
+        # Sources may share a file. What one of them holds out is always that file's end, and none may train on it.
+        limits: dict[str, int] = {}
+        for file, span in (each for samples in held_out.values() for each in samples.spans if each[1]):
+            limits[identity[file]] = min(span.start, limits.get(identity[file], span.start))
+        self.sources: list[Source] = []
+        for entry, files in training:
+            spans = [(file, span[: limits.get(identity[file])]) for file, span in _spans(files, 0, ends[entry])]
+            samples = self._samples(entry, spans)
+            fingerprint = f"{self.fingerprints[entry]}-{samples.tokens}"
             twins = sum(source.key.startswith(f"{fingerprint}-") for source in self.sources)
-            self.sources.append(Source(entry, f"{fingerprint}-{twins}", files, self._cut(entry, files, 0, end)))
-
+            self.sources.append(Source(entry, f"{fingerprint}-{twins}", files, samples))
+        # Validation losses can be compared only if this number is the same.
+        covered = sorted(self.fingerprints[entry] for entry in held_out), 0 if validation else data.val_fraction
+        self.validation_id = int(hashlib.sha256(repr(covered).encode()).hexdigest()[:12], 16)
         names = Counter(Path(entry).name for entry in held_out)
         self.validation = {
             Path(entry).name if names[Path(entry).name] == 1 else entry: samples for entry, samples in held_out.items()
         }
+
+    @property
+    def tokenizer(self) -> TokenizerIdentity | None:
+        return next((file.metadata.identity for file in self.files if file.metadata), None)
 
     def description(self) -> list[dict[str, Any]]:
         """For checkpoints: what was trained on, and with which tokenizer."""
@@ -112,19 +130,12 @@ class Corpus:
         prefixes = find_prefixes(key, entry)
         return [TokenFile(prefix, self._vocab_size, _PROBED_TOKENS // len(prefixes)) for prefix in prefixes]
 
-    def _cut(self, entry: str, files: list[TokenFile], start: int, stop: int) -> Samples:
-        """From a range of the files' tokens laid end to end. No sample spans two files."""
-        length = self._seq_len
-        firsts = accumulate((file.tokens for file in files), initial=0)
-        spans = [
-            (file, range(max(0, start - first), min(file.tokens, stop - first)))
-            for file, first in zip(files, firsts, strict=False)
-        ]
-        samples = Samples(spans, length, self._data.separate_documents)
+    def _samples(self, entry: str, spans: list[tuple[TokenFile, range]]) -> Samples:
+        samples = Samples(spans, self._seq_len, self._data.separate_documents)
         require(
             len(samples),
-            f"{entry}.bin has {_tokens(files)} tokens: too few for a sample of train.seq_len={length} in each split "
-            "that it serves. Add text, or lower train.seq_len or data.val_fraction.",
+            f"{entry}.bin has {_tokens([file for file, _ in spans])} tokens: too few for a sample of train.seq_len="
+            f"{self._seq_len} in each split that it serves. Add text, or lower train.seq_len or data.val_fraction.",
         )
         return samples
 
@@ -136,6 +147,15 @@ def same_tokens(one: dict[str, Any], other: dict[str, Any]) -> bool:
     return bool(one["key"] == other["key"]) and all(a["checksum"] == b["checksum"] for a, b in pairs if a and b)
 
 
+def _spans(files: list[TokenFile], start: int, stop: int) -> list[tuple[TokenFile, range]]:
+    """Each file's part of a range of their tokens laid end to end."""
+    firsts = accumulate((file.tokens for file in files), initial=0)
+    return [
+        (file, range(max(0, start - first), min(file.tokens, stop - first)))
+        for file, first in zip(files, firsts, strict=False)
+    ]
+
+
 def _tokens(files: list[TokenFile]) -> int:
     return sum(file.tokens for file in files)
 
@@ -145,18 +165,18 @@ def _fingerprint(files: list[TokenFile]) -> str:
 
 
 def _allow_many_open_files() -> None:
-    """Each token file keeps three descriptors, and the usual soft limit is 1,024."""
+    """Each token file keeps two descriptors, and the usual soft limit is 1,024."""
     with suppress(ValueError, OSError):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-def _require_one_vocabulary(files: Sequence[TokenFile]) -> None:
-    # By size and end mark, not by name: one tokenizer can be reached under several.
-    described = [(file.prefix, file.metadata) for file in files if file.metadata]
-    for (one, first), (other, second) in pairwise(described):
+def _require_one_tokenizer(files: Sequence[TokenFile]) -> None:
+    prefixes = {file.metadata.identity: file.prefix for file in files if file.metadata}
+    for first, second in combinations(prefixes, 2):
+        difference = first.difference(second)
         require(
-            (first.vocab_size, first.eod_id) == (second.vocab_size, second.eod_id),
-            f"{one} was prepared with the tokenizer {first.tokenizer}, but {other} with {second.tokenizer}. "
-            "Prepare all data with the same one.",
+            not difference,
+            f"{prefixes[first]} was prepared with the tokenizer {first.name}, but {prefixes[second]} with "
+            f"{second.name}: {difference}. Prepare all data with the same one.",
         )

@@ -1,5 +1,6 @@
 """Which samples one data-parallel rank gets."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -7,11 +8,16 @@ from itertools import accumulate, count, pairwise
 
 import torch
 
+from attnres_parallel.runtime.errors import ON_ALL_RANKS
 from attnres_train.data.batch import Batch
 from attnres_train.data.config import DataConfig
 from attnres_train.data.corpus import Samples, Source
 from attnres_train.data.order import sample_at, source_at
 from attnres_train.data.position import DataPosition
+
+MANY_EPOCHS = 4
+
+log = logging.getLogger(__name__)
 
 
 def rows_of(data_rank: int, data_ranks: int, global_batch: int) -> range:
@@ -38,15 +44,19 @@ class Loader:
                 upcoming = reader.submit(self._read, rows, next_step, position)
                 yield batch, position
 
-    def describe(self, steps: int) -> str:
-        """For the log, with the epochs that a run of `steps` takes of each source."""
+    def announce(self, steps: int) -> None:
+        """Logs the epochs that a run of `steps` takes of each source."""
         firsts = sorted({1, *(phase.first_step for phase in self.config.phases if phase.first_step <= steps)})
         phases = [(stop - first, self._shares_at(first)) for first, stop in pairwise([*firsts, steps + 1])]
-        lines = []
         for number, source in enumerate(self.sources):
             epochs = self.global_batch * sum(length * shares[number] for length, shares in phases) / len(source.samples)
-            lines.append(f"Data: {source.entry}, {len(source.samples):,} samples, {epochs:.2f} epochs")
-        return "\n".join(lines)
+            log.info(f"Data: {source.entry}, {len(source.samples):,} samples, {epochs:.2f} epochs")
+            if epochs > MANY_EPOCHS:
+                log.warning(
+                    f"warning: the run repeats {source.entry} {epochs:,.1f} times, and beyond about {MANY_EPOCHS} "
+                    "a model gains little from it. Add data, lower its weight, or shorten the run.",
+                    extra=ON_ALL_RANKS,
+                )
 
     def _read(self, rows: range, step: int, position: DataPosition) -> tuple[Batch, DataPosition]:
         draws, after = self._draw(step, position)

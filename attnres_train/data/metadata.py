@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from attnres_parallel.runtime.errors import InputError
+from attnres_train.data.identity import TokenizerIdentity
 from attnres_train.files.disk import require_format
 
 FORMAT_VERSION = 1
@@ -24,6 +25,11 @@ class Metadata:
     tokens: int  # with the end-of-document ids
     text_bytes: int  # the documents' size as UTF-8
     checksum: str  # "sha256:" and the digest of the .bin
+    tokenizer_fingerprint: str = ""  # release 0.1 wrote none
+
+    @property
+    def identity(self) -> TokenizerIdentity:
+        return TokenizerIdentity(self.tokenizer, self.vocab_size, self.eod_id, self.tokenizer_fingerprint)
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), indent=2) + "\n"
@@ -49,7 +55,7 @@ def read_metadata(prefix: str) -> Metadata | None:
 
     if isinstance(version := stored.get("format_version"), int):
         require_format(path, version, FORMAT_VERSION)
-    fields = dataclasses.fields(Metadata)
+    fields = [field for field in dataclasses.fields(Metadata) if field.name in stored or field.default != ""]
     for field in fields:
         if field.name not in stored:
             raise _damaged(path, f"{field.name} is missing")

@@ -1,23 +1,41 @@
 """The two tokenizers: UTF-8 bytes, and Hugging Face's."""
 
-import os
+import hashlib
+import json
+import logging
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from attnres_parallel.runtime.errors import InputError, require
+from attnres_parallel.runtime.errors import ON_ALL_RANKS
 
 if TYPE_CHECKING:
     import tokenizers
 
-# For a tokenizer whose settings name no end-of-sequence token: the first of these that it has.
-_USUAL_EOD_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+
+
+# Two tokenizers' rules count as the same if they cut this text alike.
+_PROBE = " Ab  Éé ﬁ e\u0301's 2026.5\t残差 🙂,!\r\n\n x_y-z CamelCase  "
+_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+# Byte-level BPE spells the unprintable bytes, in order, from U+0100 on.
+BYTE_SPELLINGS = [chr(0x100 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE else byte) for byte in range(256)]
+BYTES_EOD = "<|endoftext|>"
+
+log = logging.getLogger(__name__)
+
+
+class LostText(NamedTuple):
+    """The first text of a document that no token stands for."""
+
+    document: int
+    position: int
+    text: str
 
 
 class TokenBatch(NamedTuple):
@@ -26,6 +44,7 @@ class TokenBatch(NamedTuple):
     ids: NDArray[np.integer]  # the documents end to end, each closed by the end-of-document id
     lengths: NDArray[np.int32]
     text_bytes: int
+    lost: Sequence[LostText] = ()
 
 
 @dataclass(frozen=True)
@@ -38,12 +57,40 @@ class Tokenizer:
     # None for bytes. Workers get only this Rust object, and so never spend seconds importing transformers.
     backend: "tokenizers.Tokenizer | None" = None
     split_special_tokens: bool = False  # a setting of the backend that pickling loses
+    _announced: set[str] = field(default_factory=set, compare=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without what it has cached."""
+        return Tokenizer, (self.name, self.vocab_size, self.eod_id, self.backend, self.split_special_tokens)
 
     @property
     def dtype(self) -> np.dtype[np.integer]:
         return np.dtype("<u2" if self.vocab_size <= 2**16 else "<i4")
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of what each id means, a dash, and a hash of the rules that choose the ids."""
+        if self.backend is None:
+            vocabulary = dict(zip([*BYTE_SPELLINGS, BYTES_EOD], range(257), strict=True))
+            rules: list[object] = [["".join(BYTE_SPELLINGS[byte] for byte in _PROBE.encode())], []]
+        else:
+            vocabulary = self.backend.get_vocab()
+            merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in self._model.get("merges", [])]
+            rules = [self._pieces(_PROBE), self._model["vocab"] if self._model["type"] == "Unigram" else merges]
+        parts = [sorted(vocabulary.items()), rules]
+        return "-".join(hashlib.sha256(json.dumps(part).encode()).hexdigest()[:16] for part in parts)
+
+    @property
+    def alters_text(self) -> bool:
+        """Whether its rules fold letters or drop white space, before any token is chosen."""
+        if self.backend is None:
+            return False
+        text = "".join(self._pieces(_PROBE))
+        as_bytes = "".join(BYTE_SPELLINGS[byte] for byte in _PROBE.encode())
+        return not text.endswith(as_bytes) and not text.replace("▁", " ").endswith(_PROBE)
+
     def encode(self, documents: Sequence[bytes]) -> TokenBatch:
+        lost = []
         if self.backend is None:
             ids = np.frombuffer(b"".join(documents), np.uint8).astype(self.dtype)
             lengths = np.array([len(document) for document in documents], np.int32)
@@ -51,14 +98,26 @@ class Tokenizer:
             self.backend.encode_special_tokens = self.split_special_tokens
             texts = [document.decode() for document in documents]
             encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
-            ids = np.concatenate([np.array(encoding.ids, self.dtype) for encoding in encodings])
-            lengths = np.array([len(encoding) for encoding in encodings], np.int32)
+            arrays = [np.array(encoding.ids, self.dtype) for encoding in encodings]
+            for number, (text, own) in enumerate(zip(texts, arrays, strict=True)):
+                if span := self._first_loss(text, own):
+                    lost.append(LostText(number, span.start, text[span]))
+            ids = np.concatenate(arrays)
+            lengths = np.array(list(map(len, arrays)), np.int32)
         ids = np.insert(ids, np.cumsum(lengths), self.eod_id)
-        return TokenBatch(ids, lengths + 1, text_bytes=sum(map(len, documents)))
+        return TokenBatch(ids, lengths + 1, sum(map(len, documents)), lost)
 
     def ids_of(self, text: str) -> list[int]:
         """As in a prepared document, but left open."""
-        return [int(token) for token in self.encode([text.encode()]).ids[:-1].tolist()]
+        batch = self.encode([text.encode()])
+        for lost in batch.lost:
+            if lost.text not in self._announced:
+                self._announced.add(lost.text)
+                log.warning(
+                    f"warning: the tokenizer has no token for {lost.text!r:.40}, so the model cannot see it.",
+                    extra=ON_ALL_RANKS,
+                )
+        return batch.ids[:-1].tolist()
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         """Bytes that make no character become U+FFFD."""
@@ -66,76 +125,76 @@ class Tokenizer:
             return bytes(token for token in ids if token != self.eod_id).decode(errors="replace")
         return str(self.backend.decode(list(ids), skip_special_tokens=skip_special_tokens))
 
-    def byte_lengths(self) -> NDArray[np.int64]:
-        """How many bytes of UTF-8 each id stands for in running text. The end of a document stands for none."""
-        lengths = np.ones(self.vocab_size, np.int64)
-        for token, number in self.backend.get_vocab().items() if self.backend else ():
-            alone = self.decode([number])
-            if REPLACEMENT in alone and REPLACEMENT not in token:  # part of a character
-                # SentencePiece names such a byte. Byte-level BPE spells each byte with one letter.
-                lengths[number] = 1 if re.fullmatch(r"<0x[0-9A-F]{2}>", token) else len(token)
-            else:  # a text's first token may lose its space, so the second is measured
-                lengths[number] = len(self.decode([number, number]).encode()) - len(alone.encode())
+    def text_bytes(self, previous: NDArray[np.integer], ids: NDArray[np.integer]) -> float:
+        """The UTF-8 size of the text that these ids stand for, given the id before each. NaN if one is unknown."""
+        starts = np.count_nonzero((previous == self.eod_id) & (ids != self.eod_id))
+        return float(self._byte_lengths[ids].sum() - starts * self._added_bytes)
+
+    @cached_property
+    def _byte_lengths(self) -> NDArray[np.float64]:
+        """Of each id in running text. The end of a document stands for no text."""
+        lengths = np.ones(self.vocab_size)
+        if self.backend:
+            for token, number in self.backend.get_vocab().items():
+                alone = self.decode([number])
+                if REPLACEMENT in alone and REPLACEMENT not in token:  # part of a character
+                    # SentencePiece names such a byte. Byte-level BPE spells each byte with one letter.
+                    lengths[number] = 1 if re.fullmatch(r"<0x[0-9A-F]{2}>", token) else len(token)
+                else:  # a text's first token may lose its space, so the second is measured
+                    lengths[number] = len(self.decode([number, number]).encode()) - len(alone.encode())
+            for number, added in self.backend.get_added_tokens_decoder().items():
+                lengths[number] = len(added.content.encode())
+        if self._unknown_id is not None:
+            lengths[self._unknown_id] = np.nan
         lengths[self.eod_id] = 0
         return lengths
 
+    @cached_property
+    def _added_bytes(self) -> float:
+        """Many tokenizers put a space ahead of a document."""
+        text = self.decode([int(np.argmax(self._byte_lengths == 1))]).strip() or "a"
+        size = self._byte_lengths[self.encode([text.encode()]).ids].sum() - len(text.encode())
+        return float(size == 1)
 
-def load_tokenizer(name_or_path: str) -> Tokenizer:
-    if name_or_path == "bytes":
-        return Tokenizer("bytes", vocab_size=257, eod_id=256)
+    @cached_property
+    def _model(self) -> dict[str, Any]:
+        return json.loads(self.backend.to_str())["model"] if self.backend else {}
 
-    require(name_or_path, "--tokenizer is empty. Give `bytes`, a Hugging Face name or a path.")
-    exists = os.access(name_or_path, os.F_OK)
-    is_path = name_or_path.startswith(("/", ".", "~")) or name_or_path.endswith(".json")
-    require(exists or not is_path, f"--tokenizer {name_or_path}: no such file or folder.")
-    name = os.path.abspath(name_or_path) if exists else name_or_path  # noqa: PTH100 (keeps links)
-    try:
-        backend, eos_token = _load_backend(name)
-    except Exception as error:  # the libraries raise many kinds, down to a bare Exception
-        if isinstance(error, ModuleNotFoundError) and error.name in ("transformers", "tokenizers"):
-            advice = "Install the hf extra: pip install '.[hf]' in a checkout"
-        else:
-            advice = (
-                "Give `bytes`, a name on the Hugging Face Hub, a folder written by `save_pretrained` or "
-                "a tokenizer.json. Code that comes with a tokenizer is never run."
-            )
-        raise InputError(f"cannot load --tokenizer {name_or_path}: {str(error).strip()}\n{advice}") from error
+    @cached_property
+    def _unknown_id(self) -> int | None:
+        token = self._model.get("unk_token")
+        return self.backend.token_to_id(token) if self.backend and token else self._model.get("unk_id")
 
-    # Saved settings suit a model's inputs. Here they would cut, pad or randomise documents.
-    backend.no_truncation()
-    backend.no_padding()
-    if getattr(backend.model, "dropout", None):
-        backend.model.dropout = None
+    @cached_property
+    def _is_dropped(self) -> Callable[[str], bool] | None:
+        """Of a character. BPE without an unknown token just leaves out what it lacks."""
+        if self.backend is None or self._model["type"] != "BPE" or self._unknown_id is not None:
+            return None
+        model = self.backend.model
 
-    vocabulary = backend.get_vocab()
-    eod_token = next((token for token in (eos_token, *_USUAL_EOD_TOKENS) if token in vocabulary), None)
-    if eod_token is None:
-        raise InputError(
-            f"--tokenizer {name_or_path} has no end-of-document token: no eos_token, and none of "
-            f"{', '.join(_USUAL_EOD_TOKENS)}. Set eos_token in a tokenizer_config.json beside tokenizer.json."
-        )
-    # Ids may have gaps, so their count would be too small.
-    vocab_size = max(vocabulary.values()) + 1
-    return Tokenizer(name, vocab_size, vocabulary[eod_token], backend, backend.encode_special_tokens)
+        def covers(piece: str) -> bool:
+            return max((token.offsets[1] for token in model.tokenize(piece)), default=0) == len(piece.encode())
 
+        return cache(lambda character: not all(map(covers, self._pieces(character))))
 
-def _load_backend(name: str) -> tuple["tokenizers.Tokenizer", str | None]:
-    """Returns the Rust tokenizer, and the end-of-sequence token if the settings name one."""
-    import tokenizers
+    def _pieces(self, text: str) -> list[str]:
+        """What the rules make of a text, ahead of the vocabulary."""
+        assert self.backend
+        text = self.backend.normalizer.normalize_str(text) if self.backend.normalizer else text
+        splitter = self.backend.pre_tokenizer
+        return [piece for piece, _ in splitter.pre_tokenize_str(text)] if splitter else [text]
 
-    file = Path(name, "tokenizer.json") if Path(name).is_dir() else Path(name)
-    if file.is_file():
-        has_settings = any(file.with_name(other).exists() for other in ("tokenizer_config.json", "config.json"))
-        if file.name != "tokenizer.json" or not has_settings:
-            return tokenizers.Tokenizer.from_file(str(file)), None
-        name = str(file.parent)
-
-    import transformers
-
-    loaded = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    if not hasattr(loaded, "backend_tokenizer"):
-        raise ValueError(f"{type(loaded).__name__} has no tokenizer.json form.")
-    # Given a model's folder without its vocabulary, transformers makes a tokenizer that drops all text.
-    if len(loaded) <= len(loaded.added_tokens_decoder):
-        raise ValueError("its vocabulary is missing.")
-    return loaded.backend_tokenizer, loaded.eos_token
+    def _first_loss(self, text: str, ids: NDArray[np.integer]) -> slice | None:
+        assert self.backend
+        if self._is_dropped and any(map(self._is_dropped, set(text))):
+            for added in self.backend.get_added_tokens_decoder().values():  # their letters need no tokens
+                text = text.replace(added.content, "\0" * len(added.content))
+            dropped = [text.index(each) for each in set(text) - {"\0"} if self._is_dropped(each)]
+            return slice(min(dropped), min(dropped) + 1) if dropped else None
+        if self._unknown_id is not None and self._unknown_id in ids:
+            spelled = self.backend.get_added_tokens_decoder().get(self._unknown_id)
+            encoding = self.backend.encode(text, add_special_tokens=False)
+            for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
+                if token == self._unknown_id and text[start:stop].strip() != getattr(spelled, "content", None):
+                    return slice(start, stop)
+        return None

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from lm_eval import simple_evaluate
@@ -59,7 +60,7 @@ def _evaluate(adapter: "Adapter", tasks: Tasks, limit: int | None) -> dict[str, 
         if isinstance(error, InputError | RunError) or adapter.is_running_the_model:
             raise
         raise tasks.failure("run", error, "Check the task's file against its data.") from None
-    return results
+    return results | {"requests": adapter.requests, "cut_prompts": adapter.cut_prompts}
 
 
 def _serve(generator: Generator) -> None:
@@ -82,7 +83,12 @@ def format_scores(report: dict[str, Any]) -> str:
                 numbers = value, scores.get(f"{metric}_stderr,{filter_}", "N/A")
                 cells = [task, str(report["n-shot"].get(task, "")), metric if filter_ == "none" else key]
                 rows.append([*cells, *(f"{each:.4f}" if isinstance(each, float) else str(each) for each in numbers)])
-    return tabulate(rows, "firstrow", "plain", disable_numparse=True)
+    table = tabulate(rows, "firstrow", "plain", disable_numparse=True)
+    if cut := report.get("cut_prompts"):
+        return (
+            f"{table}\n{cut} of {report['requests']} prompts lost their beginning to fit the context. Raise --seq-len."
+        )
+    return table
 
 
 class Adapter(TemplateLM):  # type: ignore[misc]
@@ -94,6 +100,8 @@ class Adapter(TemplateLM):  # type: ignore[misc]
         self._batch = batch
         self._length = length
         self.is_running_the_model = False
+        self.requests = 0
+        self.cut_prompts = 0
 
     @property
     def eot_token_id(self) -> int:
@@ -102,6 +110,32 @@ class Adapter(TemplateLM):  # type: ignore[misc]
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         """Training saw no special tokens but the end of a document."""
         return self._generator.tokenizer.ids_of(string)
+
+    def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
+        """The harness would leave out what an answer has in a token that it shares with the prompt.
+
+        Such a token is scored whole here. The other answers to that prompt then start at the same place, so that all
+        pay alike for the prompt's end.
+        """
+        pairs = [request.args[:2] for request in requests]
+        wholes = [self.tok_encode(prompt + answer) for prompt, answer in pairs]
+        shared: dict[str, list[int]] = {}
+        for (prompt, _), whole in zip(pairs, wholes, strict=True):
+            ids = shared[prompt] if prompt in shared else self.tok_encode(prompt.rstrip())
+            shared[prompt] = [
+                own for own, _ in takewhile(lambda pair: pair[0] == pair[1], zip(ids, whole, strict=False))
+            ]
+        cut = [
+            (None, shared[prompt], whole[len(shared[prompt]) :])
+            for (prompt, _), whole in zip(pairs, wholes, strict=True)
+        ]
+        for (_, answer), (_, _, ids) in zip(pairs, cut, strict=True):
+            require(
+                ids or not answer, f"The tokenizer has no tokens for the answer {answer!r:.40}, so it cannot be scored."
+            )
+        self.requests += len(requests)
+        self.cut_prompts += sum(len(whole) > self._length + 1 for whole in wholes)
+        return self._loglikelihood_tokens(cut)
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         """Each request is (its text, the context's ids, the continuation's ids)."""
@@ -141,7 +175,10 @@ class Adapter(TemplateLM):  # type: ignore[misc]
     def _request(self, number: int, instance: Any) -> Request:
         context, options = instance.args[:2]
         blank = blank_request(instance.task_name, options, self._length)
-        return replace(blank, prompt=self.tok_encode(context)[blank.max_tokens - self._length :], number=number)
+        ids = self.tok_encode(context)
+        self.requests += 1
+        self.cut_prompts += len(ids) + blank.max_tokens > self._length
+        return replace(blank, prompt=ids[blank.max_tokens - self._length :], number=number)
 
     def _ask(self, work: Work, items: Sequence[Any], doing: str) -> list[Any]:
         groups = self._generator.model.groups

@@ -8,29 +8,30 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from tabulate import tabulate
 from torch.nn.functional import pad
 
 from attnres_parallel.pipeline.state import DepthState
-from attnres_parallel.runtime.errors import InputError, RunError
+from attnres_parallel.runtime.errors import require
 from attnres_train.data.batch import UNSCORED, Batch
+from attnres_train.data.tokenizer import Tokenizer
 from attnres_train.evaluation.sources import Selection
 from attnres_train.inference.launch import batched, share
-from attnres_train.inference.model import NOT_FINITE, Model
+from attnres_train.inference.model import DivergedError, Model
 from attnres_train.kernels.documents import Documents
 from attnres_train.model.stage import Microbatch
 from attnres_train.model.sublayer import AuxOutputs, Sequences
 
 
 def measure_loss(
-    model: Model, selections: Sequence[Selection], batch: int, byte_lengths: NDArray[np.int64] | None
+    model: Model, selections: Sequence[Selection], batch: int, tokenizer: Tokenizer | None
 ) -> dict[str, Any]:
-    """The figures on rank 0, and nothing on the others. Without `byte_lengths` there are no bits per byte."""
+    """The figures on rank 0, and nothing on the others. Without a tokenizer there are no bits per byte."""
     sums = {}
     for selection in selections:
         batches = batched(range(len(selection)), batch)
-        sums[selection.name] = np.sum(share(model.groups, batches, partial(_sums, model, selection, byte_lengths)), 0)
+        read = partial(_read, selection, tokenizer, model)
+        sums[selection.name] = np.sum(share(model.groups, batches, partial(_sums, model, tokenizer), read), 0)
     if model.groups.rank:
         return {}
     # Each source counts by its whole size, however much of it was scored.
@@ -50,29 +51,32 @@ def format_losses(results: dict[str, Any]) -> str:
 
 def _figures(nats: float, tokens: float, text_bytes: float) -> dict[str, float | None]:
     loss = nats / tokens
-    bits = nats / math.log(2) / text_bytes if text_bytes else None
+    bits = nats / math.log(2) / text_bytes if text_bytes > 0 else None  # NaN if some text is unknown
     perplexity = math.exp(min(loss, 709))  # the largest that a float holds
     return {"loss": loss, "perplexity": perplexity, "bits_per_byte": bits, "tokens": int(tokens)}
 
 
+def _read(selection: Selection, tokenizer: Tokenizer | None, model: Model, numbers: Sequence[int]) -> Batch:
+    batch = _padded([samples.read(index) for samples, index in map(selection.sample, numbers)], model)
+    require(
+        not tokenizer or batch.labels.max() < tokenizer.vocab_size,
+        f"{selection.name} holds id {int(batch.labels.max())}, which the tokenizer lacks. Correct --tokenizer.",
+    )
+    return batch
+
+
 @torch.no_grad()
-def _sums(
-    model: Model, selection: Selection, byte_lengths: NDArray[np.int64] | None, numbers: Sequence[int]
-) -> tuple[float, int, int]:
+def _sums(model: Model, tokenizer: Tokenizer | None, batch: Batch) -> tuple[float, int, float]:
     """Nats, scored tokens, and the bytes that these stand for."""
     device = model.groups.device
-    batch = _padded([samples.read(index) for samples, index in map(selection.sample, numbers)], model)
     documents = Documents.starting_at(batch.starts, device) if model.config.data.separate_documents else None
-    microbatch = Microbatch(batch.tokens.to(device), batch.labels.to(device), Sequences(len(numbers), documents))
+    microbatch = Microbatch(batch.tokens.to(device), batch.labels.to(device), Sequences(len(batch.tokens), documents))
     nats = model.stage(DepthState(), microbatch, AuxOutputs()).loss_sum.item()
     if not math.isfinite(nats):
-        raise RunError(NOT_FINITE)
-    labels = batch.labels[batch.labels != UNSCORED].numpy()
-    if byte_lengths is None:
-        return nats, len(labels), 0
-    if labels.max() >= len(byte_lengths):
-        raise InputError(f"{selection.name} holds id {labels.max()}, which the tokenizer lacks. Correct --tokenizer.")
-    return nats, len(labels), int(byte_lengths[labels].sum())
+        raise DivergedError
+    is_scored = batch.labels != UNSCORED
+    previous, labels = batch.tokens[is_scored].numpy(), batch.labels[is_scored].numpy()
+    return nats, len(labels), tokenizer.text_bytes(previous, labels) if tokenizer else 0
 
 
 def _padded(sequences: list[Batch], model: Model) -> Batch:

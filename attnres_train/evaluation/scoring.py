@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from attnres_parallel.runtime.errors import RunError
 from attnres_train.inference.decoder import Decoder
 from attnres_train.inference.generation import Generator
-from attnres_train.inference.model import NOT_FINITE
+from attnres_train.inference.model import DivergedError
 
 _LOGITS_AT_A_TIME = 2**27
 
@@ -41,6 +40,6 @@ def score(generator: Generator, questions: Sequence[Question]) -> list[tuple[flo
         scores.append(torch.stack([logits.log_softmax(-1).gather(1, wanted.unsqueeze(1)).squeeze(1), is_greedy], 1))
     by_token = torch.cat(scores).cpu().double()
     if not by_token.isfinite().all():
-        raise RunError(NOT_FINITE)
+        raise DivergedError
     by_ending = by_token.split([len(ending) for question in questions for ending in question.endings])
     return [(float(own[:, 0].sum()), bool(own[:, 1].all())) for own in by_ending]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.checkpoint.trained import Trained
@@ -82,11 +83,9 @@ def whole_files(trained: Trained, entries: Sequence[str], length: int, limit: in
 
 
 def _require_same_tokenizer(trained: Trained, prefixes: Sequence[str]) -> None:
-    known = next(iter(trained.data_metadata), None)
-    for prefix in prefixes:
-        if known and (own := read_metadata(prefix)):
-            require(
-                (own.vocab_size, own.eod_id) == (known["vocab_size"], known["eod_id"]),
+    for prefix, known in product(prefixes, trained.manifest.tokenizers):
+        if (own := read_metadata(prefix)) and (difference := own.identity.difference(known)):
+            raise InputError(
                 f"{prefix} was prepared with the tokenizer {own.tokenizer}, but {trained.path} was trained with "
-                f"{known['tokenizer']}. Prepare it again with that --tokenizer.",
+                f"{known.name}: {difference}. Prepare it again with that --tokenizer."
             )

@@ -3,6 +3,7 @@
 import io
 from typing import Any, TextIO
 
+from charset_normalizer import is_binary
 from charset_normalizer.utils import identify_sig_or_bom
 
 
@@ -13,4 +14,13 @@ def as_text(stream: Any, errors: str = "strict") -> TextIO:
         io.TextIOWrapper(stream, marked)
         if marked in ("utf_16", "utf_32")
         else io.TextIOWrapper(stream, "utf-8-sig", errors)
+    )
+
+
+def is_marked_noise(stream: Any) -> bool:
+    """Whether binary data merely begins like UTF-16 or UTF-32. Nearly any bytes decode as those."""
+    start = stream.peek(4096)[:4096]
+    return identify_sig_or_bom(start)[0] in ("utf_16", "utf_32") and all(
+        is_binary(start[: len(start) - cut])
+        for cut in range(4)  # the last character may be cut
     )

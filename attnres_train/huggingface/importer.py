@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from attnres_parallel.params.sharding import Shard
-from attnres_parallel.runtime.errors import require
+from attnres_parallel.runtime.errors import ON_ALL_RANKS, require
 from attnres_train.data.metadata import read_metadata
 from attnres_train.data.paths import find_prefixes
 from attnres_train.files.tensors import is_finite
@@ -79,7 +79,8 @@ class ModelFolder:
             if differences:
                 log.warning(
                     f"  the data's tokenizer, {data.tokenizer}, is not that of {folder}: {' and '.join(differences)}. "
-                    "Unless that is meant, prepare the data again with the model's tokenizer"
+                    "Unless that is meant, prepare the data again with the model's tokenizer",
+                    extra=ON_ALL_RANKS,
                 )
 
     def _head_is_a_copy(self) -> bool:

@@ -4,9 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from attnres_train.data.tokenizer import Tokenizer
-
-_BYTES_EOD = "<|endoftext|>"
+from attnres_train.data.tokenizer import BYTE_SPELLINGS, BYTES_EOD, Tokenizer
 
 
 def tokenizer_files(tokenizer: Tokenizer, model_vocab_size: int) -> dict[str, Any]:
@@ -14,12 +12,13 @@ def tokenizer_files(tokenizer: Tokenizer, model_vocab_size: int) -> dict[str, An
     eod, backend = tokenizer.eod_id, tokenizer.backend
     if backend is None:
         definition = _bytes(eod)
-        eod_token = _BYTES_EOD
+        eod_token = BYTES_EOD
         ids = set(range(tokenizer.vocab_size))
     else:
         # The post-processor adds such tokens as a document's start, which training never saw.
         definition = json.loads(backend.to_str()) | {"post_processor": None}
-        eod_token = str(backend.id_to_token(eod))
+        # Not `id_to_token`, whose spelling is the normalised one.
+        eod_token = next(token for token, number in backend.get_vocab().items() if number == eod)
         ids = set(backend.get_vocab().values())
     # transformers makes the end of a document special. Where `prepare` knew no special token, text must not match it.
     knows_specials = backend is not None and any(token["special"] for token in definition["added_tokens"])
@@ -53,14 +52,13 @@ def ids_in(folder: Path) -> int | None:
 
 
 def _bytes(eod_id: int) -> dict[str, Any]:
-    """Byte-level BPE without merges. Its alphabet spells the unprintable bytes, in order, from U+0100 on."""
-    unprintable = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-    vocabulary = {chr(0x100 + unprintable.index(byte) if byte in unprintable else byte): byte for byte in range(256)}
+    """Byte-level BPE without merges."""
+    vocabulary = {spelling: byte for byte, spelling in enumerate(BYTE_SPELLINGS)}
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     matching = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     return {
         "version": "1.0",
-        "added_tokens": [{"id": eod_id, "content": _BYTES_EOD, "special": True, **matching}],
+        "added_tokens": [{"id": eod_id, "content": BYTES_EOD, "special": True, **matching}],
         "normalizer": None,
         "pre_tokenizer": byte_level,
         "post_processor": None,

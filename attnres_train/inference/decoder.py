@@ -58,10 +58,12 @@ class Decoder:
                 rows = (positions[here] - first) * batch + sequences[here]
                 wanted[here.to(device)] = all_gather_sequence(hidden, model.groups.tp)[rows.to(device)]
             del hidden
+            model.groups.report_progress()
         return wanted
 
     def step(self, tokens: Tensor) -> Tensor:
         """Appends a token [B] to each sequence. The next step may overwrite the logits [B, V] that this returns."""
+        self.model.groups.report_progress()
         self._longest += 1
         self._make_room()
         self._tokens.copy_(tokens)

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 
 import torch.distributed as dist
 
-from attnres_parallel.runtime.errors import RunError
 from attnres_train.data.tokenizer import REPLACEMENT, Tokenizer
 from attnres_train.inference.decoder import Decoder
-from attnres_train.inference.model import NOT_FINITE, Model
+from attnres_train.inference.model import DivergedError, Model
 from attnres_train.inference.sampling import Sampling
 
 
@@ -89,7 +88,7 @@ class Generator:
                 dist.broadcast(tokens, group=group, group_src=0)
             for transcript, token in zip(transcripts, tokens.tolist(), strict=True):
                 if token < 0:
-                    raise RunError(NOT_FINITE)
+                    raise DivergedError
                 transcript.add(token)
             yield continuations
             if all(continuation.ending for continuation in continuations):

@@ -5,17 +5,19 @@ Each copy of the model is one tensor-parallel group, whose ranks also deal out t
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 
-from attnres_parallel.runtime.errors import RunError, SettingError, require
+from attnres_parallel.runtime.errors import RunError, SettingError, is_out_of_memory, require
 from attnres_parallel.runtime.fusion import inductor, set_compiler
 from attnres_parallel.runtime.groups import Groups, make_groups
 from attnres_parallel.runtime.layout import Layout, ParallelConfig
+from attnres_parallel.runtime.watchdog import Watchdog
 from attnres_parallel.runtime.world import DeviceChoice, joined, world_size
+from attnres_train.inference.model import DivergedError
 from attnres_train.model.config import ModelConfig
 from attnres_train.schema.config import Config
 from attnres_train.train.device import usable_device
@@ -48,20 +50,28 @@ def for_this_machine(config: Config, device: DeviceChoice, dtype: Any) -> Config
 
 
 @contextmanager
-def join_ranks(config: Config, tp: int | None) -> Iterator[Groups]:
+def join_ranks(config: Config, tp: int | None, seconds: float | None = None) -> Iterator[Groups]:
+    """Several ranks end their job once none has made progress for `seconds`."""
     layout = layout_for(config.model, world_size(), tp)
     device = _device(config)
     torch.set_float32_matmul_precision("highest")  # some containers turn TF32 on through the environment
     set_compiler(inductor if config.train.compiles_on(device.type) else None, sizes_vary=True)
-    with joined(device, config.run.slow_timeout_seconds):
+    seconds = seconds or config.run.slow_timeout_seconds
+    with joined(device, seconds), ExitStack() as stack:
         try:
-            yield make_groups(layout, device)
-        except RuntimeError as error:  # only a GPU's allocator has a type of its own
-            if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            groups = make_groups(layout, device)
+            if layout.world > 1:
+                watchdog = Watchdog(groups.control, seconds, "If it was only slow, raise --timeout.")
+                stack.enter_context(watchdog.guarding())
+                groups = replace(groups, report_progress=watchdog.report_progress)
+            yield groups
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
                 raise
-            raise RunError(
-                f"The {device.type} device is out of memory. Lower --batch or --chunk, or spread the model over more "
-                "ranks with torchrun and --tp."
+            advice = "Lower --batch or --chunk, or spread the model over more ranks with torchrun and --tp."
+            # With several ranks it goes to the watchdog, as the others do not know of it.
+            raise (RunError if layout.world == 1 else MemoryError)(
+                f"The {device.type} device is out of memory. {advice}"
             ) from None
 
 
@@ -69,12 +79,30 @@ def copies(groups: Groups) -> int:
     return groups.dp_cp.size()
 
 
-def share(groups: Groups, items: Sequence[Item], work: Callable[[Item], Result]) -> list[Result]:
-    """The copies take turns at the items. Rank 0 gets the results in order, and the others none."""
-    with groups.control.together():
-        own = [work(item) for item in items[groups.data_rank :: copies(groups)]]
-    by_copy = groups.control.gather_on_first_rank(own)[:: groups.tp.size()]
-    return [by_copy[i % len(by_copy)][i // len(by_copy)] for i in range(len(items))] if by_copy else []
+def share(
+    groups: Groups,
+    items: Sequence[Item],
+    work: Callable[[Any], Result],
+    read: Callable[[Item], Any] = lambda item: item,
+) -> list[Result]:
+    """The copies take turns at the items. Rank 0 gets the results in order, and the others none.
+
+    `read` holds no collective, and may fail on any rank. `work` gets what it gives, and fails only by diverging.
+    """
+    results = []
+    for round_ in batched(items, copies(groups)):
+        with groups.control.together():
+            inputs = list(map(read, round_[groups.data_rank : groups.data_rank + 1]))
+        own: list[Result] = []
+        failure = None
+        try:
+            own = list(map(work, inputs))
+        except DivergedError as error:
+            failure = error
+        groups.report_progress()
+        groups.control.raise_any(failure)
+        results += [each for copy in groups.control.gather_on_first_rank(own)[:: groups.tp.size()] for each in copy]
+    return results
 
 
 def batched(items: Sequence[Item], size: int) -> list[Sequence[Item]]:

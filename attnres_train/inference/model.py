@@ -5,6 +5,7 @@ from torch import Tensor
 
 from attnres_parallel.params.sharding import ParameterStore, Shard
 from attnres_parallel.runtime.collectives import all_gather_sequence
+from attnres_parallel.runtime.errors import RunError
 from attnres_parallel.runtime.groups import Groups
 from attnres_train.checkpoint.trained import Trained, load_weights
 from attnres_train.model.backend.plain import Backend
@@ -13,7 +14,12 @@ from attnres_train.model.moe.router import Router
 from attnres_train.model.stage import DecoderStage
 from attnres_train.schema.config import Config
 
-NOT_FINITE = "The model's logits are not finite: its training has diverged. Name an earlier checkpoint."
+
+class DivergedError(RunError):
+    """The ranks of a tensor-parallel group raise this together, since they have the same logits."""
+
+    def __str__(self) -> str:
+        return "The model's logits are not finite: its training has diverged. Name an earlier checkpoint."
 
 
 class Model:

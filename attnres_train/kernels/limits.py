@@ -3,3 +3,4 @@
 FP8_ALIGNMENT = 16  # of every side of an FP8 product
 GROUPED_ROW_ALIGNMENT = 8  # grouped products need rows of whole 16-byte words, in bf16 too
 MOST_GROUPS = 1023  # in one of torch's grouped products on a GPU
+MOST_POSITIONS = 2**22  # of one sequence

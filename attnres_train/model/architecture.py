@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 from attnres_parallel.runtime.errors import require
-from attnres_train.config.typed import Count, Positive
+from attnres_train.config.typed import Count, Positive, Range, Width
 
 Recompute = Literal["none", "selective", "full"]
 Fp8 = Literal["delayed", "current", "block"]
@@ -15,17 +15,17 @@ Fp8 = Literal["delayed", "current", "block"]
 class Architecture:
     """The model's sizes. `ModelConfig` adds a section for each kind of sublayer that has options."""
 
-    layers: Count
+    layers: Annotated[int, Range(1, 512)]
     """The number of layers. Each is two sublayers: attention, then an MLP or MoE."""
-    hidden: Count
+    hidden: Width
     """The width of the residual path: a multiple of 8 if there are experts."""
-    vocab_size: Count
+    vocab_size: Annotated[int, Range(1, 2**24)]
     """The rows of the embedding and the head: more than the largest token id."""
-    heads: Count
+    heads: Annotated[int, Range(1, 4096)]
     """The number of query heads, in every kind of attention."""
-    head_dim: Count
+    head_dim: Annotated[int, Range(1, 4096)]
     """The width of one attention head. Times `heads`, it need not equal `hidden`."""
-    mlp_hidden: Count
+    mlp_hidden: Width
     """The inner width of a dense MLP."""
     attention: tuple[str, ...] = ("gqa",)
     """The [kinds of attention](model.md), repeated over the layers: `gqa`, `kda`, `mla` or `swa`."""

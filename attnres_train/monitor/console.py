@@ -3,7 +3,9 @@
 import logging
 import sys
 from datetime import timedelta
+from typing import TextIO
 
+from attnres_parallel.runtime.errors import ON_ALL_RANKS
 from attnres_parallel.runtime.layout import Layout
 from attnres_train.residual.config import ResidualConfig
 from attnres_train.schema.config import Config
@@ -12,9 +14,15 @@ from attnres_train.schema.cost import part_costs
 log = logging.getLogger(__name__)
 
 
-def start_logging(rank: int) -> None:
+def start_logging(rank: int, stream: TextIO | None = None) -> None:
+    """Rank 0 tells the whole story. The others add only the warnings that are their own."""
+    handler = logging.StreamHandler(stream or (sys.stderr if rank else sys.stdout))
+    if rank:
+        handler.setLevel(logging.WARNING)
+        handler.setFormatter(logging.Formatter(f"rank {rank}: %(message)s"))
+        handler.addFilter(lambda record: not ON_ALL_RANKS.items() <= vars(record).items())
     package = logging.getLogger("attnres_train")
-    package.handlers = [logging.StreamHandler(sys.stdout) if rank == 0 else logging.NullHandler()]
+    package.handlers = [handler]
     package.setLevel(logging.INFO)
     package.propagate = False
     logging.raiseExceptions = False  # if the reader of stdout has gone, as `tee` does on Ctrl-C

@@ -1,5 +1,6 @@
 """Reports a run's steps and its end to the console, the run folder and W&B."""
 
+import json
 import logging
 import time
 from collections.abc import Iterator
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from attnres_parallel.runtime.errors import RunError
+from attnres_train.checkpoint.progress import Progress
+from attnres_train.files.disk import replace_text
 from attnres_train.monitor.console import Console
 from attnres_train.monitor.run_folder import RunFolder, without_nan, write_status
 from attnres_train.monitor.wandb_run import WandbRun
@@ -20,12 +23,15 @@ log = logging.getLogger(__name__)
 class Monitor:
     """The first rank's logger."""
 
-    def __init__(self, config: Config, step: int) -> None:
+    def __init__(self, config: Config, progress: Progress) -> None:
         self._folder = RunFolder(Path(config.run.dir), to_yaml(config))
-        write_status(self._folder.path, "running", step)
+        write_status(self._folder.path, "running", progress.step)
+        if progress.inherited:
+            replace_text(self._folder.path / "origin.json", json.dumps(progress.inherited) + "\n")
+        self._depth: dict[str, Any] | None = None
         self._train = config.train
         self._console = Console(config.train.steps, config.train.last_step)
-        self._wandb = WandbRun(config, self._folder.run_id)
+        self._wandb = WandbRun(config, self._folder.run_id, self._folder.logged_steps())
         self._first_report: tuple[int, float] | None = None
         self._latest: dict[str, float] | None = None
 
@@ -35,7 +41,8 @@ class Monitor:
         with _going_on_regardless():
             self._folder.append("metrics", metrics)
             write_status(self._folder.path, "running", step)
-        self._wandb.log(metrics)
+        self._wandb.log(metrics, self._depth)
+        self._depth = None
         # The pace counts evaluation and saving, but not the first step, which compiles.
         self._first_report = self._first_report or (step, now)
         first_step, then = self._first_report
@@ -45,7 +52,7 @@ class Monitor:
     def report_depth(self, row: dict[str, Any]) -> None:
         with _going_on_regardless():
             self._folder.append("diagnostics", row)
-        self._wandb.log_depth(without_nan(row))
+        self._depth = without_nan(row)  # for the step's row, which follows
 
     def end(self, step: int, stop_reason: str | None) -> None:
         if step == self._train.steps:

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -61,6 +62,10 @@ class RunFolder:
             if file.write(line) != len(line):
                 file.truncate(end)  # or the next row would join the torn one
                 raise OSError("the disk is full")
+
+    def logged_steps(self) -> list[int]:
+        path = self.path / "metrics.jsonl"
+        return list(map(int, re.findall(rb'(?m)^\{"step": (\d+)', path.read_bytes()))) if path.exists() else []
 
     def _identify(self) -> str:
         path = self.path / "run.json"

@@ -4,7 +4,8 @@ import io
 import logging
 import os
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import reduce
 from pathlib import Path
 from queue import Full, Queue
 from threading import Thread
@@ -23,7 +24,9 @@ _ATTEMPTS = {"online": ["online", "offline"], "offline": ["offline"], "disabled"
 class WandbRun:
     """Logs to W&B from a thread, since the client blocks when its service stalls."""
 
-    def __init__(self, config: Config, run_id: str) -> None:
+    def __init__(self, config: Config, run_id: str, earlier_steps: Iterable[int] = ()) -> None:
+        """`earlier_steps` are those of the rows that the run has logged before this start."""
+        self._last_step = reduce(_next_step, earlier_steps, -1)
         self._calls: Queue[Callable[[Any], object] | None] = Queue(_BACKLOG)
         self._has_complained = False
         self._thread: Thread | None = None
@@ -40,11 +43,12 @@ class WandbRun:
             self._thread.start()
             return
 
-    def log(self, metrics: dict[str, float]) -> None:
-        self._submit(lambda run: run.log(metrics))
+    def log(self, metrics: dict[str, float], depth: dict[str, Any] | None) -> None:
+        def log_row(run: Any) -> None:
+            run.log(metrics | (_depth_panels(depth) if depth else {}), step=max(step, run.step), commit=True)
 
-    def log_depth(self, row: dict[str, Any]) -> None:
-        self._submit(lambda run: run.log(_depth_panels(row)))
+        step = self._last_step = _next_step(self._last_step, int(metrics["step"]))
+        self._submit(log_row)
 
     def finish(self, failed: bool) -> None:
         if self._thread is None:
@@ -76,6 +80,11 @@ class WandbRun:
         self._has_complained = True
 
 
+def _next_step(last: int, step: int) -> int:
+    """W&B's own step, which its pictures go by, is ours. But it cannot go back, so a repeated step takes the next."""
+    return max(step, last + 1)
+
+
 def _abandon_service() -> None:
     """W&B's exit hook would wait for ever. `teardown` takes that hook off first, and may then wait in a thread."""
     import wandb
@@ -86,15 +95,15 @@ def _abandon_service() -> None:
 
 
 def _depth_panels(row: dict[str, Any]) -> dict[str, Any]:
-    import wandb
     from PIL import Image
 
+    import wandb
     from attnres_train.monitor.depth_plots import depth_figures
 
-    panels = {"step": row["step"]}
+    panels = {}
     for name, figure in depth_figures(row).items():
         figure.savefig(png := io.BytesIO(), format="png")  # W&B takes a figure only if pyplot is loaded
-        panels[f"depth/{name}"] = wandb.Image(Image.open(png))
+        panels[f"depth/{name}"] = wandb.Image(Image.open(png), caption=f"step {row['step']}")
     return panels
 
 
@@ -106,16 +115,15 @@ def _start(config: Config, run_id: str, online: bool) -> Any:
     run = wandb.init(
         id=run_id,
         mode="online" if online else "offline",
-        resume="allow" if online else None,
-        project=config.wandb.project,
+        resume="allow",  # offline too, or `wandb sync` would let each start replace the one before
+        project=config.wandb.project or os.environ.get("WANDB_PROJECT") or "attnres",
         entity=config.wandb.entity,
-        name=config.wandb.name or Path(config.run.dir).resolve().name,
+        name=config.wandb.name or os.environ.get("WANDB_NAME") or Path(config.run.dir).resolve().name,
         dir=config.run.dir,
         config=as_plain(config),
         allow_val_change=True,
         settings=wandb.Settings(silent=True, console="off", finish_timeout=FINISH_SECONDS * 2 / 3),
     )
-    # W&B's own step may never go back, but ours does after a restart.
     run.define_metric("step")
     run.define_metric("*", step_metric="step")
     log.info(

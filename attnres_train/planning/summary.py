@@ -5,14 +5,17 @@ from dataclasses import asdict
 from itertools import pairwise
 from typing import Any
 
+import torch
 from tabulate import tabulate
 
+from attnres_parallel.runtime.world import node_ranks
 from attnres_train.monitor.console import describe_layout, describe_model, format_bytes
 from attnres_train.planning.budget import budget
 from attnres_train.planning.memory import USABLE, fits, peak_memory
 from attnres_train.planning.search import overrides_of
-from attnres_train.planning.setup import Setup
+from attnres_train.planning.setup import Cluster, Setup
 from attnres_train.planning.timing import SimulatedStep, residual_overhead
+from attnres_train.schema.config import Config
 from attnres_train.schema.cost import training_flops_per_token
 
 
@@ -106,12 +109,23 @@ def best_as_text(best: list[dict[str, Any]]) -> str:
     return "\n".join([title, *_table(["step", "bubble", "exposed", "memory", "overrides"], rows)])
 
 
-def too_large_warning(setup: Setup, summary: dict[str, Any]) -> str:
-    needed = max(rank["total"] for rank in summary["estimated_memory"])
+def too_large_warning(setup: Setup, needed: float, search: str = "--best 5") -> str:
     return (
         f"warning: this layout will not fit: it needs about {format_bytes(needed)}, over {USABLE:.0%} of a GPU's "
-        f"{format_bytes(setup.cluster.gpu_bytes)}. Lower train.micro_batch, set train.recompute, or see --best 5."
+        f"{format_bytes(setup.cluster.gpu_bytes)}. Lower train.micro_batch, set train.recompute, or see {search}."
     )
+
+
+def memory_warning(config: Config, world: int, device: torch.device) -> str | None:
+    """For `train --check`. A login node has no GPU, and then a card of 80 GiB is assumed, as by `plan`."""
+    if config.parallel.engine != "megatron":
+        return None
+    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 80 * 2**30
+    setup = Setup(config, Cluster(world, node_ranks() or 8, memory, flops=1, node_link=1, network_link=1))
+    needed = max(rank.total for rank in peak_memory(setup))
+    if needed <= USABLE * memory:
+        return None
+    return too_large_warning(setup, needed, f"`attnres plan --world {world} --best 5`")
 
 
 def _step_figures(setup: Setup, step: SimulatedStep) -> dict[str, float]:

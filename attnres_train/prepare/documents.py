@@ -6,12 +6,12 @@ import json
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from attnres_parallel.runtime.errors import InputError, require
-from attnres_train.files.text import as_text
+from attnres_train.files.text import as_text, is_marked_noise
 from attnres_train.prepare.inputs import InputFile
 from attnres_train.prepare.progress import Skipped
 
@@ -24,7 +24,7 @@ else:
 # A document is tokenized whole, which takes a Hugging Face tokenizer over 100 times its size in memory.
 MAX_DOCUMENT_BYTES = 64 * 2**20
 
-_FORMATS = {".jsonl": "JSONL", ".ndjson": "JSONL", ".json": "JSONL", ".parquet": "Parquet"}
+_FORMATS = {".jsonl": "JSONL", ".ndjson": "JSONL", ".json": "JSONL", ".parquet": "Parquet", ".arrow": "Arrow"}
 _COMPRESSED = (".gz", ".zst", ".zstd")
 _BINARY_TEST_CHARACTERS = 8192
 _PARQUET_BATCH_ROWS = 128
@@ -36,12 +36,20 @@ class Document(NamedTuple):
 
     utf8: bytes
     place: str  # the file, and the line or row
+    is_whole_file: bool = False
+
+
+class BadRecordError(InputError):
+    """One line or row is at fault, and the rest of its file can still be read."""
 
 
 class DocumentReader:
     """Yields the documents of the input files in order, and counts its progress."""
 
-    def __init__(self, files: Sequence[InputFile], text_key: str, skipped: Skipped) -> None:
+    def __init__(
+        self, files: Sequence[InputFile], text_key: str, skipped: Skipped, skip_bad_records: bool = False
+    ) -> None:
+        self._skip_bad_records = skip_bad_records
         self._files = files
         self._text_key = text_key
         self._skipped = skipped
@@ -80,14 +88,18 @@ class DocumentReader:
         compressed = path.suffix.lower() in _COMPRESSED
         ending = (Path(path.stem) if compressed else path).suffix.lower()
         form = _FORMATS.get(ending, "text")
-        if form == "Parquet":
-            yield from _parquet_rows(path, stored, self._text_key)
+        if form in ("Parquet", "Arrow"):
+            yield from self._records(_table_rows(path, stored, form, self._text_key), self._row)
         else:
-            with _decoded(path, stored) as text:
-                if form == "JSONL":
-                    yield from _json_lines(path, text, self._text_key)
-                elif "\0" not in (start := text.read(_BINARY_TEST_CHARACTERS)):
-                    yield _whole_text(path, start + text.read(MAX_DOCUMENT_BYTES), self._text_key)
+            data = _decompressed(path, stored)
+            is_noise = is_marked_noise(data)
+            # Bad UTF-8 becomes surrogates, so that `_document` can name its line.
+            with as_text(data, errors="surrogateescape") as text:
+                if form == "JSONL" and not is_noise:
+                    yield from self._records(_lines(path, text), self._json_line)
+                elif not is_noise and "\0" not in (start := text.read(_BINARY_TEST_CHARACTERS)):
+                    whole = start + text.read(MAX_DOCUMENT_BYTES)
+                    yield from self._records([(str(path), whole)], self._whole_text)
                 elif file.named:
                     raise _binary(str(path))
                 else:
@@ -96,74 +108,85 @@ class DocumentReader:
                     return
         self.files_read[form] += 1
 
+    def _records(self, records: Iterable[tuple[str, Any]], parse: Callable[[str, Any], Document]) -> Iterator[Document]:
+        for place, record in records:
+            try:
+                yield parse(place, record)
+            except BadRecordError as error:
+                require(self._skip_bad_records, f"{error} Or leave out all such records with --skip-bad-records.")
+                self._skipped.add("bad record", place)
 
-def _decoded(path: Path, stored: io.BufferedReader) -> TextIO:
-    """Bad UTF-8 becomes surrogates, so that `_document` can name its line."""
-    data: io.BufferedReader | gzip.GzipFile | zstd.ZstdFile = stored
-    if path.suffix.lower() in _COMPRESSED:
-        if not stored.peek(1):
-            raise EOFError("it has 0 bytes")
-        data = gzip.GzipFile(fileobj=stored) if path.suffix.lower() == ".gz" else zstd.ZstdFile(stored)
-    return as_text(data, errors="surrogateescape")
+    def _whole_text(self, place: str, text: str) -> Document:
+        if text.startswith("{"):
+            try:
+                is_jsonl = self._text_key in json.loads(text.partition("\n")[0])
+            except (ValueError, RecursionError):
+                is_jsonl = False
+            require(not is_jsonl, f"{place} holds JSONL, but is named like plain text. Rename it to end in .jsonl.")
+        return _document(text, place, is_whole_file=True)
 
-
-def _whole_text(path: Path, text: str, text_key: str) -> Document:
-    if text.startswith("{"):
-        try:
-            is_jsonl = text_key in json.loads(text.partition("\n")[0])
-        except (ValueError, RecursionError):
-            is_jsonl = False
-        require(not is_jsonl, f"{path} holds JSONL, but is named like plain text. Rename it to end in .jsonl.")
-    return _document(text, str(path), is_whole_file=True)
-
-
-def _json_lines(path: Path, text: TextIO, text_key: str) -> Iterator[Document]:
-    lines = iter(lambda: text.readline(MAX_DOCUMENT_BYTES + 1), "")
-    for number, line in enumerate(lines, start=1):
-        place = f"{path}, line {number}"
+    def _json_line(self, place: str, line: str) -> Document:
         if len(line) > MAX_DOCUMENT_BYTES:
             raise _too_large(place, "Write one JSON object a line, and split long texts.")
-        # Files joined with `cat` keep their byte-order marks.
-        line = line.removeprefix("\ufeff").rstrip()
-        if not line:
-            continue
         try:
             record = json.loads(line)
         except (ValueError, RecursionError) as error:
             raise _not_an_object(place, line, error) from error
         if not isinstance(record, dict):
             raise _not_an_object(place, line, None)
-        if text_key not in record:
-            raise _missing_key(place, text_key, record)
-        yield _document(_string(record[text_key], place, text_key), place)
+        if self._text_key not in record:
+            raise BadRecordError(_missing_key(place, self._text_key, record))
+        return self._row(place, record[self._text_key])
+
+    def _row(self, place: str, value: object) -> Document:
+        if isinstance(value, str):
+            return _document(value, place)
+        shown = "null" if value is None else f"{value!r:.60}"
+        raise BadRecordError(
+            f"{place}: {self._text_key!r} is {shown}, not a string. Remove the record, or choose another --text-key."
+        )
 
 
-def _parquet_rows(path: Path, stored: io.BufferedReader, text_key: str) -> Iterator[Document]:
+def _decompressed(path: Path, stored: io.BufferedReader) -> Any:
+    if path.suffix.lower() not in _COMPRESSED:
+        return stored
+    if not stored.peek(1):
+        raise EOFError("it has 0 bytes")
+    return gzip.GzipFile(fileobj=stored) if path.suffix.lower() == ".gz" else zstd.ZstdFile(stored)
+
+
+def _lines(path: Path, text: TextIO) -> Iterator[tuple[str, str]]:
+    """Those that are not blank. Of one that is too long, only enough to show that."""
+    for number, line in enumerate(iter(lambda: text.readline(MAX_DOCUMENT_BYTES + 1), ""), start=1):
+        is_too_long = len(line) > MAX_DOCUMENT_BYTES
+        # Files joined with `cat` keep their byte-order marks.
+        if content := line if is_too_long else line.removeprefix("\ufeff").rstrip():
+            yield f"{path}, line {number}", content
+        while is_too_long and line and not line.endswith("\n"):
+            line = text.readline(MAX_DOCUMENT_BYTES)
+
+
+def _table_rows(path: Path, stored: io.BufferedReader, form: str, text_key: str) -> Iterator[tuple[str, object]]:
+    import pyarrow.ipc
     import pyarrow.parquet
 
     try:
-        # The defaults would load a whole row group, which may be the whole file.
-        table = pyarrow.parquet.ParquetFile(
-            stored, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
-        )
-        if text_key not in table.schema_arrow.names:
-            raise _missing_key(str(path), text_key, table.schema_arrow.names)
-        batches = table.iter_batches(_PARQUET_BATCH_ROWS, columns=[text_key], use_threads=False)
-        values = (value for batch in batches for value in batch.column(0).to_pylist())
+        if form == "Parquet":
+            # The defaults would load a whole row group, which may be the whole file.
+            table = pyarrow.parquet.ParquetFile(
+                stored, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+            )
+            names = table.schema_arrow.names
+            batches = table.iter_batches(_PARQUET_BATCH_ROWS, columns=[text_key], use_threads=False)
+        else:
+            batches = pyarrow.ipc.open_stream(stored)
+            names = batches.schema.names
+        require(text_key in names, _missing_key(str(path), text_key, names))
+        values = (value for batch in batches for value in batch.column(text_key).to_pylist())
         for number, value in enumerate(values, start=1):
-            place = f"{path}, row {number}"
-            yield _document(_string(value, place, text_key), place)
+            yield f"{path}, row {number}", value
     except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"{path} is cut short or is not Parquet ({error}). Download or copy it again.") from error
-
-
-def _string(value: object, place: str, text_key: str) -> str:
-    if isinstance(value, str):
-        return value
-    shown = "null" if value is None else f"{value!r:.60}"
-    raise InputError(
-        f"{place}: {text_key!r} is {shown}, not a string. Remove the record, or choose another --text-key."
-    )
+        raise InputError(f"{path} is cut short or is not {form} ({error}). Download or copy it again.") from error
 
 
 def _document(text: str, place: str, is_whole_file: bool = False) -> Document:
@@ -174,37 +197,37 @@ def _document(text: str, place: str, is_whole_file: bool = False) -> Document:
             place += ", line " + str(text.count("\n", 0, error.start) + 1)
         code = ord(text[error.start])
         if 0xDC80 <= code <= 0xDCFF:
-            raise InputError(f"{place}: the byte {code & 0xFF:#x} is not UTF-8. {_CONVERT}") from error
-        raise InputError(f"{place}: \\u{code:x} is half of a character. Repair or remove the line.") from error
+            raise BadRecordError(f"{place}: the byte {code & 0xFF:#x} is not UTF-8. {_CONVERT}") from error
+        raise BadRecordError(f"{place}: \\u{code:x} is half of a character. Repair or remove the line.") from error
     if len(utf8) > MAX_DOCUMENT_BYTES:
         advice = "A text file is one document: cut it up with `split -C 1M`." if is_whole_file else "Split it."
         raise _too_large(place, advice)
-    return Document(utf8, place)
+    return Document(utf8, place, is_whole_file)
 
 
 def _too_large(place: str, advice: str) -> InputError:
-    return InputError(f"{place} is over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB for one document. {advice}")
+    return BadRecordError(f"{place} is over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB for one document. {advice}")
 
 
 def _binary(place: str) -> InputError:
     return InputError(
-        f"{place} is binary: it has NUL bytes. Text must be UTF-8, or UTF-16 with a byte-order mark, "
-        "without NULs. The names of other files must end in .gz, .zst or .parquet."
+        f"{place} is binary. Text must be UTF-8, or UTF-16 with a byte-order mark, "
+        "without NULs. The names of other files must end in .gz, .zst, .parquet or .arrow."
     )
 
 
 def _not_an_object(place: str, line: str, error: Exception | None) -> InputError:
     if "\0" in line:
-        return _binary(place)
+        return BadRecordError(str(_binary(place)))
     detail = f" ({error.msg}: column {error.colno})" if isinstance(error, json.JSONDecodeError) else ""
     if line.startswith("[") or line == "{":
         program = "'.[]'" if line.startswith("[") else "."
         advice = f"JSONL has one object a line: convert the file with `jq -c {program}`."
     else:
         advice = "Repair or remove the line."
-    return InputError(f"{place} is not a JSON object{detail}: {line[:60]!r}. {advice}")
+    return BadRecordError(f"{place} is not a JSON object{detail}: {line[:60]!r}. {advice}")
 
 
-def _missing_key(place: str, text_key: str, keys: Iterable[str]) -> InputError:
+def _missing_key(place: str, text_key: str, keys: Iterable[str]) -> str:
     found = ", ".join(map(repr, keys)) or "none"
-    return InputError(f"{place} has no key {text_key!r}. Keys found: {found:.500}. Choose one with --text-key.")
+    return f"{place} has no key {text_key!r}. Keys found: {found:.500}. Choose one with --text-key."

@@ -31,6 +31,8 @@ def find_files(inputs: Sequence[str], prefix: str, skipped: Skipped) -> list[Inp
                 real_path = os.path.realpath(path)
                 if not named and _is_prepared(path):
                     skipped.add("prepared data file", path)
+                elif not named and _is_bookkeeping(path):
+                    skipped.add("`datasets` bookkeeping file", path)
                 elif real_path in outputs:
                     raise InputError(f"--out {prefix} would overwrite the input {path}. Choose another prefix.")
                 elif real_path in files:
@@ -84,3 +86,10 @@ def _is_prepared(path: Path) -> bool:
         if path.name.endswith(ending):
             return sum(sibling.exists() for sibling in dataset_paths(str(path).removesuffix(ending))) >= 2
     return False
+
+
+def _is_bookkeeping(path: Path) -> bool:
+    """`datasets` keeps these beside its tables. Its caches repeat their rows."""
+    names = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+    is_beside = (path.name == "state.json" or path.match("cache-*.arrow")) and path.with_name(names[0]).exists()
+    return is_beside or path.name in names

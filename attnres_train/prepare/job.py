@@ -1,31 +1,50 @@
 """The whole of `attnres prepare`, in order."""
 
+import sys
 from collections.abc import Sequence
 from contextlib import closing
 
-from attnres_parallel.runtime.errors import InputError
+from attnres_parallel.runtime.errors import InputError, require
+from attnres_train.data.load_tokenizer import load_tokenizer
 from attnres_train.data.metadata import Metadata
-from attnres_train.data.tokenizer import load_tokenizer
-from attnres_train.prepare.documents import DocumentReader
+from attnres_train.data.tokenizer import LostText
+from attnres_train.prepare.documents import Document, DocumentReader
 from attnres_train.prepare.inputs import find_files
 from attnres_train.prepare.progress import Skipped, progress_bar, summarize
 from attnres_train.prepare.workers import encode_in_order
 from attnres_train.prepare.writer import check_prefix, open_dataset
 
 
-def prepare(inputs: Sequence[str], prefix: str, *, tokenizer_name: str, text_key: str, workers: int) -> Metadata:
+def prepare(
+    inputs: Sequence[str],
+    prefix: str,
+    *,
+    tokenizer_name: str,
+    text_key: str,
+    workers: int,
+    skip_bad_records: bool = False,
+    allow_lost_text: bool = False,
+) -> Metadata:
     check_prefix(prefix)
     skipped = Skipped()
     files = find_files(inputs, prefix, skipped)
     tokenizer = load_tokenizer(tokenizer_name)
-    reader = DocumentReader(files, text_key, skipped)
+    reader = DocumentReader(files, text_key, skipped, skip_bad_records)
 
     with (
         open_dataset(prefix, tokenizer) as writer,
         closing(encode_in_order(reader, tokenizer, workers)) as batches,
         progress_bar(total_bytes=sum(file.size for file in files)) as progress,
     ):
-        for batch in batches:
+        for documents, batch in batches:
+            for lost in batch.lost:
+                place = _place_of(lost, documents[lost.document])
+                require(
+                    allow_lost_text,
+                    f"{place}: the tokenizer has no token for {lost.text!r:.40} (U+{ord(lost.text[0]):04X}). Choose "
+                    "another --tokenizer, or accept the loss with --allow-lost-text.",
+                )
+                skipped.add("document", place, verb="lost text in")
             writer.append(batch)
             progress.set_postfix_str(f"{writer.tokens:,} tokens", refresh=False)
             progress.update(reader.bytes_read - progress.n)
@@ -35,4 +54,16 @@ def prepare(inputs: Sequence[str], prefix: str, *, tokenizer_name: str, text_key
         metadata = writer.commit()
 
     summarize(prefix, metadata, reader.files_read, skipped, progress.format_dict["elapsed"])
+    if tokenizer.alters_text:
+        print(
+            "note: this tokenizer normalises letters or white space, so its tokens do not spell the text exactly",
+            file=sys.stderr,
+        )
     return metadata
+
+
+def _place_of(lost: LostText, document: Document) -> str:
+    if not document.is_whole_file:
+        return document.place
+    line = document.utf8.decode().count("\n", 0, lost.position) + 1
+    return f"{document.place}, line {line}"

@@ -13,17 +13,17 @@ class Skipped:
     """Counts what is left out, by kind, and keeps the first place of each as an example."""
 
     def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-        self._examples: dict[str, object] = {}
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._examples: dict[tuple[str, str], object] = {}
 
-    def add(self, kind: str, place: object) -> None:
-        self._counts[kind] += 1
-        self._examples.setdefault(kind, place)
+    def add(self, kind: str, place: object, verb: str = "skipped") -> None:
+        self._counts[verb, kind] += 1
+        self._examples.setdefault((verb, kind), place)
 
     def lines(self) -> list[str]:
         return [
-            f"skipped {_counted(count, kind)}{', such as' if count > 1 else ':'} {self._examples[kind]}"
-            for kind, count in self._counts.items()
+            f"{verb} {_counted(count, kind)}{', such as' if count > 1 else ':'} {self._examples[verb, kind]}"
+            for (verb, kind), count in self._counts.items()
         ]
 
 

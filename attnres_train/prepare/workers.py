@@ -24,24 +24,29 @@ BATCH_BYTES = 2**18
 # How far the other workers may run ahead of a slow batch, whose successors wait in memory.
 _BATCHES_AHEAD_PER_WORKER = 8
 
+Encoded = tuple[list[Document], TokenBatch]
+
 
 class _TextBatch(NamedTuple):
     """The documents that a worker gets at once."""
 
     number: int
-    documents: list[bytes]
-    places: str
+    documents: list[Document]
+
+    @property
+    def places(self) -> str:
+        return " to ".join(dict.fromkeys([self.documents[0].place, self.documents[-1].place]))
 
 
 def encode_in_order(
     documents: Iterable[Document], tokenizer: Tokenizer, workers: int
-) -> Generator[TokenBatch, None, None]:
+) -> Generator[Encoded, None, None]:
     batches = _batched(documents)
     first_batches = list(islice(batches, workers))
-    finished: dict[int, TokenBatch] = {}
+    finished: dict[int, Encoded] = {}
     next_number = 0
 
-    def collect() -> Iterator[TokenBatch]:
+    def collect() -> Iterator[Encoded]:
         nonlocal next_number
         finished.update(pool.receive())
         while next_number in finished:
@@ -61,14 +66,12 @@ def encode_in_order(
 def _batched(documents: Iterable[Document]) -> Iterator[_TextBatch]:
     remaining = iter(documents)
     for number, first in enumerate(remaining):
-        last = first
-        texts = [first.utf8]
+        batch = [first]
         size = len(first.utf8)
         while size < BATCH_BYTES and (document := next(remaining, None)):
-            last = document
-            texts.append(document.utf8)
+            batch.append(document)
             size += len(document.utf8)
-        yield _TextBatch(number, texts, first.place if last is first else f"{first.place} to {last.place}")
+        yield _TextBatch(number, batch)
 
 
 class _Pool:
@@ -103,9 +106,9 @@ class _Pool:
         pipe = self.idle.pop()
         self.busy[pipe] = batch
         with self._watching(pipe):
-            pipe.send(batch.documents)
+            pipe.send([document.utf8 for document in batch.documents])
 
-    def receive(self) -> dict[int, TokenBatch]:
+    def receive(self) -> dict[int, Encoded]:
         """Waits for at least one batch, and returns those that are done by their numbers."""
         ready = wait(self.busy)
         done = {}
@@ -115,7 +118,7 @@ class _Pool:
             batch = self.busy.pop(pipe)
             if isinstance(result, str):
                 raise InputError(f"the tokenizer failed on {batch.places}: {result}. Try another --tokenizer.")
-            done[batch.number] = result
+            done[batch.number] = batch.documents, result
             self.idle.append(pipe)
         return done
 

@@ -1,15 +1,12 @@
 """Writes a Megatron dataset in constant memory, and gives it its name only when it is whole.
 
-PREFIX.bin is the ids, end to end. PREFIX.idx is, in little-endian order: the header below; each sequence's
-length (int32); its byte offset in the .bin (int64); and the sequence at which each document starts, with
-the sequence count last (int64). Here a document is one sequence.
+`data/index.py` has the format. Here a document is one sequence.
 megatron-core's builder writes the same bytes, but keeps the index in Python lists.
 """
 
 import errno
 import hashlib
 import os
-import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -18,13 +15,11 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from attnres_parallel.runtime.errors import InputError, RunError, require
+from attnres_train.data.index import DTYPES, HEADER, MAGIC
 from attnres_train.data.metadata import Metadata, metadata_path
 from attnres_train.data.tokenizer import TokenBatch, Tokenizer
 from attnres_train.files.disk import staging
 
-_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, document starts
-_MAGIC = b"MMIDIDX\0\0"
-_DTYPE_CODES = {"int32": 4, "uint16": 8}
 _INDEX_CHUNK_DOCUMENTS = 2**16
 
 
@@ -58,7 +53,7 @@ class DatasetWriter:
         self._tokenizer = tokenizer
         self._bin = files.enter_context(staged.bin.open("wb"))
         self._index = files.enter_context(staged.idx.open("wb"))
-        self._index.seek(_HEADER.size)  # its counts are known last
+        self._index.seek(HEADER.size)  # its counts are known last
         self._digest = hashlib.sha256()
         self._max_token_id = 0
         self._text_bytes = 0
@@ -85,6 +80,7 @@ class DatasetWriter:
             tokens=self.tokens,
             text_bytes=self._text_bytes,
             checksum=f"sha256:{self._digest.hexdigest()}",
+            tokenizer_fingerprint=self._tokenizer.fingerprint,
         )
         with self._staged.metadata.open("wb") as metadata_file:
             metadata_file.write(metadata.to_json().encode())
@@ -103,7 +99,7 @@ class DatasetWriter:
         dtype = self._tokenizer.dtype
         next_offset = 0
         for chunk in _chunks(self.documents):
-            lengths = np.fromfile(self._staged.idx, "<i4", len(chunk), offset=_HEADER.size + 4 * chunk.start)
+            lengths = np.fromfile(self._staged.idx, "<i4", len(chunk), offset=HEADER.size + 4 * chunk.start)
             sizes = lengths.astype(np.int64) * dtype.itemsize
             ends = next_offset + np.cumsum(sizes)
             self._index.write((ends - sizes).astype("<i8").data)
@@ -111,7 +107,8 @@ class DatasetWriter:
         for chunk in _chunks(self.documents + 1):
             self._index.write(np.arange(chunk.start, chunk.stop, dtype="<i8").data)
         self._index.seek(0)
-        self._index.write(_HEADER.pack(_MAGIC, 1, _DTYPE_CODES[dtype.name], self.documents, self.documents + 1))
+        code = next(code for code, name in DTYPES.items() if name == dtype.name)
+        self._index.write(HEADER.pack(MAGIC, 1, code, self.documents, self.documents + 1))
 
 
 @contextmanager

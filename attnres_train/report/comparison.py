@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from attnres_train.report.comparable import comparable
 from attnres_train.report.experiments import Experiment, group_runs, prenorm_twin
 from attnres_train.report.runs import TAIL_SHARE, Run
 from attnres_train.report.scaling import Scaling, fit_scaling
@@ -36,10 +37,15 @@ class Comparison:
 
 
 def compare(runs: Sequence[Run]) -> Comparison:
+    runs, notes = comparable(runs)
     experiments = group_runs(runs)
-    metric = "val_loss" if all("val_loss" in run.metrics for run in runs if run.finished) else "loss"
+    metric = (
+        "val_loss"
+        if all("val_loss" in run.metrics or run.has_other_validation for run in runs if run.finished)
+        else "loss"
+    )
     gaps = {each: gap for each in experiments if (gap := _gap(each, prenorm_twin(each, experiments), metric))}
-    notes = [*_run_notes(runs, metric), *_experiment_notes(experiments)]
+    notes += [*_run_notes(runs, metric), *_experiment_notes(experiments)]
     return Comparison(experiments, metric, gaps, fit_scaling(experiments, metric), notes)
 
 
@@ -94,7 +100,7 @@ def _run_notes(runs: Sequence[Run], metric: str) -> Iterator[str]:
     finished = [run for run in runs if run.finished]
     yield from note(
         f"Differences and fits use every run's training loss ({TAIL}), because these have no validation loss",
-        (run for run in finished if "val_loss" not in run.metrics),
+        (run for run in finished if "val_loss" not in run.metrics and not run.has_other_validation),
     )
     yield from note(
         "Not finished, so drawn dashed and left out of final losses and fits", (run for run in runs if not run.finished)
@@ -105,12 +111,12 @@ def _run_notes(runs: Sequence[Run], metric: str) -> Iterator[str]:
     )
     yield from note(
         f"The last logged {LOSSES[metric]} is from before the last step",
-        (run for run in finished if max(run.metrics[metric]) < run.step),
+        (run for run in finished if max(run.metrics.get(metric, [run.step])) < run.step),
     )
     for name in ("tokens", "flops", "seconds"):
         yield from note(
             f"No {name} in metrics.jsonl, so left out of that plot",
-            (run for run in runs if run.metrics and name not in run.metrics),
+            (run for run in runs if run.metrics and name not in run.metrics and not run.has_unknown_past),
         )
 
 

@@ -3,8 +3,9 @@
 import json
 import math
 import os
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,8 @@ from attnres_train.monitor.drawing import Floats
 from attnres_train.monitor.run_folder import require_known_format
 
 TAIL_SHARE = 0.05  # of the steps. One step's training loss is too noisy to compare runs by.
-_METRICS = ("tokens", "flops", "seconds", "loss", "val_loss")
+_METRICS = ("tokens", "flops", "seconds", "loss", "val_loss", "val_set")
+COSTS = ("tokens", "flops", "seconds")
 _WAY_OUT = "Restore the file, or leave this run out."
 
 
@@ -36,6 +38,8 @@ class Run:
     metrics: dict[str, dict[int, float]]  # by name, then by rising step. A null is NaN, and an unlogged name is absent.
     diagnosed_step: int
     diagnostics: dict[str, Floats]  # of that step
+    has_unknown_past: bool = False  # it began from weights whose cost is not in its metrics
+    has_other_validation: bool = False  # than the report's, so its `val_loss` has been taken out
 
     @property
     def finished(self) -> bool:
@@ -100,7 +104,30 @@ def _load_run(folder: Path, name: str) -> Run:
     metrics = {key: {row["step"]: _number(row, key, path) for row in rows if key in row} for key in _METRICS}
     logged = {key: values for key, values in metrics.items() if values}
     require(not rows or "loss" in logged, f"{path} has no row with a loss. {_WAY_OUT}")
-    return Run(name, config, state, step, logged, *_read_diagnostics(folder / "diagnostics.jsonl", step))
+    inherited = _inherited(folder, config)
+    for key, cost in (inherited or {}).items():
+        if key in logged:
+            logged[key] = {step: value + cost for step, value in logged[key].items()}
+    diagnostics = _read_diagnostics(folder / "diagnostics.jsonl", step)
+    return Run(name, config, state, step, logged, *diagnostics, has_unknown_past=inherited is None)
+
+
+def _inherited(folder: Path, config: dict[str, Any], depth: int = 0) -> dict[str, float] | None:
+    """What the weights that a run began from had cost. Release 0.1 did not record it, so its parent is asked."""
+    if not (origin := config.get("checkpoint.init_from")):
+        return dict.fromkeys(COSTS, 0)
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        recorded = json.loads((folder / "origin.json").read_bytes())
+        return {key: float(recorded[key]) for key in COSTS}
+    with suppress(InputError, OSError, IndexError, KeyError, TypeError):
+        checkpoint = re.fullmatch(r"step_(\d+)", Path(origin).name)
+        parent = Path(origin).parents[1] if checkpoint else Path(origin)
+        rows = [
+            row for row in _read_log(parent / "metrics.jsonl") if not checkpoint or row["step"] == int(checkpoint[1])
+        ]
+        before = _inherited(parent, _read_config(parent / "config.yaml"), depth + 1) if depth < 16 else None
+        return before and {key: before[key] + rows[-1][key] for key in COSTS}
+    return None
 
 
 def _read_config(path: Path) -> dict[str, Any]:

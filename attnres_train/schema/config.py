@@ -21,6 +21,9 @@ from attnres_train.schema.sections import (
     WandbConfig,
 )
 
+MOST_MICROBATCHES = 2**14
+MOST_SKIPPED = 10**8
+
 
 @dataclass(frozen=True)
 class Config:
@@ -65,6 +68,10 @@ class Config:
             f"model.fp8={model.fp8} keeps rounded copies of whole weights through a step, which would undo "
             "parallel.zero=3. Set parallel.zero=2, or model.fp8=null.",
         )
+        require(
+            sum(last - first + 1 for first, last in self.data.skip_steps) * self.train.global_batch <= MOST_SKIPPED,
+            f"data.skip_steps leaves out over {MOST_SKIPPED:,} samples. Give a shorter window.",
+        )
         for path, obstacle in self._obstacles().items():
             require(
                 path not in (self.train.fast_paths or ()),
@@ -107,6 +114,11 @@ class Config:
             f"train.global_batch={train.global_batch} must be a multiple of train.micro_batch="
             f"{train.micro_batch} x {layout.dp} data-parallel rank(s). Set it to "
             f"{train.global_batch + -train.global_batch % multiple}, or change train.micro_batch.",
+        )
+        require(
+            train.global_batch // multiple <= MOST_MICROBATCHES,
+            f"train.global_batch={train.global_batch} gives each rank {train.global_batch // multiple} microbatches a "
+            f"step, over the limit of {MOST_MICROBATCHES}. It counts sequences, not tokens. Lower it.",
         )
         require(
             train.seq_len % (parallel.tp * parallel.cp) == 0,

@@ -1,5 +1,6 @@
 """Loads the configuration of one run, or of each run of a sweep."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from omegaconf import OmegaConf
 
 from attnres_parallel.runtime.errors import require
 from attnres_train.config.compose import compose
-from attnres_train.config.overrides import GROUPS, swept_words
+from attnres_train.config.overrides import GROUPS, MOST_RUNS, swept_words
 from attnres_train.config.typed import as_plain, build
 from attnres_train.schema.config import Config
 
@@ -36,6 +37,8 @@ def load_sweep(overrides: Sequence[str], folders: Sequence[str], name: str | Non
     Each run gets a folder in `run.dir`, unless that is a template.
     """
     alternatives = [swept_words(word) for word in overrides]
+    runs = math.prod(len(swept) or 1 for swept in alternatives)
+    require(runs <= MOST_RUNS, f"The sweep has over {MOST_RUNS} runs. Give fewer values, or split it.")
     is_template = any(re.match(r"\+*run\.dir=.*\$\{", word) for word in overrides)
     configs = []
     for words in product(*(swept or [word] for word, swept in zip(overrides, alternatives, strict=True))):

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 from attnres_parallel.runtime.world import DeviceChoice
-from attnres_train.config.typed import Count, Natural, Positive
+from attnres_train.config.typed import Count, Natural, Positive, Range, Width
 from attnres_train.kernels.fast_paths import FastPath
+from attnres_train.kernels.limits import MOST_POSITIONS
 from attnres_train.model.architecture import Recompute
 
 
@@ -14,15 +15,15 @@ from attnres_train.model.architecture import Recompute
 class TrainConfig:
     """The run's length, its batches, and how a step is computed."""
 
-    steps: Count = 200
+    steps: Annotated[int, Range(1, 10**9)] = 200
     """The number of optimizer steps in the run, and the length of its learning-rate schedule."""
     stop_at: Count | None = None
     """Save and stop after this step, without changing the schedule."""
-    global_batch: Count = 16
+    global_batch: Width = 16
     """The number of sequences in a step: a multiple of `micro_batch` x the data-parallel size."""
     micro_batch: Count = 2
     """The number of sequences in one forward and backward pass."""
-    seq_len: Count = 128
+    seq_len: Annotated[int, Range(1, MOST_POSITIONS)] = 128
     """The number of tokens in a sequence."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The precision of the passes. `auto` is `bfloat16` on a GPU and `float32` on a CPU. `float32` means everywhere,
@@ -59,12 +60,14 @@ class RunConfig:
 
     dir: str = "runs/default"
     """The [run folder](monitoring.md#the-run-folder). The same one again resumes."""
-    seed: Natural = 0
+    seed: Annotated[int, Range(0, 2**64 - 1)] = 0
     """The seed of the initial weights and of the order of samples."""
     device: DeviceChoice = "auto"
     """Where to train. `auto` is `cuda` if torch sees a GPU."""
     share_gpus: bool = False
     """Allow more ranks than GPUs on a node. They talk over sockets, so it is for trials only."""
+    check_links: bool = True
+    """With several nodes, [test the network](launching.md#the-check-of-the-links) before the model is built."""
     time_limit_minutes: Positive | None = None
     """Save and stop once the process has run for this many minutes."""
     timeout_seconds: Positive = 600.0
@@ -90,7 +93,7 @@ class EvalConfig:
 
     every: Natural = 100
     """Steps between validations; 0 is off. Otherwise the last step is validated too."""
-    batches: Count = 8
+    batches: Annotated[int, Range(1, 2**16)] = 8
     """The number of global batches in a validation, shared among the held-out sources. They are the same each time."""
 
     def batches_each(self, sources: int) -> int:
@@ -139,9 +142,9 @@ class WandbConfig:
 
     mode: Literal["online", "offline", "disabled"] = "online"
     """Whether to log to [W&B](monitoring.md#wb) at once, to files for `wandb sync`, or not at all."""
-    project: str = "attnres"
-    """The W&B project that the run belongs to."""
+    project: str | None = None
+    """The W&B project that the run belongs to; by default `$WANDB_PROJECT`, or else `attnres`."""
     entity: str | None = None
-    """The W&B user or team; by default that of the login."""
+    """The W&B user or team; by default `$WANDB_ENTITY`, or else that of the login."""
     name: str | None = None
-    """The run's name in W&B; by default that of its folder."""
+    """The run's name in W&B; by default `$WANDB_NAME`, or else that of its folder."""

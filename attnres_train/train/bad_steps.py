@@ -4,7 +4,7 @@ import logging
 import math
 import statistics
 
-from attnres_parallel.runtime.errors import RunError
+from attnres_parallel.runtime.errors import ON_ALL_RANKS, RunError
 from attnres_train.checkpoint.progress import Progress
 from attnres_train.schema.sections import TrainConfig
 
@@ -32,7 +32,7 @@ def accept_step(loss: float, grad_norm: float, progress: Progress, train: TrainC
             "perhaps at a lower optim.lr. To train through spikes instead, set train.spike_sigmas=null."
         )
     progress.skipped_in_a_row += 1
-    log.warning(f"Step {step} is skipped: {fault}.")
+    log.warning(f"Step {step} is skipped: {fault}.", extra=ON_ALL_RANKS)
     return False
 
 

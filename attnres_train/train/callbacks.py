@@ -61,6 +61,7 @@ class Validate:
         self._engine = engine
         config = engine.config
         sources = corpus.validation if config.eval.every else {}
+        self._set = corpus.validation_id
         self._sizes = {name: samples.tokens for name, samples in sources.items()}
         with engine.groups.control.together():
             self._batches = {
@@ -80,6 +81,7 @@ class Validate:
             loss_sums, tokens = zip(*map(self._engine.evaluate, batches), strict=True)
             losses[name] = sum(loss_sums) / sum(tokens)
         step.metrics["val_loss"] = statistics.fmean(losses.values(), self._sizes.values())
+        step.metrics["val_set"] = self._set
         if len(losses) > 1:
             step.metrics.update({f"val_loss/{name}": loss for name, loss in losses.items()})
 

@@ -20,6 +20,7 @@ from attnres_train.train.device import (
     describe_device,
     usable_device,
 )
+from attnres_train.train.links import check_links
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,10 @@ class Job:
         key = (sizes.tp, sizes.cp, sizes.ep, sizes.pp, layout.placement[-1])
         if key not in self._groups:  # NCCL's buffers would pile up over a sweep
             self._groups[key] = make_groups(layout, self.device)
+            if config.run.check_links:
+                self.watchdog.expect_progress_within(config.run.timeout_seconds)
+                check_links(self._groups[key])
+                self.watchdog.expect_progress_within(config.run.slow_timeout_seconds)
         return layout, self._groups[key]
 
 

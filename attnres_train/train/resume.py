@@ -7,7 +7,7 @@ from typing import Any
 from attnres_parallel.runtime.errors import require
 from attnres_train.checkpoint.storage import Manifest, UnusableCheckpointError
 from attnres_train.config.typed import as_plain, defaults, flatten
-from attnres_train.data.corpus import same_tokens
+from attnres_train.data.corpus import Corpus, same_tokens
 from attnres_train.schema.config import Config
 
 # The keys of these two sections that do not change what the weights mean.
@@ -53,12 +53,15 @@ def check_resumable(manifest: Manifest, config: Config, data: list[dict[str, Any
     )
 
 
-def check_can_start_from(manifest: Manifest, config: Config) -> None:
+def check_can_start_from(manifest: Manifest, config: Config, corpus: Corpus) -> None:
     """Longer contexts go with a larger rotary base."""
     free = [*_TRAINING_KEYS, "model.rope_base", "model.init_std"]
     if gains_attnres(manifest, config):
         free += [key for key in changed_keys(manifest, config) if key.startswith("residual.")]
-    _require_same_model(manifest, config, f"checkpoint.init_from={config.checkpoint.init_from}", free)
+    checkpoint = f"checkpoint.init_from={config.checkpoint.init_from}"
+    _require_same_model(manifest, config, checkpoint, free)
+    if not config.data.allow_changes:
+        _require_same_tokenizer(manifest, corpus, checkpoint)
 
 
 def gains_attnres(manifest: Manifest, config: Config) -> bool:
@@ -85,4 +88,16 @@ def _require_old_sources(manifest: Manifest, config: Config, data: list[dict[str
             f"{list(now.val_paths)} no longer gives the training tokens that {old['entry']}.bin gave for {checkpoint}. "
             "Restore the files and keys, or set data.allow_changes=true: a changed source then starts anew, "
             "and may repeat samples.",
+        )
+
+
+def _require_same_tokenizer(manifest: Manifest, corpus: Corpus, checkpoint: str) -> None:
+    if corpus.tokenizer is None:
+        return
+    for known in manifest.tokenizers:
+        difference = corpus.tokenizer.difference(known)
+        require(
+            not difference,
+            f"The data was prepared with the tokenizer {corpus.tokenizer.name}, but {checkpoint} was trained with "
+            f"{known.name}: {difference}. Prepare it again, or set data.allow_changes=true if that is meant.",
         )

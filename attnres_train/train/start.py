@@ -6,16 +6,18 @@ from pathlib import Path
 import torch
 
 from attnres_parallel.params.sharding import Shard
-from attnres_parallel.runtime.errors import InputError, require
+from attnres_parallel.runtime.errors import ON_ALL_RANKS, InputError, require
 from attnres_train.checkpoint.folder import FOLDER, Checkpoints, find_checkpoint, load, newest_first
 from attnres_train.checkpoint.progress import Progress
 from attnres_train.checkpoint.storage import MODEL_KINDS, DamagedCheckpointError, Manifest
+from attnres_train.config.typed import build
 from attnres_train.data.corpus import Corpus
 from attnres_train.huggingface.importer import ModelFolder
 from attnres_train.huggingface.settings import CONFIG
 from attnres_train.residual.scheme import scheme_for
 from attnres_train.residual.schemes.prenorm import PreNorm
 from attnres_train.schema.config import Config
+from attnres_train.schema.cost import training_flops_per_token
 from attnres_train.train.engine import Engine
 from attnres_train.train.resume import changed_keys, check_can_start_from, check_resumable, gains_attnres
 
@@ -36,23 +38,24 @@ def resume_or_start(engine: Engine, corpus: Corpus) -> Progress:
         for source in corpus.sources:
             if source.key not in {old["key"] for old in manifest.data}:
                 log.info(f"  {source.entry} joins, at its sample {manifest.progress.data.drawn.get(source.key, 0)}")
+        progress = manifest.progress
+        progress.flops = progress.flops or float(progress.tokens * training_flops_per_token(config))
         engine.weights.all_gather_params()
-        return manifest.progress
+        return progress
 
     log.info(f"Starting a new run in {config.run.dir}")
     if config.checkpoint.init_from:
-        _take_weights(engine, corpus, Path(config.checkpoint.init_from))
-    else:
-        engine.initialise()
+        return Progress(inherited=_take_weights(engine, corpus, Path(config.checkpoint.init_from)))
+    engine.initialise()
     return Progress()
 
 
-def check_init_from(config: Config) -> None:
+def check_init_from(config: Config, corpus: Corpus) -> None:
     """What one process can tell beforehand. A run that has a checkpoint of its own ignores the key."""
     if not config.checkpoint.init_from or newest_first(Path(config.run.dir, FOLDER)):
         return
     if checkpoint := _checkpoint_at(origin := Path(config.checkpoint.init_from)):
-        check_can_start_from(Manifest.read(checkpoint), config)
+        check_can_start_from(Manifest.read(checkpoint), config, corpus)
     else:
         ModelFolder(origin, config)
 
@@ -68,24 +71,26 @@ def _checkpoint_at(origin: Path) -> Path | None:
     return checkpoint
 
 
-def _take_weights(engine: Engine, corpus: Corpus, origin: Path) -> None:
-    """The optimizer's state, the step and the data start afresh."""
+def _take_weights(engine: Engine, corpus: Corpus, origin: Path) -> dict[str, float] | None:
+    """Returns what they cost, if that is known. The optimizer's state, the step and the data start afresh."""
     control = engine.groups.control
     with control.together():
         found = _checkpoint_at(origin) if control.rank == 0 else None
     if checkpoint := control.from_rank(0, found):
-        _take_checkpoint(engine, corpus, checkpoint)
+        inherited = _take_checkpoint(engine, corpus, checkpoint)
     else:
+        inherited = None
         _take_model_folder(engine, origin)
     engine.weights.all_gather_params()
+    return inherited
 
 
-def _take_checkpoint(engine: Engine, corpus: Corpus, path: Path) -> None:
+def _take_checkpoint(engine: Engine, corpus: Corpus, path: Path) -> dict[str, float] | None:
     config, control = engine.config, engine.groups.control
     try:
         with control.together():
             shards = _shards_to_fill(engine, gains_attnres(Manifest.read(path), config))
-        manifest = load(path, shards, lambda manifest: check_can_start_from(manifest, config), control)
+        manifest = load(path, shards, lambda manifest: check_can_start_from(manifest, config, corpus), control)
     except DamagedCheckpointError as error:
         raise InputError(
             f"checkpoint.init_from={config.checkpoint.init_from}: {error}. Name an earlier checkpoint."
@@ -93,7 +98,16 @@ def _take_checkpoint(engine: Engine, corpus: Corpus, path: Path) -> None:
     log.info(f"  with the weights of {path}")
     for source in corpus.sources:
         if seen := manifest.progress.data.drawn.get(source.key):
-            log.warning(f"  {source.entry} starts anew, though that run has trained on {seen:,} of its samples")
+            log.warning(
+                f"  {source.entry} starts anew, though that run has trained on {seen:,} of its samples",
+                extra=ON_ALL_RANKS,
+            )
+    parent = manifest.progress
+    if manifest.config["checkpoint"]["init_from"] and not parent.inherited:
+        return None
+    flops = parent.flops or parent.tokens * training_flops_per_token(build(Config, manifest.config))
+    own = {"tokens": parent.tokens, "flops": float(flops), "seconds": parent.seconds}
+    return {name: value + (parent.inherited or {}).get(name, 0) for name, value in own.items()}
 
 
 def _take_model_folder(engine: Engine, path: Path) -> None:
@@ -104,7 +118,10 @@ def _take_model_folder(engine: Engine, path: Path) -> None:
         folder.fill(_shards_to_fill(engine, not described.block_size and config.residual.name != "prenorm"))
     log.info(f"  with the weights of {path}")
     if described.rope_base not in (None, config.model.rope_base):
-        log.warning(f"  model.rope_base={config.model.rope_base}, though that model had {described.rope_base}")
+        log.warning(
+            f"  model.rope_base={config.model.rope_base}, though that model had {described.rope_base}",
+            extra=ON_ALL_RANKS,
+        )
 
 
 def _shards_to_fill(engine: Engine, adds_attnres: bool) -> list[Shard]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from attnres_parallel.runtime.errors import InputError, RunError
+from attnres_parallel.runtime.errors import ON_ALL_RANKS, InputError, RunError
 from attnres_train.config.typed import as_plain, flatten
 from attnres_train.data.corpus import Corpus
 from attnres_train.monitor.run_folder import read_status
@@ -34,7 +34,7 @@ def run_sweep(job: Job, runs: Sequence[tuple[Config, Corpus]], stops: StopReques
                 log.info("The sweep stops here. The same command goes on with it.")
                 break
         except RunError as error:
-            log.warning(f"This run failed: {error}")
+            log.warning(f"This run failed: {error}", extra=ON_ALL_RANKS)
             failed.append(config.run.dir)
         gc.collect()
         if job.device.type == "cuda":

@@ -59,7 +59,7 @@ class Trainer:
         self.stops = stops
         layout, groups = job.begin(config)
         self._loader = Loader(corpus.sources, config.data, config.train.global_batch, config.run.seed)
-        log.info(self._loader.describe(config.train.steps))
+        self._loader.announce(config.train.steps)
         self.engine = Engine(config, layout, groups)
         self.progress = resume_or_start(self.engine, corpus)
         self._rows = rows_of(groups.data_rank, layout.dp, config.train.global_batch)
@@ -69,7 +69,7 @@ class Trainer:
 
     def run(self) -> str | None:
         with self.job.control.together():
-            monitor = Monitor(self.config, self.progress.step) if self.job.control.rank == 0 else None
+            monitor = Monitor(self.config, self.progress) if self.job.control.rank == 0 else None
         try:
             stop_reason = self._loop(monitor)
         except (InputError, RunError) as error:  # raised by all ranks together; the watchdog sees to the others
@@ -148,7 +148,9 @@ class Trainer:
         progress.data = position
         progress.tokens += config.train.global_batch * config.train.seq_len
         progress.seconds += seconds
-        metrics = self._metrics.of(progress, result, lr, seconds)
+        flops = self._metrics.flops_of(batch)
+        progress.flops += flops
+        metrics = self._metrics.of(progress, result, lr, flops, seconds)
         return Step(progress, batch, metrics, norms, is_planned_end, stop_reason)
 
     def _be_patient(self) -> None:

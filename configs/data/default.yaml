@@ -1,2 +1,2 @@
-paths: [] # prefixes of Megatron .bin/.idx pairs, as `attnres prepare` writes them
-val_paths: [] # without any, the end of each training file is held out
+# Set `paths` to the prefixes of Megatron .bin/.idx pairs, as `attnres prepare` writes them.
+val_fraction: 0.01 # without `val_paths`, this share of each source is held out

@@ -136,6 +136,13 @@ def test_files_saved_on_windows(tmp_path, encoding):
         ("model.hidden=100", "model.hidden=100 must be a multiple of 8.*104"),
         ("model.moe.top_k=9", "model.moe.top_k=9 cannot exceed"),
         ("run.dir=${nope}", "run.dir"),
+        ("model.dropout=0.1", "model.dropout=0.1. model takes: layers, hidden"),
+        ("profile.ranks={web:1}", r"profile.ranks=.* must be a list"),
+        ("train.global_batch=1e9", "train.global_batch=1000000000.0 must be at least 1 and at most"),
+        ("model.layers=100000", "model.layers=100000 must be .* at most 512"),
+        ("train.seq_len=10000000", "train.seq_len=10000000 must be .* at most"),
+        ("data.skip_steps=[[1,1e9]]", "data.skip_steps leaves out over"),
+        pytest.param(f"train.steps={'[' * 3000}", "Cannot read the value", id="nested"),
     ],
 )
 def test_bad_overrides(override, complaint):
@@ -164,6 +171,14 @@ def test_bad_overrides(override, complaint):
         ("run:\n  dir:", "run.dir has no value. .*leave it out"),
         ("train:\n  # steps: 5", "train has no value. .*leave it out"),
         ("data:\n  val_paths:", "data.val_paths has no value"),
+        ("data: {val_paths: {web: a}}", "data.val_paths=.* must be a list"),
+        ("run: {time_limit_minutes: 1:30}", "run.time_limit_minutes='1:30' must be a finite number"),
+        pytest.param(f"run: {'[' * 5000}{']' * 5000}", "nested over 32 levels", id="nested"),
+        pytest.param(
+            "a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40)),
+            "values",
+            id="aliases",
+        ),
     ],
 )
 def test_bad_files(tmp_path, text, complaint):
@@ -213,9 +228,32 @@ def test_a_choice_that_builds_on_a_shipped_one_of_its_own_name(tmp_path):
             "must be a multiple of the 3 ranks that share a head",
         ),
         (8, "parallel.cp=8 model.backend=te", "model.backend=te cannot divide attention among the 2 ranks"),
+        (1, "train.global_batch=1e6", "500000 microbatches a step, over the limit"),
         (2, "parallel.cp=2 train.seq_len=33", "train.seq_len=33"),
     ],
 )
 def test_impossible_layouts(world, overrides, complaint):
     with pytest.raises(InputError, match=complaint):
         load_config(overrides.split()).layout(world)
+
+
+def test_leading_zeros_make_no_octal_number(tmp_path):
+    config = load_config(name=write(tmp_path / "a.yaml", "train: {steps: 0100, seq_len: 089}\nwandb: {name: 007}"))
+    assert (config.train.steps, config.train.seq_len, config.wandb.name) == (100, 89, "007")
+    assert load_config(["train.steps=0100"]).train.steps == 100
+
+
+def test_any_file_may_leave_a_key_open(tmp_path):
+    write(tmp_path / "experiment" / "mine.yaml", "# @package _global_\noptim:\n  lr: ???")
+    with pytest.raises(InputError, match=r"leaves optim\.lr open"):
+        load_config(["experiment=mine"], [str(tmp_path)])
+    assert load_config(["experiment=mine", "optim.lr=0.5"], [str(tmp_path)]).optim.lr == 0.5
+
+
+def test_a_folder_of_data_or_a_run_is_no_group(tmp_path):
+    write(tmp_path / "steps" / "notes.txt", "")
+    write(tmp_path / "seed" / "config.yaml", "{}")
+    write(tmp_path / "seed" / "run.json", "{}")
+    for key, meant in {"steps": "train.steps", "seed": "run.seed"}.items():
+        with pytest.raises(InputError, match=f"Did you mean {meant}"):
+            load_config([f"{key}=5"], name=write(tmp_path / "a.yaml", "{}"))

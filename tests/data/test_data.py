@@ -1,5 +1,7 @@
 """The order, mixing and splitting of samples, and the files that they come from."""
 
+import os
+import shutil
 from collections import Counter
 from itertools import islice
 
@@ -220,3 +222,28 @@ def test_prepared_text_is_checked_by_its_metadata(tmp_path):
     write_with_megatron(tmp_path / "a", range(200))
     with pytest.raises(InputError, match="stale"):
         TokenFile(str(tmp_path / "a"), 264)
+
+
+@pytest.mark.parametrize("way", ["name", "link", "copy"])
+def test_no_source_trains_on_what_another_holds_out(tmp_path, way):
+    for number in range(2):
+        write_with_megatron(tmp_path / f"web-{number}", range(10000 * number, 10000 * number + 1000))
+    for ending in (".bin", ".idx"):
+        (shutil.copy if way == "copy" else os.symlink)(tmp_path / f"web-0{ending}", tmp_path / f"same{ending}")
+    again = str(tmp_path / ("web-0" if way == "name" else "same"))
+    corpus = corpus_of(str(tmp_path / "web-*"), again, more="data.val_fraction=0.2")
+    trained, held_out = (
+        {int(token) for samples in each for token in read_all(samples).labels.flatten()}
+        for each in ([source.samples for source in corpus.sources], corpus.validation.values())
+    )
+    assert len(held_out) > 500 and len(trained) > 1300 and not trained & held_out
+    with pytest.raises(InputError, match=r"in both data\.val_paths and data\.paths"):
+        corpus_of(str(tmp_path / "web-*"), more=f"data.val_paths=[{again}]")
+
+
+@pytest.mark.parametrize("ending", [".bin", ".idx"])
+def test_a_file_that_is_cut_short_while_open_is_named(tmp_path, ending):
+    (source,) = corpus_of(write_with_megatron(tmp_path / "a", range(9000)), more="data.separate_documents=true").sources
+    os.truncate(tmp_path / f"a{ending}", 40)
+    with pytest.raises(InputError, match=f"a{ending} has been cut short"):
+        source.samples.read(800)

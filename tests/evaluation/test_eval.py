@@ -11,6 +11,7 @@ import sys
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -212,6 +213,14 @@ def refuse_malformed_files(path):
             Tasks([str(path)], False, 32)
 
 
+def score_answers_that_merge_with_their_prompt(adapter_class):
+    adapter = adapter_class(None, batch=1, length=8)
+    adapter.tok_encode = lambda text: re.findall("ab|.", text)
+    adapter._loglikelihood_tokens = lambda requests: [request[1:] for request in requests]
+    found = adapter.loglikelihood([SimpleNamespace(args=pair) for pair in [("xa", "b"), ("xa", "c"), ("y ", "z")]])
+    assert found == [(["x"], ["ab"]), (["x"], ["a", "c"]), (["y"], [" ", "z"])]
+
+
 def ours_and_theirs(run, tasks, folder, failing, ports):
     """On two ranks. Afterwards the first also runs the harness's own back end on the export."""
     keep_to(folder)
@@ -224,6 +233,7 @@ def ours_and_theirs(run, tasks, folder, failing, ports):
 
     if os.environ["RANK"] == "0":
         refuse_malformed_files(folder / "malformed.yaml")
+        score_answers_that_merge_with_their_prompt(Adapter)
     failures, answers = [], record_answers(Adapter)
     for port, words in zip(ports, [*failing, None], strict=True):
         os.environ["MASTER_PORT"] = str(port)
@@ -285,6 +295,7 @@ def test_the_harness_scores_a_run_as_its_own_back_end_scores_the_export(trained_
     assert found == pytest.approx(wanted, rel=1e-5) and greedy == their_greedy and len(found) == 12
     accuracy = scores["choice"]["acc,none"], scores["choice"]["acc_stderr,none"]
     assert ["choice", "0", "acc", *(f"{each:.4f}" for each in accuracy)] in map(str.split, table.splitlines())
+    assert 0 < results_of(outcome)["cut_prompts"] < results_of(outcome)["requests"]
     results = results_of(outcome)["results"]
     for task in KINDS:
         metrics = {key: value for key, value in scores[task].items() if isinstance(value, float)}

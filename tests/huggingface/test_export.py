@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from attnres_train.config.typed import as_plain
-from attnres_train.data.tokenizer import load_tokenizer
+from attnres_train.data.load_tokenizer import load_tokenizer
 from attnres_train.huggingface import export as exporter
 from exported import (
     MODELS,
@@ -225,3 +225,8 @@ def test_only_an_export_to_the_same_folder_has_to_wait(exports, tmp_path, capsys
         assert "another process is writing" in capsys.readouterr().err
         assert export(exports.root / "full", tmp_path / "b" / "model") == 0
     assert (tmp_path / "a" / "model" / "mine").exists()
+
+
+@pytest.mark.parametrize("name", ["kimi_block", "odd_block", "window", "only_kda"])
+def test_packed_samples_do_not_see_each_other(exports, name):
+    torch.testing.assert_close(*exports.seen[name]["packed"], atol=1e-5, rtol=0)

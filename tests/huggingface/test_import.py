@@ -34,7 +34,7 @@ from exported import (
 from ranks import run_command, run_ranks
 from small import assert_close, engine_for, metrics_of, small_config
 
-NO_DATA = SimpleNamespace(description=list, sources=[])
+NO_DATA = SimpleNamespace(tokenizer=None, description=list, sources=[])
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "export_1"
 
 
@@ -146,7 +146,7 @@ def test_a_mismatch_names_no_other_keys(exports):
 
 def test_data_of_another_tokenizer_gets_a_warning(exports, corpus, tmp_path, monkeypatch):
     warnings, config = [], config_of("full", f"data.paths=[{corpus}]")
-    monkeypatch.setattr(importer.log, "warning", warnings.append)
+    monkeypatch.setattr(importer.log, "warning", lambda text, **_: warnings.append(text))
     bare = shutil.copytree(exports.root / "full/export", tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
     edit_settings(bare, {"eos_token_id": [3, 256]})
     for folder in (exports.root / "full/export", bare, exports.root / "merges"):

@@ -4,11 +4,13 @@ import itertools
 import json
 import os
 import shutil
+import subprocess
 import sys
 from collections import Counter
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 import tokenizers
 import torch
@@ -16,7 +18,8 @@ import torch
 from attnres_train.checkpoint import folder
 from attnres_train.checkpoint.trained import Trained
 from attnres_train.commands.main import main
-from attnres_train.data.tokenizer import Tokenizer, load_tokenizer
+from attnres_train.data.load_tokenizer import load_tokenizer
+from attnres_train.data.tokenizer import Tokenizer
 from attnres_train.inference import launch
 from attnres_train.inference.generation import Request, Transcript
 from attnres_train.inference.model import Model
@@ -226,7 +229,9 @@ def test_text_streams_in_whole_characters_and_tokens_know_their_bytes(kind):
     tokenizer = tokenizer_of(kind)
     ids, prompt = tokenizer.ids_of(TEXT), tokenizer.ids_of("naïve")
     rest = ids[len(prompt) :]
-    assert tokenizer.byte_lengths()[[*rest, tokenizer.eod_id]].sum() == len(TEXT.removeprefix("naïve").encode())
+    assert tokenizer.text_bytes(np.zeros(len(rest) + 1) - 1, np.array([*rest, tokenizer.eod_id])) == len(
+        TEXT.removeprefix("naïve").encode()
+    )
 
     def texts(tokens, max_tokens=99, stops=()):
         transcript = Transcript(Request(prompt, max_tokens, 0, Sampling(), stops), tokenizer)
@@ -239,3 +244,13 @@ def test_text_streams_in_whole_characters_and_tokens_know_their_bytes(kind):
     assert stopped.ending == "stop" and "🙂 w" in stopped.text and "more" not in stopped.text
     inside = next(n for n in range(1, len(rest)) if tokenizer.decode(rest[:n]).endswith("\ufffd"))
     assert texts(rest, max_tokens=inside)[1].text.endswith("\ufffd")
+
+
+def test_an_ascii_locale_takes_and_gives_utf_8(trained_run):
+    environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    script = (
+        "import sys; from attnres_train.commands import generate, main; "
+        "generate._stream = lambda _, requests, write: write(bytes(requests[0].prompt).decode()); sys.exit(main.main())"
+    )
+    command = [sys.executable, "-c", script, "generate", trained_run, "--prompt", "é残差"]
+    assert subprocess.run(command, env=environment, capture_output=True, timeout=120).stdout.decode() == "é残差"

@@ -13,12 +13,14 @@ from attnres_parallel.runtime.errors import RunError
 from attnres_train.monitor import wandb_run
 from attnres_train.train import trainer
 from small import metrics_of, status_of
+from wandb_server import wandb_server
 
 
 def without_login(home):
     for name in [name for name in os.environ if name.startswith(("WANDB_API", "WANDB_MODE", "WANDB_IDENTITY"))]:
         del os.environ[name]
     # Were a login found after all, the client would talk to a closed port on this machine.
+    os.environ.update(WANDB_PROJECT="from-the-environment", WANDB_NAME="mine")
     os.environ.update(HOME=str(home), NETRC=str(home / "none"), WANDB_BASE_URL="http://127.0.0.1:1")
 
 
@@ -77,6 +79,21 @@ def test_restarts_share_one_wandb_run_on_the_training_steps_axis(train, tmp_path
     for logged, row in zip((row for row in history if "loss" in row), metrics_of(tmp_path / "run"), strict=True):
         assert {key: logged[key] for key in row} == row
 
+    assert {run.project for run in runs} == {"from-the-environment"} and {run.display_name for run in runs} == {"mine"}
+
+    with wandb_server() as server:
+        environment = os.environ | {
+            "HOME": str(tmp_path),
+            "WANDB_BASE_URL": server.url,
+            "WANDB_API_KEY": "local-" + "a" * 40,
+        }
+        command = [sys.executable, "-m", "wandb", "sync", *(file.parent for file in files)]
+        subprocess.run(command, env=environment, check=True, capture_output=True, timeout=120)
+    synced = list(map(json.loads, server.history))
+    assert [row["step"] for row in synced] == [1, 2, *range(1, 9), 6, 7, 8, 9]
+    assert [row["depth/mixing"]["caption"] for row in synced if "depth/mixing" in row] == ["step 9"]
+    assert [row["_step"] for row in synced] == list(range(1, 15))
+
     assert SECRET not in str(outputs)
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
 
@@ -85,7 +102,7 @@ def stall_wandb(home):
     import wandb
 
     without_login(home)
-    wandb.Run.log = lambda *_: time.sleep(600)
+    wandb.Run.log = lambda *_, **__: time.sleep(600)
     wandb_run.FINISH_SECONDS, wandb_run._BACKLOG = 0.5, 2
 
 
@@ -129,7 +146,7 @@ def break_wandb(home):
     import wandb
 
     without_login(home)
-    wandb.Run.log = lambda *_: 1 / 0
+    wandb.Run.log = lambda *_, **__: 1 / 0
 
 
 def test_a_failing_wandb_never_stops_training(train, tmp_path):

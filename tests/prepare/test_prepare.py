@@ -18,8 +18,8 @@ import numpy as np
 import pytest
 
 from attnres_parallel.runtime.errors import InputError
+from attnres_train.data.load_tokenizer import load_tokenizer
 from attnres_train.data.metadata import read_metadata
-from attnres_train.data.tokenizer import load_tokenizer
 from attnres_train.prepare.documents import Document
 from attnres_train.prepare.progress import progress_bar
 from attnres_train.prepare.workers import BATCH_BYTES, encode_in_order
@@ -60,6 +60,7 @@ def test_command_line_writes_the_dataset_and_its_metadata():
         "tokens": 44,
         "text_bytes": 41,
         "checksum": "sha256:" + hashlib.sha256(Path(f"{prefix}.bin").read_bytes()).hexdigest(),
+        "tokenizer_fingerprint": load_tokenizer("bytes").fingerprint,
     }
 
 

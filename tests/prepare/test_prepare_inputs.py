@@ -139,3 +139,38 @@ def test_a_folder_can_be_prepared_into_itself_again_and_says_what_it_skips(capsy
         "skipped 1 circular link: d/loop",
         "skipped 3 prepared data files, such as d/out.bin",
     } <= set(capsys.readouterr().err.splitlines())
+
+
+def test_a_folder_that_datasets_saved():
+    from datasets import Dataset, DatasetDict
+
+    DatasetDict(train=Dataset.from_dict({"id": [1, 2], "text": ["ab", "c"]})).save_to_disk("saved")
+    Dataset.load_from_disk("saved/train").map(lambda row: row)  # which leaves a cache of the same rows
+    run("saved", workers=1)
+    assert stored_ids() == [[*b"ab", 256], [*b"c", 256]]
+
+
+def test_binary_data_that_begins_like_utf_16_is_no_text():
+    save("folder/a.txt", "残差".encode("utf-16"))
+    save("folder/noise.dat", b"\xff\xfe" + bytes(range(1, 200)) * 20)
+    assert run("folder", workers=1).documents == 1
+    with pytest.raises(InputError, match=r"noise\.dat is binary"):
+        run("folder/noise.dat", workers=1)
+
+
+def test_bad_records_can_be_skipped_and_are_counted(capsys):
+    lines = [
+        b'{"text": "a"}',
+        b'{"text": "\\ud83d"}',
+        b"{",
+        b'{"text": null}',
+        b"{}",
+        b'{"text": "\xe9"}',
+        b'{"text": "b"}',
+    ]
+    save("crawl.jsonl", b"\n".join(lines))
+    with pytest.raises(InputError, match=r"line 2: .*--skip-bad-records"):
+        run("crawl.jsonl", workers=1)
+    run("crawl.jsonl", workers=1, skip_bad_records=True)
+    assert stored_ids() == [[97, 256], [98, 256]]
+    assert "skipped 5 bad records, such as crawl.jsonl, line 2" in capsys.readouterr().err

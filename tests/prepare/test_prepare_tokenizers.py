@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 
 from attnres_parallel.runtime.errors import InputError
-from attnres_train.data.tokenizer import load_tokenizer
+from attnres_train.data.load_tokenizer import load_tokenizer
 from preparing import assert_megatron_writes_the_same, jsonl, run, save, stored_ids
 
 pytestmark = [pytest.mark.timeout(120), pytest.mark.usefixtures("in_empty_folder")]
@@ -54,7 +54,7 @@ def test_special_tokens_in_the_text_follow_the_saved_setting(split, expected):
     backend = word_tokenizer({"</s>": 0, "a": 1, "<unk>": 2})
     saved = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", split_special_tokens=split)
     saved.save_pretrained("saved")
-    run(save("a.txt", "a</s>a"), tokenizer="saved")
+    run(save("a.txt", "a</s>a"), tokenizer="saved", allow_lost_text=split)
     assert stored_ids() == [expected]
 
 

@@ -16,7 +16,8 @@ from attnres_parallel.runtime.requirements import require_torch
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-DECLARED = {each.name: each.specifier for each in map(Requirement, PROJECT["dependencies"])}
+REQUIREMENTS = list(map(Requirement, PROJECT["dependencies"]))
+DECLARED = {each.name: each.specifier for each in reversed(REQUIREMENTS)}  # the first is the widest
 MINORS = [f"2.{minor}" for minor in range(30)]
 FIXTURES = ROOT / "tests" / "fixtures" / "version_1"
 
@@ -58,12 +59,12 @@ def test_each_pin_is_a_declared_release():
     ],
 )
 def test_another_torch_is_refused_without_a_traceback(command, tmp_path):
-    (tmp_path / "torch-2.16.0.dist-info").mkdir()
-    (tmp_path / "torch-2.16.0.dist-info" / "METADATA").write_text("Name: torch\nVersion: 2.16.0\n")
+    (tmp_path / "torch-2.17.0.dist-info").mkdir()
+    (tmp_path / "torch-2.17.0.dist-info" / "METADATA").write_text("Name: torch\nVersion: 2.17.0\n")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT), str(ROOT / "parallel")])}
     words = [sys.executable, "-m", "attnres_train", *command.split()]
     process = subprocess.run(words, cwd=FIXTURES, env=environment, capture_output=True, text=True, timeout=120)
     assert process.returncode == 2, process.stderr
     assert re.fullmatch(
-        r"attnres \w+: error: attnres-train needs torch .*, not 2\.16\.0\. Run: pip .*\n", process.stderr
+        r"attnres \w+: error: attnres-train needs torch .*, not 2\.17\.0\. Run: pip .*\n", process.stderr
     )

@@ -96,6 +96,7 @@ def test_a_killed_worker_is_restarted_and_sigterm_waits_for_a_slow_save(launch, 
     status = status_of(tmp_path / name)
     assert (status["state"], status["reason"]) == ("stopped", "SIGTERM")
     assert log.read_text().count("Starting a new run") == 1
+    assert len(list((tmp_path / name / "logs").glob("*/*/attempt_*/*/stderr.log"))) == 4  # two ranks, started twice
     newest = max(checkpoints.iterdir())
     assert newest.name == f"step_{status['step']:08}"
     assert json.loads((newest / "manifest.json").read_text())["progress"]["step"] == status["step"]
@@ -147,3 +148,19 @@ def test_a_job_that_does_not_stop_is_killed(launch, stand_in, tmp_path):
     job.terminate()
     assert job.wait(20) == 1
     assert "SAVE_SECONDS=1" in (tmp_path / "log").read_text()
+
+
+def test_slurm_runs_the_launcher_in_a_container(tmp_path):
+    (tmp_path / "srun").write_text('#!/bin/bash\nprintf "%s\\n" "$@"')
+    (tmp_path / "srun").chmod(0o755)
+    settings = {
+        "SLURM_JOB_NUM_NODES": "2",
+        "SLURM_CPUS_ON_NODE": "4",
+        "MASTER_ADDR": "127.0.0.1",
+        "CONTAINER_IMAGE": "a.sqsh",
+    }
+    environment = os.environ | settings | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    command = ["bash", LAUNCHER.with_name("slurm.sbatch"), "run.dir=a b"]
+    words = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True, timeout=20).splitlines()
+    assert {"--container-image=a.sqsh", f"--container-mounts={tmp_path}:{tmp_path}"} <= set(words)
+    assert words[-2:] == ["/opt/attnres/launch/torchrun.sh", "run.dir=a b"]

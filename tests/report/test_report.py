@@ -4,6 +4,7 @@ import base64
 import json
 import math
 import re
+import shutil
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -302,3 +303,39 @@ def test_a_bad_path_is_refused(make_run, tmp_path, capsys, run, out, message):
     (tmp_path / "empty").mkdir()
     assert main(["report", str(tmp_path / run), "--out", str(tmp_path / out)]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_a_run_from_other_weights_goes_on_where_they_ended(make_run, is_recorded):
+    parent = make_run("parent")
+    child = make_run("child", f"checkpoint.init_from={parent}", loss=1.0)
+    if is_recorded:
+        (child / "origin.json").write_text(json.dumps({"tokens": 10_000, "flops": PFLOPS_DAY, "seconds": 50}))
+        shutil.rmtree(parent)
+    (run,) = load_runs([child])
+    assert [run.final(name) for name in ("tokens", "flops", "seconds")] == [20_000, 2 * PFLOPS_DAY, 100]
+
+
+def test_a_run_from_unknown_weights_has_no_place_among_runs_from_scratch(make_run, summary):
+    make_run("scratch", "checkpoint.init_from=null")
+    make_run("continued", "checkpoint.init_from=gone")
+    report = summary()
+    assert sorted(each["tokens"] is None for each in report["experiments"]) == [False, True]
+    assert any("no place in the plots and fits: continued" in note for note in report["notes"])
+
+
+def test_validation_losses_on_different_data_are_not_compared(make_run, summary):
+    def rows(*sets):
+        return [row(step, 2, val_loss=3 - step / 100, val_set=own) for step, own in zip((50, 100), sets, strict=True)]
+
+    make_run("a", "residual.name=prenorm", rows=rows(7, 7))
+    make_run("b", "residual.name=full", rows=rows(5, 7))
+    make_run("c", rows=rows(7, 8))
+    report = summary()
+    assert {each["runs"][0]["name"]: bool(each["against_prenorm"]) for each in report["experiments"]} == {
+        "a": False,
+        "b": True,
+        "c": False,
+    }
+    notes = " ".join(report["notes"])
+    assert "c was validated on other data, so" in notes and "b was validated on other data before step 100" in notes

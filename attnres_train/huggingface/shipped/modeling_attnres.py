@@ -4,11 +4,12 @@ Modules have the names of Kimi Linear's tensors. Shapes: B sequences, S new posi
 """
 
 from dataclasses import fields
+from itertools import pairwise
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import rms_norm, silu
+from torch.nn.functional import logsigmoid, rms_norm, silu
 from transformers import DynamicCache, GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -59,10 +60,9 @@ class Router(nn.Module):
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights. The bias steers the choice alone."""
-        scores = (hidden_states.float() @ self.weight.float().T).sigmoid()
-        choices = (scores + self.e_score_correction_bias).topk(self.top_k, dim=-1).indices
-        chosen = scores.gather(-1, choices)
-        return choices, chosen / (chosen.sum(-1, keepdim=True) + 1e-20) * self.scale
+        logits = hidden_states.float() @ self.weight.float().T
+        choices = (logits.sigmoid() + self.e_score_correction_bias).topk(self.top_k, dim=-1).indices
+        return choices, logsigmoid(logits.gather(-1, choices)).softmax(-1) * self.scale
 
 
 class MoE(nn.Module):
@@ -197,8 +197,9 @@ class AttnResForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc
         """Padding may come before or after a sequence's tokens, but not between them."""
         if attention_mask is not None and getattr(attention_mask, "ndim", None) != 2:
             raise ValueError("attention_mask must be [sequences, positions]. Static caches are not supported.")
-        if kwargs.get("output_attentions") or kwargs.get("output_hidden_states"):
-            raise ValueError("This model returns neither attentions nor hidden states. Use a forward hook.")
+        for output in ("output_attentions", "output_hidden_states", "output_router_logits"):
+            if kwargs.get(output) or getattr(self.config, output, False):
+                raise ValueError(f"This model does not offer {output}. Use a forward hook.")
         embedded = self.model.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         cache = past_key_values if cache is None else cache
         if cache is None and (not self.training if use_cache is None else use_cache):
@@ -207,11 +208,41 @@ class AttnResForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc
             position_ids = torch.arange(embedded.shape[1]).unsqueeze(0) + self._cached_positions(cache)
         is_token = None if attention_mask is None or attention_mask.all() else attention_mask.bool()
 
-        logits = self.lm_head(self.model(embedded, Context(position_ids, is_token, cache))[:, -logits_to_keep:])
+        context = Context(position_ids, is_token, cache)
+        if any(starts := _sample_starts(context, embedded)):
+            if self._cached_positions(cache):
+                raise ValueError("Packed samples, whose position_ids restart, cannot follow a cache.")
+            cache = None
+            hidden_states = self._run_packed(embedded, context, starts)
+        else:
+            hidden_states = self.model(embedded, context)
+        logits = self.lm_head(hidden_states[:, -logits_to_keep:])
         loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
         return CausalLMOutputWithPast(loss=loss, logits=logits, **{_CACHE: cache})
+
+    def _run_packed(self, embedded: Tensor, context: Context, starts: list[list[int]]) -> Tensor:
+        """Each sample by itself, which is right for every kind of attention."""
+        positions = context.positions.expand(len(embedded), -1)
+        rows = []
+        for row, own in enumerate(starts):
+            samples = []
+            for first, stop in pairwise([0, *own, embedded.shape[1]]):
+                box = slice(row, row + 1), slice(first, stop)
+                is_token = None if context.is_token is None else context.is_token[box]
+                samples.append(self.model(embedded[box], Context(positions[box], is_token, None)))
+            rows.append(torch.cat(samples, dim=1))
+        return torch.cat(rows)
 
     def _cached_positions(self, cache: Any) -> int:
         """Only softmax attention counts positions, and only it needs them."""
         layers = [layer for layer, kind in enumerate(self.config.layer_types) if kind != "linear_attention"]
         return int(cache.get_seq_length(layers[0])) if cache is not None and layers else 0
+
+
+def _sample_starts(context: Context, embedded: Tensor) -> list[list[int]]:
+    """For each row, the tokens at which its positions begin again."""
+    restarts = (context.positions.diff(dim=1) <= 0).expand(len(embedded), -1)
+    if context.is_token is not None:
+        is_token = context.is_token[:, -embedded.shape[1] :].to(restarts.device)
+        restarts = restarts & is_token[:, 1:] & is_token[:, :-1]
+    return [(row.nonzero().flatten() + 1).tolist() for row in restarts]

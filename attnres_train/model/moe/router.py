@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.nn.functional import pad
+from torch.nn.functional import logsigmoid, pad
 
 from attnres_parallel.runtime.collectives import all_reduce
 from attnres_parallel.runtime.fusion import fusable
@@ -47,9 +47,7 @@ class Router(nn.Module):
 
     def choose(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         """The choices and their weights alone, for inference."""
-        choices, weights = _pick(
-            self.logits(hidden_states).sigmoid(), self.bias, self.config.top_k, self.config.route_scale
-        )
+        choices, weights = _pick(self.logits(hidden_states), self.bias, self.config.top_k, self.config.route_scale)
         return choices, weights.to(hidden_states.dtype)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
@@ -74,22 +72,21 @@ def _route(
     logits: Tensor, bias: Tensor, top_k: int, scale: float, with_shared: bool, dtype: torch.dtype
 ) -> tuple[Tensor, ...]:
     """From logits [S, B, E], the fields of a `Routing`."""
-    scores = logits.sigmoid()
-    choices, weights = _pick(scores, bias, top_k, scale)
-    favourites = scores.detach().topk(top_k, dim=-1, sorted=False).indices
+    choices, weights = _pick(logits, bias, top_k, scale)
+    favourites = logits.detach().topk(top_k, dim=-1, sorted=False).indices
     if with_shared:
         choices = pad(choices, (0, 1), value=len(bias))
         weights = pad(weights, (0, 1), value=1.0)
     counts = _count(choices, len(bias) + with_shared).sum(0)
     favoured = _count(favourites, len(bias))
-    return choices.flatten(0, 1).short(), weights.flatten(0, 1).to(dtype), counts, favoured, _normalised(scores).sum(0)
+    return choices.flatten(0, 1).short(), weights.flatten(0, 1).to(dtype), counts, favoured, _normalised(logits).sum(0)
 
 
 @fusable()
-def _pick(scores: Tensor, bias: Tensor, top_k: int, scale: float) -> tuple[Tensor, Tensor]:
+def _pick(logits: Tensor, bias: Tensor, top_k: int, scale: float) -> tuple[Tensor, Tensor]:
     # The bias steers the choice, but never weighs an expert's output.
-    choices = (scores.detach() + bias).topk(top_k, dim=-1, sorted=False).indices
-    return choices, _normalised(scores.gather(-1, choices)) * scale
+    choices = (logits.detach().sigmoid() + bias).topk(top_k, dim=-1, sorted=False).indices
+    return choices, _normalised(logits.gather(-1, choices)) * scale
 
 
 def _count(choices: Tensor, experts: int) -> Tensor:
@@ -98,5 +95,6 @@ def _count(choices: Tensor, experts: int) -> Tensor:
     return by_sequence.new_zeros(len(by_sequence), experts).scatter_add_(1, by_sequence, torch.ones_like(by_sequence))
 
 
-def _normalised(scores: Tensor) -> Tensor:
-    return scores / (scores.sum(-1, keepdim=True) + 1e-20)
+def _normalised(logits: Tensor) -> Tensor:
+    """The sigmoids over their sum, even where they would all underflow."""
+    return logsigmoid(logits).softmax(-1)

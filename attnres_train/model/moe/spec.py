@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from attnres_parallel.roles import Role
 from attnres_parallel.runtime.errors import require
 from attnres_parallel.runtime.layout import ParallelConfig, expert_legs
-from attnres_train.config.typed import Count, Natural, NonNegative, Positive, Range
+from attnres_train.config.typed import Count, Natural, NonNegative, Positive, Range, Width
 from attnres_train.files.settings import Settings
 from attnres_train.kernels.limits import GROUPED_ROW_ALIGNMENT
 from attnres_train.model.architecture import require_multiple
@@ -34,9 +34,9 @@ class MoEConfig:
     """The number of routed experts in a layer; 0 makes every layer dense."""
     top_k: Count = 2
     """The number of routed experts that each token takes."""
-    expert_hidden: Count = 64
+    expert_hidden: Width = 64
     """The inner width of one expert, a multiple of 8."""
-    shared_experts: Natural = 1
+    shared_experts: Annotated[int, Range(0, 1024)] = 1
     """The number of experts that every token takes."""
     dense_layers: Natural = 1
     """The number of leading layers that have a dense MLP in place of experts."""

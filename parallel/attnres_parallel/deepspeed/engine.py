@@ -46,6 +46,8 @@ class ZeroEngine:
         for action in (action for action in program if isinstance(action, Compute)):
             with record_function(f"{action.kind.name.lower()}: stage {action.stage}, microbatch {action.microbatch}"):
                 if action.kind is Pass.FORWARD:
+                    if torch.is_grad_enabled():  # its documentation asks for this ahead of the forward pass
+                        self._engine.set_gradient_accumulation_boundary(self._awaited == 1)
                     loss = self._engine(partial(_loss_of, stage_function, action))
                 else:
                     self._backward(loss)
@@ -102,7 +104,6 @@ class ZeroEngine:
 
     def _backward(self, loss: Tensor | None) -> None:
         self._awaited -= 1
-        self._engine.set_gradient_accumulation_boundary(self._awaited == 0)
         # Recomputation leaves a module by an exception, and stage 3 then never takes it off this list.
         entered = self._deepspeed.runtime.zero.parameter_offload.FWD_MODULE_STACK
         depth = len(entered)

@@ -18,6 +18,16 @@ T = TypeVar("T")
 NEVER = timedelta(days=7)  # the timeout of collectives: the watchdog ends a stuck job sooner, and says why
 
 
+def own_group(partition: list[list[int]], backend: str) -> dist.ProcessGroup:
+    """All ranks call this together, and each makes one group: its own part's, or else one of itself alone.
+
+    torch names such a group by its ranks and by how many groups the rank has made, so that count must stay in step.
+    """
+    rank = dist.get_rank()
+    members = next((part for part in partition if rank in part), [rank])
+    return dist.new_group(members, timeout=NEVER, backend=backend, use_local_synchronization=True)
+
+
 @dataclass(frozen=True)
 class Control:
     """Small collectives on Python values, over a gloo group."""
@@ -27,7 +37,7 @@ class Control:
     @classmethod
     def among(cls, jobs: list[list[int]]) -> "Control":
         """For the one of `jobs` that has this rank."""
-        return cls(dist.new_subgroups_by_enumeration(jobs, timeout=NEVER, backend="gloo")[0])
+        return cls(own_group(jobs, "gloo"))
 
     @property
     def rank(self) -> int:
@@ -37,6 +47,11 @@ class Control:
         numbers = torch.tensor(number)
         dist.all_reduce(numbers, dist.ReduceOp.MAX, self.group)
         return int(numbers)
+
+    def total(self, number: float) -> float:
+        numbers = torch.tensor(number, dtype=torch.float64)
+        dist.all_reduce(numbers, group=self.group)
+        return float(numbers)
 
     def gather_on_first_rank(self, value: T) -> list[T]:
         """Empty on the other ranks."""
@@ -57,6 +72,10 @@ class Control:
             yield
         except (InputError, RunError) as error:
             failure = error
+        self.raise_any(failure)
+
+    def raise_any(self, failure: Any) -> None:
+        """All ranks raise one rank's error, if any has one."""
         if (failed_rank := self.largest(self.rank if failure else -1)) >= 0:
             raise self.from_rank(failed_rank, failure)
 

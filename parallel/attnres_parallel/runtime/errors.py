@@ -25,3 +25,12 @@ class SettingError(InputError):
     def naming(self, **settings: str) -> InputError:
         """With other words for some of the settings."""
         return InputError(self._template.format(**self._settings | settings))
+
+
+# `extra=` for a warning that every rank logs alike, so that only the first prints it.
+ON_ALL_RANKS = {"is_on_all_ranks": True}
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch's CPU allocator raises a bare RuntimeError, so only its text can tell."""
+    return type(error).__name__ == "OutOfMemoryError" or "DefaultCPUAllocator: can't allocate memory" in str(error)

@@ -1,16 +1,18 @@
 """The process groups of one rank. They are passed around: nothing falls back to a global group."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from attnres_parallel.runtime import mcore
-from attnres_parallel.runtime.control import NEVER, Control
+from attnres_parallel.runtime.control import Control, own_group
 from attnres_parallel.runtime.layout import Layout, expert_legs
-from attnres_parallel.runtime.world import node_ranks
+from attnres_parallel.runtime.world import backends_for, node_ranks
 
 _ORDER = "tp-cp-ep-dp-pp"  # Megatron's: the first varies fastest, and so stays within a node
 
@@ -34,6 +36,7 @@ class Groups:
     expert_dp: ProcessGroup
     ep_across: ProcessGroup  # of the expert group, the ranks in this one's place on each node
     ep_within: ProcessGroup  # and those on this node
+    report_progress: Callable[[], None] = lambda: None  # to the watchdog of `eval` and `generate`
 
     @property
     def expert_legs(self) -> list[ProcessGroup]:
@@ -53,9 +56,10 @@ def make_groups(layout: Layout, device: torch.device) -> Groups:
     """All ranks call this together. A layout of one rank makes each a job of its own."""
     mcore.allocate_on(device)
     everyone = range(dist.get_world_size())
-    alone = _own_group([[rank] for rank in everyone])
+    backends = backends_for(device)
+    alone = own_group([], backends.collectives)
     if layout.world == 1:
-        solo = {field.name: alone for field in fields(Groups) if field.name not in ("device", "control")}
+        solo: dict[str, Any] = {field.name: alone for field in fields(Groups) if field.type is ProcessGroup}
         return Groups(device=device, control=Control.among([[rank] for rank in everyone]), **solo)
 
     config = layout.config
@@ -63,8 +67,8 @@ def make_groups(layout: Layout, device: torch.device) -> Groups:
     expert_dp = layout.stage_ranks // config.ep
     experts = mcore.RankGenerator(tp=1, ep=config.ep, dp=expert_dp, pp=config.pp, cp=1, order=_ORDER)
 
-    def group(members: list[list[int]]) -> ProcessGroup:
-        return (_own_group(members) if len(members[0]) > 1 else None) or alone
+    def group(members: list[list[int]], backend: str = backends.collectives) -> ProcessGroup:
+        return own_group(members, backend) if len(members[0]) > 1 else alone
 
     pipelines = dense.get_ranks("pp")
     control = Control.among([list(everyone)])
@@ -76,10 +80,10 @@ def make_groups(layout: Layout, device: torch.device) -> Groups:
     local = [ranks[node * within : (node + 1) * within] for ranks in expert_ranks for node in range(nodes)]
     return Groups(
         device=device,
-        world=_own_group([list(everyone)]),
+        world=group([list(everyone)]),
         control=control,
-        pp=group(pipelines),
-        pp_return=group(pipelines),
+        pp=group(pipelines, backends.p2p),
+        pp_return=group(pipelines, backends.p2p),
         embedding=group([sorted({ranks[0], ranks[layout.placement[-1]]}) for ranks in pipelines]),
         tp_cp_dp=group(dense.get_ranks("tp-cp-dp")),
         tp=group(dense.get_ranks("tp")),
@@ -91,7 +95,3 @@ def make_groups(layout: Layout, device: torch.device) -> Groups:
         ep_within=expert if nodes == 1 else group(local),
         expert_dp=group(experts.get_ranks("dp")),
     )
-
-
-def _own_group(members: list[list[int]]) -> ProcessGroup:
-    return dist.new_subgroups_by_enumeration(members, timeout=NEVER)[0]

@@ -7,6 +7,7 @@ from typing import Literal
 
 from attnres_parallel.runtime.errors import require
 
+MOST_RANKS = 2**18
 Schedule = Literal["1f1b", "interleaved", "zbv"]
 
 
@@ -85,6 +86,8 @@ class Layout:
         config = self.config
         for key in ("tp", "pp", "vpp", "ep", "cp"):
             require(getattr(config, key) >= 1, f"parallel.{key}={getattr(config, key)} must be at least 1.")
+            require(getattr(config, key) <= 2**12, f"parallel.{key}={getattr(config, key)} must be at most {2**12}.")
+        require(self.world <= MOST_RANKS, f"A job may have {MOST_RANKS} ranks, not {self.world}.")
         sizes = " x ".join(f"parallel.{key}={getattr(config, key)}" for key in ("pp", "tp", "cp"))
         require(
             self.world % self.replica_ranks == 0,

@@ -5,9 +5,9 @@ import warnings
 import torch
 
 from attnres_parallel.runtime.errors import InputError
-from attnres_parallel.runtime.requirements import require_torch
+from attnres_parallel.runtime.requirements import require_megatron
 
-require_torch()
+require_megatron()
 
 try:  # megatron-core imports it if it is there, and expects no error but that it is missing
     import transformer_engine.pytorch  # noqa: F401
@@ -19,7 +19,6 @@ except (AssertionError, OSError, RuntimeError) as error:
 with warnings.catch_warnings():
     # It warns that its optimizers and fused layers lack Transformer Engine and Apex. We use neither part.
     warnings.simplefilter("ignore")
-    from megatron.core.datasets import indexed_dataset
     from megatron.core.model_parallel_config import ModelParallelConfig
     from megatron.core.parallel_state import RankGenerator
     from megatron.core.tensor_parallel import mappings
@@ -34,7 +33,6 @@ with warnings.catch_warnings():
 warnings.filterwarnings("ignore", r".*(reduce_scatter_tensor|all_gather_into_tensor)` is deprecated", FutureWarning)
 
 __all__ = [
-    "IndexedDataset",
     "ModelParallelConfig",
     "RankGenerator",
     "VocabParallelEmbedding",
@@ -43,13 +41,6 @@ __all__ = [
     "gather_from_sequence_parallel_region",
     "reduce_scatter_to_sequence_parallel_region",
 ]
-
-
-class IndexedDataset(indexed_dataset.IndexedDataset):  # type: ignore[misc]
-    """Megatron's reader of .bin and .idx files."""
-
-    def __del__(self) -> None:
-        """The original prints a traceback if a damaged file made the constructor fail."""
 
 
 class _TorchOnCpu:

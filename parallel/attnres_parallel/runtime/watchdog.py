@@ -41,7 +41,9 @@ class Answer(NamedTuple):
 class Watchdog:
     """Watches one rank's progress from a thread, and answers roll calls."""
 
-    def __init__(self, control: Control, seconds: float) -> None:
+    def __init__(self, control: Control, seconds: float, advice: str = "The same command again resumes.") -> None:
+        self._advice = advice
+        self._has_moved = False
         self.on_failure: Callable[[str], None] = lambda reason: None  # called on one surviving rank
         self._control = control
         self._main = threading.get_ident()
@@ -55,7 +57,12 @@ class Watchdog:
         self.expect_progress_within(seconds)
 
     def expect_progress_within(self, seconds: float) -> None:
+        self._seconds = seconds
         self._deadline = time.monotonic() + seconds
+
+    def report_progress(self) -> None:
+        """For work that ranks share unevenly: all get their time anew, since they may be waiting for this one."""
+        self._has_moved = True
 
     @contextmanager
     def guarding(self) -> Iterator[None]:
@@ -92,8 +99,13 @@ class Watchdog:
         self._end_job(answer, error)
 
     def _listen(self) -> None:
+        seen = 0
         with suppress(RuntimeError):  # without the store, the deadline still holds
             while not self._stop_listening.wait(POLL_SECONDS):
+                has_moved, self._has_moved = self._has_moved, False
+                if (reports := self._store.add("progress", int(has_moved))) != seen:
+                    seen = reports
+                    self.expect_progress_within(self._seconds)
                 if self._store.check(["answers"]):
                     self._alarm.set()
                     return
@@ -129,7 +141,7 @@ class Watchdog:
             if own.rank == min(answer.rank for answer in [own, *answers]):
                 self.on_failure(reason)
             sys.stdout.flush()
-            print(f"attnres: error: {reason}. The same command again resumes.", file=sys.stderr, flush=True)
+            print(f"attnres: error: {reason}. {self._advice}", file=sys.stderr, flush=True)
             time.sleep(POLL_SECONDS)  # the others may still be reading the answers from this rank's store
         finally:
             os._exit(1)  # an orderly exit would wait for the very rank that is gone

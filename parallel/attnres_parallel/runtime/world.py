@@ -7,7 +7,10 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Literal
+from importlib import metadata
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from packaging.version import Version
 
 from attnres_parallel.runtime.errors import InputError, RunError, SettingError, require
 
@@ -19,6 +22,11 @@ DeviceChoice = Literal["auto", "cuda", "cpu"]
 
 def world_size() -> int:
     return _launcher_number("WORLD_SIZE", 1)
+
+
+def launcher_rank() -> int:
+    """Before the ranks have met."""
+    return _launcher_number("RANK", 0) if world_size() > 1 else 0
 
 
 def node_ranks() -> int:
@@ -52,6 +60,27 @@ def choose_device(choice: DeviceChoice, share_gpus: bool) -> "torch.device":
     return torch.device("cuda", local_rank % gpus)
 
 
+class Backends(NamedTuple):
+    """torch's names for what carries the default group, our collectives and our p2p transfers."""
+
+    default: str
+    collectives: str
+    p2p: str
+
+
+def backends_for(device: "torch.device") -> Backends:
+    """A pipeline needs a stream for each pair of ranks, or its transfers would run one after another.
+
+    Up to torch 2.14, `nccl` has that as long as no `device_id` is given. From 2.15 only `nccl-lazy` has. There a group
+    is also split off the whole world if it names the default group's back end, so that one goes by its other name.
+    """
+    if device.type != "cuda":
+        return Backends("gloo", "gloo", "gloo")
+    if Version(metadata.version("torch")).release >= (2, 15):
+        return Backends("nccl2", "nccl", "nccl-lazy")
+    return Backends("nccl", "nccl", "nccl")
+
+
 @contextmanager
 def joined(device: "torch.device", seconds: float) -> Iterator[None]:
     """The default process group. A process without a launcher is a job of one rank, on the same code."""
@@ -60,8 +89,7 @@ def joined(device: "torch.device", seconds: float) -> Iterator[None]:
 
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    # No `device_id`: with it NCCL runs a group's sends and receives on one stream, one after another.
-    backend = "nccl" if device.type == "cuda" else "gloo"
+    backend = backends_for(device).default
     if world_size() == 1:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
     else:

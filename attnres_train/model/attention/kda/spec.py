@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from attnres_parallel.roles import Role
 from attnres_parallel.runtime.layout import ParallelConfig
-from attnres_train.config.typed import Count
+from attnres_train.config.typed import Range
 from attnres_train.files.settings import Settings
 from attnres_train.model.architecture import require_multiple
 from attnres_train.model.attention.spec import AttentionSpec
@@ -32,7 +32,7 @@ _CHUNK = 64  # positions that the scan takes at a time
 class KDAConfig:
     """The section `model.kda`."""
 
-    conv_size: Count = 4
+    conv_size: Annotated[int, Range(1, 1024)] = 4
     """The number of positions in KDA's short convolution."""
 
 

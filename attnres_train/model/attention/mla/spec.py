@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from attnres_parallel.runtime.layout import ParallelConfig
-from attnres_train.config.typed import Count
+from attnres_train.config.typed import Width
 from attnres_train.files.settings import Settings
 from attnres_train.model.architecture import require_multiple
 from attnres_train.model.attention.spec import SoftmaxSpec
@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 class MLAConfig:
     """The section `model.mla`."""
 
-    kv_rank: Count = 512
+    kv_rank: Width = 512
     """The width of the latent from which MLA makes its keys and values."""
-    shared_key_dim: Count = 64
+    shared_key_dim: Width = 64
     """The width of the part of MLA's keys that all heads share."""
     rope: bool = False
     """Apply rotary positions to that shared part. Without them MLA has no positions (NoPE)."""

@@ -1,0 +1,56 @@
+"""Whether two sets of tokens come from one tokenizer."""
+
+import logging
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
+
+from attnres_parallel.runtime.errors import ON_ALL_RANKS, InputError
+from attnres_train.data.load_tokenizer import load_tokenizer
+from attnres_train.data.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+class TokenizerIdentity(NamedTuple):
+    """What data and checkpoints record of their tokenizer."""
+
+    name: str
+    vocab_size: int
+    eod_id: int
+    fingerprint: str  # empty in data that release 0.1 prepared
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer) -> "TokenizerIdentity":
+        return cls(tokenizer.name, tokenizer.vocab_size, tokenizer.eod_id, tokenizer.fingerprint)
+
+    def difference(self, other: "TokenizerIdentity") -> str:
+        """Empty for one tokenizer, which can be reached under several names."""
+        if self == other:
+            return ""
+        if (self.vocab_size, self.eod_id) != (other.vocab_size, other.eod_id):
+            return (
+                f"one has {self.vocab_size} ids and ends documents with {self.eod_id}, "
+                f"the other {other.vocab_size} and {other.eod_id}"
+            )
+        ours, theirs = (each.fingerprint or _recovered(each.name) for each in (self, other))
+        if not (ours and theirs) or ours == theirs:
+            return ""
+        if ours.partition("-")[0] != theirs.partition("-")[0]:
+            return "their ids stand for different text"
+        if self.fingerprint and other.fingerprint:
+            return "they cut text by different rules"
+        log.warning(
+            f"warning: {self.name} and {other.name} have one vocabulary, but cut text by different rules. Release 0.1 "
+            "took them from the tokenizer's class, and not from its tokenizer.json. Best prepare all data again.",
+            extra=ON_ALL_RANKS,
+        )
+        return ""
+
+
+@cache
+def _recovered(name: str) -> str:
+    with suppress(InputError):
+        return load_tokenizer(name, by_class=True).fingerprint
+    log.warning(f"warning: the tokenizer {name} cannot be loaded, so only its size is compared.", extra=ON_ALL_RANKS)
+    return ""

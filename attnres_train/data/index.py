@@ -1,0 +1,72 @@
+"""Megatron's .idx file, and reading parts of files.
+
+PREFIX.bin is the ids, end to end. PREFIX.idx is, in little-endian order: the header below; each sequence's length
+(int32); its byte offset in the .bin (int64); and the sequence at which each document starts, with the sequence count
+last (int64).
+"""
+
+import os
+import struct
+import weakref
+
+import numpy as np
+
+from attnres_parallel.runtime.errors import InputError, require
+
+HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, document starts
+MAGIC = b"MMIDIDX\0\0"
+DTYPES = dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "float64", "float32", "uint16"], start=1))
+
+
+class OpenFile:
+    """Reads by position. A memory map would kill the process with SIGBUS if the file were cut short meanwhile."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        try:
+            self._descriptor = os.open(path, os.O_RDONLY)
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
+        weakref.finalize(self, os.close, self._descriptor)
+        self.size = os.fstat(self._descriptor).st_size
+
+    def read(self, offset: int, count: int) -> bytes:
+        try:
+            content = os.pread(self._descriptor, count, offset)
+        except OSError as error:
+            raise InputError(f"Cannot read {self.path}: {error.strerror}. Check the file system.") from None
+        require(len(content) == count, f"{self.path} has been cut short while it was in use. Restore it.")
+        return content
+
+
+class Index:
+    """Where a dataset's documents begin."""
+
+    def __init__(self, prefix: str) -> None:
+        self._file = OpenFile(f"{prefix}.idx")
+        damaged = (
+            f"{prefix}.idx and .bin are not a readable Megatron dataset. "
+            "They may be cut short: prepare or copy them again."
+        )
+        require(self._file.size >= HEADER.size, damaged)
+        magic, version, code, self._sequences, self.starts = HEADER.unpack(self._file.read(0, HEADER.size))
+        self._offsets = HEADER.size + 4 * self._sequences
+        self._documents = self._offsets + 8 * self._sequences
+        require(
+            (magic, version) == (MAGIC, 1) and code in DTYPES and self._file.size >= self._documents + 8 * self.starts,
+            damaged,
+        )
+        self.dtype = np.dtype(DTYPES[code]).newbyteorder("<")
+        self.tokens = 0
+        if self._sequences:
+            self.tokens = self._first_of(self._sequences - 1) + self._number(self._offsets - 4, 4)
+
+    def first_token(self, document: int) -> int:
+        sequence = self._number(self._documents + 8 * document, 8)
+        return self._first_of(sequence) if sequence < self._sequences else self.tokens
+
+    def _first_of(self, sequence: int) -> int:
+        return self._number(self._offsets + 8 * sequence, 8) // self.dtype.itemsize
+
+    def _number(self, offset: int, size: int) -> int:
+        return int.from_bytes(self._file.read(offset, size), "little")
