@@ -14,8 +14,8 @@ from attnres_train.checkpoint.saver import Saver
 from attnres_train.checkpoint.storage import Manifest
 from attnres_train.data.batch import Batch
 from attnres_train.schema.load import load_config
-from attnres_train.train.engine import Engine
-from attnres_train.train.job import join_job
+from attnres_train.training.engine import Engine
+from attnres_train.training.job import join_job
 
 MODEL = "model.hidden=512 model.moe.experts=32 model.moe.expert_hidden=512 optim=adamw train.global_batch=2"
 REPEATS, STEPS = 7, 4

@@ -34,7 +34,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
-    multiprocessing.set_forkserver_preload(["attnres_train.train.trainer", "attnres_train.train.sweep"])
+    multiprocessing.set_forkserver_preload(["attnres_train.training.trainer", "attnres_train.training.sweep"])
 
     with tempfile.TemporaryDirectory() as name:
         scratch, generator = Path(name), random.Random(args.seed)

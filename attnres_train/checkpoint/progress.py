@@ -1,6 +1,7 @@
 """The state of a run, apart from its tensors. Its fields are part of the checkpoint format."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from attnres_train.data.position import DataPosition
 
@@ -19,3 +20,4 @@ class Progress:
     flops: float = field(default=0.0, compare=False)  # release 0.1 stored none
     # The tokens, flops and seconds behind the weights of `checkpoint.init_from`, if they are known.
     inherited: dict[str, float] | None = None
+    callbacks: dict[str, Any] = field(default_factory=dict)  # the state of each of `callbacks`

@@ -17,10 +17,12 @@ from os.path import expanduser
 from pathlib import Path
 
 from attnres_parallel.runtime.errors import require
+from attnres_train.commands.model_flags import add_import_argument
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run.dir, whose newest checkpoint is used, or a checkpoint")
+    add_import_argument(parser)
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument(
         "--dtype",

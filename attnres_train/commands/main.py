@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from attnres_parallel.runtime.errors import InputError, RunError, is_out_of_memory
 from attnres_train import __version__
 from attnres_train.commands import eval, export, generate, plan, prepare, report, train, verify
+from attnres_train.config import targets
 
 COMMANDS = {
     "prepare": prepare,
@@ -66,6 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale lacks must not end a run
     name, args = parse(words)
+    targets.allow(getattr(args, "modules", ()))
     try:
         COMMANDS[name].run(args)
     except (InputError, RunError) as error:

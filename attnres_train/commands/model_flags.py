@@ -16,6 +16,7 @@ BATCH = 16
 
 def add_model_arguments(parser: argparse.ArgumentParser, batch_default: str) -> None:
     parser.add_argument("run", metavar="RUN", help="a run.dir, whose newest checkpoint is used, or a checkpoint")
+    add_import_argument(parser)
     group = parser.add_argument_group("running the model")
     group.add_argument("--tokenizer", metavar="NAME_OR_PATH", help="by default, that of the training data")
     group.add_argument("--batch", type=count, metavar="N", help=f"sequences at a time (default: {batch_default})")
@@ -35,6 +36,17 @@ def add_model_arguments(parser: argparse.ArgumentParser, batch_default: str) -> 
         type=count,
         metavar="SECONDS",
         help="under torchrun, end the job if no rank advances for this long (default: run.slow_timeout_seconds)",
+    )
+
+
+def add_import_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--import",
+        dest="modules",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="your module with the run's own scheme or sublayers; a run's files alone never cause an import",
     )
 
 

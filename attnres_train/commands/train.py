@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
         print(*map(to_yaml, configs), sep="---\n", end="")
         return
     for config in configs:
-        _check_without_torch(config)
+        check_without_torch(config)
     if args.check:
         _check_with_torch(configs)
         print(*(config.run.dir for config in configs), sep="\n")
@@ -60,13 +60,13 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _train(configs: list[Config], is_sweep: bool) -> None:
-    from attnres_train.train.stopping import StopRequests
+    from attnres_train.training.stopping import StopRequests
 
     stops = StopRequests()  # ahead of the slow imports
 
-    from attnres_train.train.job import join_job
-    from attnres_train.train.sweep import run_sweep
-    from attnres_train.train.trainer import open_corpus, start_and_train
+    from attnres_train.training.job import join_job
+    from attnres_train.training.sweep import run_sweep
+    from attnres_train.training.trainer import open_corpus, start_and_train
 
     runs = [(config, open_corpus(config)) for config in configs]
     with join_job(configs) as job:
@@ -82,9 +82,9 @@ def _check_with_torch(configs: list[Config]) -> None:
     from attnres_train.data.loader import Loader
     from attnres_train.monitor.console import start_logging
     from attnres_train.planning.summary import memory_warning
-    from attnres_train.train.device import usable_device
-    from attnres_train.train.start import check_init_from
-    from attnres_train.train.trainer import open_corpus
+    from attnres_train.training.device import usable_device
+    from attnres_train.training.start import check_init_from
+    from attnres_train.training.trainer import open_corpus
 
     start_logging(0, sys.stderr)  # stdout is for run.dir
     corpora = [open_corpus(config) for config in configs]
@@ -97,7 +97,7 @@ def _check_with_torch(configs: list[Config]) -> None:
             print(warning, file=sys.stderr)
 
 
-def _check_without_torch(config: Config) -> None:
+def check_without_torch(config: Config) -> None:
     from attnres_parallel.runtime.world import world_size
     from attnres_train.data.paths import find_prefixes
     from attnres_train.files.disk import require_writable

@@ -30,8 +30,8 @@ def run(args: argparse.Namespace) -> None:
     config = config_from(args)
     layout = config.layout(world_size())
 
-    from attnres_train.train.engine import Engine
-    from attnres_train.train.job import join_job
+    from attnres_train.training.engine import Engine
+    from attnres_train.training.job import join_job
     from attnres_train.verify.compare import compare_with_one_process
     from attnres_train.verify.order import first_fault, record_step
     from attnres_train.verify.shrink import shrink

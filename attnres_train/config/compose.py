@@ -3,7 +3,7 @@
 Later wins: the dataclasses' defaults, the groups, the experiment, the user's file, the command line's keys.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,7 +15,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from attnres_parallel.runtime.errors import InputError, require
-from attnres_train.config.overrides import GROUPS, parse_overrides
+from attnres_train.config import targets
+from attnres_train.config.overrides import GROUPS, TARGETED, parse_overrides
 from attnres_train.config.typed import defaults, flatten, key_types
 from attnres_train.config.yaml_files import LEFT_OPEN, YamlFolder, read_yaml
 
@@ -24,18 +25,27 @@ _PACKAGE = Path(__file__).parents[1]
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
-def compose(schema: type, overrides: Sequence[str], folders: Sequence[str], name: str | None) -> dict[str, Any]:
-    """`folders` are searched for groups ahead of the shipped ones, and `name` is the user's own file."""
+def compose(
+    schema: type,
+    overrides: Sequence[str],
+    folders: Sequence[str],
+    name: str | Mapping[str, Any] | None,
+    is_trusted: bool = True,
+) -> dict[str, Any]:
+    """`folders` are searched for groups ahead of the shipped ones. `name` is the user's own file, or its content.
+
+    The modules that a trusted configuration names may be imported from then on.
+    """
     for folder in folders:
         require(Path(folder).is_dir(), f"The config folder {folder} does not exist. Correct --config-dir or -cp.")
     search = [*(Path(folder).resolve() for folder in folders), SHIPPED]
-    own_file = _find_file(name, [*search[:-1], Path.cwd()]) if name else None
+    own_file = _find_file(name, [*search[:-1], Path.cwd()]) if name and isinstance(name, str) else None
     if own_file and own_file.parent not in search:
         search.insert(0, own_file.parent)
     groups = {entry.name for folder in search for entry in _folders_of_yaml(folder)}
     known = key_types(schema)
     choices, values = parse_overrides(overrides, groups, known)
-    own = _read_own_file(own_file) if own_file else {}
+    own = _read_own_file(own_file) if own_file else dict(name) if isinstance(name, Mapping) else {}
     try:
         tree = _merge_groups(schema, search, own, choices)
         for key, value in values:
@@ -50,6 +60,9 @@ def compose(schema: type, overrides: Sequence[str], folders: Sequence[str], name
         ) from None
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         raise InputError(f"Cannot compose the configuration from {', '.join(map(str, search))}: {error}") from None
+    for section in TARGETED:
+        _gather_arguments(plain[section], {name.split(".")[1] for name in known if name.startswith(f"{section}.")})
+    targets.allow(targets.modules_in(plain) if is_trusted else (), search[:-1])
     for key, value in flatten(plain).items():
         require(value != LEFT_OPEN, f"Your file leaves {key} open with ???. Add {key}=... to the command.")
     require(
@@ -58,6 +71,13 @@ def compose(schema: type, overrides: Sequence[str], folders: Sequence[str], name
         "must be `# @package _global_`.",
     )
     return plain
+
+
+def _gather_arguments(section: Any, known: set[str]) -> None:
+    """Beside a `_target_`, the keys that are not ours are the class's."""
+    if isinstance(section, dict) and section.get(targets.KEY):
+        others = {name: section.pop(name) for name in section.keys() - known}
+        section |= {"name": targets.CUSTOM, "arguments": (section.get("arguments") or {}) | others}
 
 
 def _folders_of_yaml(folder: Path) -> set[Path]:
@@ -109,6 +129,7 @@ def _merge_groups(schema: type, search: list[Path], own: dict[str, Any], choices
         on_top = _compose_file(nothing, winners, search) if winners else OmegaConf.create()
         if "model" in on_top:
             own = own | {"model": {}}
+        own = own | {group: {} for group in TARGETED if group in on_top and own.get(group, {}).get(targets.KEY)}
         tree = _compose_file(own | {"defaults": _on_top_of_base(own.get("defaults") or [])}, choices, search)
     tree.merge_with(on_top)
     return tree

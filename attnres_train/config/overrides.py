@@ -16,6 +16,7 @@ from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.config.typed import check_key, unknown_key
 
 GROUPS = ("model", "residual", "optim", "parallel", "data", "experiment")
+TARGETED = ("residual", "optim")  # the sections that may name a user's class
 MOST_RUNS = 1000  # of one sweep
 _LIST_ITEM = re.compile(r"""'(?:\\.|[^'])*'|"(?:\\.|[^"])*"|[^,\s][^,]*""")
 
@@ -29,13 +30,14 @@ def parse_overrides(
     for word in words:
         key, equals, text = word.lstrip("+").partition("=")
         require(equals, f"{word} is not of the form key=value. In a list, leave no space after the commas.")
-        is_section = any(name.startswith(f"{key}.") for name in known)
+        is_section = any(f"{name}.".startswith(f"{key}.") for name in known)
         if key in groups and not text.startswith("{") and (not is_section or key in GROUPS):
             choices[key] = text
             continue
         if "." not in key and not is_section:
             raise unknown_key(key, text, [*known, *GROUPS])
-        check_key(key, known, text)
+        if key.partition(".")[0] not in TARGETED:  # those are checked once it is known whether they name a class
+            check_key(key, known, text)
         values.append((key, _value(key, text, known.get(key))))
     return choices, values
 

@@ -14,6 +14,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from attnres_parallel.runtime.errors import InputError, require
+from attnres_train.config import targets
 
 T = TypeVar("T")
 
@@ -37,6 +38,14 @@ class Range:
         return lower + (upper if self.high < math.inf else "")
 
 
+class FrozenDict(dict[str, Any]):
+    """A section whose keys the user chooses."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(json.dumps(self, default=repr, sort_keys=True))
+
+
+Target = Annotated[dict[str, Any], targets.KEY]  # a user's class, and the keys that it is built with
 Count = Annotated[int, Range(1)]
 Width = Annotated[int, Range(1, 2**20)]
 Natural = Annotated[int, Range(0)]
@@ -118,6 +127,18 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
     require(value is not None, f"{key} has no value. It cannot be empty or null: give it one, or leave it out.")
     if is_dataclass(kind):
         return _convert_section(kind, value, key)
+    if kind == Target:
+        has_name = isinstance(value, Mapping) and isinstance(value.get(targets.KEY), str)
+        require(has_name, f"{key} needs the key {targets.KEY}, with the name of your class: my_module.MyClass.")
+        return _convert(arguments[0], value, key)
+    if origin is dict:
+        require(isinstance(value, Mapping), f"{key}={value} must be a section, with a key for each entry.")
+        for name in value:
+            require(re.fullmatch(r"[\w-]+", str(name)), f"{key} has the key {name!r}. Use letters, digits, _ and -.")
+        if arguments[1] is Any:
+            return FrozenDict(json.loads(json.dumps(value)))
+        entries = {str(name): item for name, item in value.items() if item is not None}  # null takes one out
+        return FrozenDict({name: _convert(arguments[1], item, f"{key}.{name}") for name, item in entries.items()})
     if origin is Annotated:
         number = _convert(arguments[0], value, key)
         require(number in arguments[1], f"{key}={value} must be {arguments[1]}.")

@@ -17,10 +17,12 @@ from attnres_parallel.runtime.groups import Groups, make_groups
 from attnres_parallel.runtime.layout import Layout, ParallelConfig
 from attnres_parallel.runtime.watchdog import Watchdog
 from attnres_parallel.runtime.world import DeviceChoice, joined, world_size
+from attnres_train.config.typed import FrozenDict
 from attnres_train.inference.model import DivergedError
 from attnres_train.model.config import ModelConfig
+from attnres_train.optim.config import OptimConfig
 from attnres_train.schema.config import Config
-from attnres_train.train.device import usable_device
+from attnres_train.training.device import usable_device
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -43,6 +45,8 @@ def for_this_machine(config: Config, device: DeviceChoice, dtype: Any) -> Config
     """A run's configuration, without what tied it to the machine that trained it."""
     return replace(
         config,
+        callbacks=FrozenDict(),
+        optim=OptimConfig(),
         run=replace(config.run, device=device),
         train=replace(config.train, dtype=dtype or config.train.dtype, compile=None, fast_paths=()),
         residual=replace(config.residual, kernels="torch" if config.residual.kernels == "torch" else "auto"),

@@ -30,15 +30,17 @@ def merge_and_norm(
     mix: Tensor,
     lse: Tensor,
     query: Tensor,
-    gain: Tensor,
+    gain: Tensor | None,
     update: Tensor | None,
     partial: Tensor | None,
     eps: float,
+    norm_eps: float | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Phase 2: add `update` to the partial sum, merge that into phase 1's mix, and apply the pre-norm.
 
     Returns the sublayer's input and the new partial sum. At a block's first sublayer there is neither an
-    update nor a partial sum; `partial` is never given without `update`.
+    update nor a partial sum; `partial` is never given without `update`. `eps` is the key norm's, and by default
+    the pre-norm's too. Without a gain there is no pre-norm.
     """
     read = _widen(mix)
     if update is not None:
@@ -46,8 +48,9 @@ def merge_and_norm(
         value = _widen(partial)
         logit = (value * _widen(query)).sum(-1) * _inverse_rms(value, eps)
         read = read.lerp(value, torch.sigmoid(logit - lse).unsqueeze(-1))
-    normed = read * _inverse_rms(read, eps).unsqueeze(-1) * gain
-    return normed.to(mix.dtype), partial
+    if gain is not None:
+        read = read * _inverse_rms(read, eps if norm_eps is None else norm_eps).unsqueeze(-1) * gain
+    return read.to(mix.dtype), partial
 
 
 class _ReadBlocks(torch.autograd.Function):

@@ -21,8 +21,15 @@ class Segment:
         self._vectors = list(zip(self.queries.unbind(), gains, strict=True))
 
     def merge_and_norm(
-        self, read: int, mix: Tensor, lse: Tensor, update: Tensor | None, partial: Tensor | None, eps: float
+        self,
+        read: int,
+        mix: Tensor,
+        lse: Tensor,
+        update: Tensor | None,
+        partial: Tensor | None,
+        eps: float,
+        norm_eps: float,
     ) -> tuple[Tensor, Tensor | None]:
         """See `plain.merge_and_norm`. `mix` and `lse` are phase 1's, from `queries[read]`."""
         query, gain = self._vectors[read]
-        return plain.merge_and_norm(mix, lse, query, gain, update, partial, eps)
+        return plain.merge_and_norm(mix, lse, query, gain, update, partial, eps, norm_eps)

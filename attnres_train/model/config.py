@@ -7,6 +7,8 @@ from typing import Any
 
 from attnres_parallel.runtime.errors import require
 from attnres_parallel.runtime.layout import ParallelConfig
+from attnres_train.config import targets
+from attnres_train.config.typed import FrozenDict, Target
 from attnres_train.kernels.limits import FP8_ALIGNMENT
 from attnres_train.model import attention
 from attnres_train.model.architecture import Architecture, require_multiple
@@ -36,12 +38,20 @@ class ModelConfig(_AttentionOptions, Architecture):  # type: ignore[misc]
     """The shared sizes, and a section such as `model.mla` for each kind of sublayer that has options."""
 
     moe: MoEConfig
+    custom: dict[str, Target] = FrozenDict()  # noqa: RUF009
+    """[Your own kinds of sublayer](extending.md#a-kind-of-sublayer), for `model.attention` and `model.mlp`."""
+    mlp: str = "dense"
+    """The kind of the MLPs that have no experts: `dense`, or one of `model.custom`."""
 
     def __post_init__(self) -> None:
         require(self.attention, "model.attention=[] names no kind of attention. Set it to [gqa], say.")
         chosen = {f"attention[{i}]": kind for i, kind in enumerate(self.attention)}
         for key, kind in (chosen | {"last_attention": self.last_attention or self.attention[0]}).items():
-            require(kind in ATTENTION_KINDS, f"model.{key}={kind} must be one of: {', '.join(ATTENTION_KINDS)}.")
+            known = [*ATTENTION_KINDS, *self.custom]
+            require(kind in known, f"model.{key}={kind} must be one of: {', '.join(known)}.")
+        require(self.mlp in ("dense", *self.custom), f"model.mlp={self.mlp} must be dense, or a name in model.custom.")
+        for name in self.custom:
+            require(name not in KINDS, f"model.custom.{name} has the name of a built-in kind. Choose another.")
         require(
             self.backend == "te" or self.fp8 in (None, "current"),
             f"model.fp8={self.fp8} needs model.backend=te. Set that too, or model.fp8=current.",
@@ -56,17 +66,25 @@ class ModelConfig(_AttentionOptions, Architecture):  # type: ignore[misc]
     @property
     def specs(self) -> list[SublayerSpec]:
         """One for each kind that the model has."""
-        return [KINDS[kind](self) for kind in sorted(self.kinds)]
+        return list(map(self._spec_of, sorted(self.kinds)))
 
     def kind(self, sublayer: int) -> str:
         if sublayer == self.sublayers - 2 and self.last_attention:
             return self.last_attention
         if sublayer % 2 == 0:
             return self.attention[sublayer // 2 % len(self.attention)]
-        return "moe" if self.moe.experts and sublayer // 2 >= self.moe.dense_layers else "dense"
+        return "moe" if self.moe.experts and sublayer // 2 >= self.moe.dense_layers else self.mlp
 
     def spec(self, sublayer: int) -> SublayerSpec:
-        return KINDS[self.kind(sublayer)](self)
+        return self._spec_of(self.kind(sublayer))
+
+    def _spec_of(self, kind: str) -> SublayerSpec:
+        if kind in KINDS:
+            return KINDS[kind](self)
+        target, arguments = targets.split(self.custom[kind])
+        spec = targets.target_class(f"model.custom.{kind}", target, SublayerSpec, arguments, given=1)(self, **arguments)
+        spec.name = kind
+        return spec
 
     def read_name(self, read: int) -> str:
         """The prefix of the global names of a sublayer's tensors, or of the output's."""

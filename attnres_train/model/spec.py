@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from attnres_parallel.roles import Role
 from attnres_parallel.runtime.layout import ParallelConfig
 from attnres_train.files.settings import Settings
 from attnres_train.model.architecture import Architecture
@@ -24,7 +25,7 @@ class SublayerSpec(ABC):
     Checking a configuration imports it, so it imports torch only within methods. Keys are given without `model.`.
     """
 
-    name: ClassVar[str]
+    name: str = "custom"
     Options: ClassVar[type | None] = None  # a dataclass, which becomes the section `model.NAME`
     export_module: ClassVar[str]  # its attribute in a Hugging Face layer
 
@@ -78,28 +79,30 @@ class SublayerSpec(ABC):
         """Of one token's forward pass, beyond the GEMMs with its parameters."""
         return 0
 
-    @abstractmethod
     def outline(self, part: Outliner) -> Iterator[Passes]:
-        """The GEMMs and collectives of the module's forward pass, in order."""
+        """The GEMMs and collectives of the module's forward pass, in order. By default a GEMM for each matrix."""
+        return (part.linear(name) for name, parameter in self.parameters().items() if parameter.role is Role.MATRIX)
 
-    @abstractmethod
     def activations(self, load: Workload) -> Footprint:
-        """In elements, on a GPU with the fused kernels. A test compares it with a real step."""
+        """In elements, on a GPU with the fused kernels. By default a guess: twice the outputs of its matrices."""
+        matrices = (each for each in self.parameters().values() if each.role is Role.MATRIX)
+        outputs = sum(shape[0] for matrix in matrices for shape in matrix.shapes.values())
+        return Footprint(2 * outputs, 2 * outputs, outputs)
 
-    # In a Hugging Face folder
+    # In a Hugging Face folder, for the built-in kinds
 
-    @abstractmethod
     def export_names(self) -> dict[str, str | Exported]:
         """Our tensors, by their names within `export_module`."""
+        raise NotImplementedError
 
-    @abstractmethod
     def export_settings(self, layers: list[int]) -> dict[str, Any]:
         """Its keys of config.json. `layers` count from 1, and are empty in a model without this kind."""
+        raise NotImplementedError
 
     @classmethod
-    @abstractmethod
     def import_settings(cls, settings: Settings) -> dict[str, Any]:
         """Our keys, from those."""
+        raise NotImplementedError
 
     def outside_kimi_linear(self) -> str:
         """Why code for Kimi Linear cannot run it. Empty if it can."""

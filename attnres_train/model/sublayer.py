@@ -45,6 +45,7 @@ class Sublayer(nn.Module, ABC):
     def __init__(self, name: str, spec: SublayerSpec, build: Builder) -> None:
         super().__init__()
         self.name = name
+        self.spec = spec
         self.config = build.model
         self.groups = build.groups
         self.linear = build.backend.linear

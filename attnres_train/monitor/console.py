@@ -35,11 +35,11 @@ def describe_model(config: Config) -> str:
     detail = f" ({blocks} block(s) of up to {residual.block_size} sublayers)" if residual.name == "block" else ""
     chosen = {key: value for key, value in vars(residual).items() if value != getattr(ResidualConfig, key)}
     options = "".join(
-        f", {key}={value}" for key, value in chosen.items() if key not in ("name", "block_size", "kernels")
+        f", {key}={value}" for key, value in chosen.items() if key not in ("name", "block_size", "kernels", "_target_")
     )
     return (
         f"Model: {config.model.layers} layers, {sum(cost.parameters for cost in costs):,} parameters, "
-        f"{sum(cost.active for cost in costs):,} active; residual={residual.name}{detail}{options}"
+        f"{sum(cost.active for cost in costs):,} active; residual={residual._target_ or residual.name}{detail}{options}"
     )
 
 

@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from attnres_train.config.typed import BelowOne, Fraction, Natural, NonNegative, Positive
+from attnres_parallel.runtime.errors import require
+from attnres_train.config.typed import BelowOne, Fraction, FrozenDict, Natural, NonNegative, Positive
 
 MUON_ITERATIONS = 5
 MUON_BATCH_ELEMENTS = 2**26  # of the matrices that are orthogonalised at once; bounds the scratch memory
@@ -14,7 +15,7 @@ MUON_BATCH_ELEMENTS = 2**26  # of the matrices that are orthogonalised at once; 
 class OptimConfig:
     """The optimizer, and the learning-rate schedule."""
 
-    name: Literal["muon", "adamw"] = "muon"
+    name: Literal["muon", "adamw", "custom"] = "muon"
     """The optimizer, which `optim=NAME` sets. With `muon`, AdamW still trains all but the hidden matrices."""
     lr: NonNegative = 3e-3
     """The peak learning rate, for Muon and AdamW alike."""
@@ -40,6 +41,13 @@ class OptimConfig:
     """The share of `train.steps` in which `wsd` decays."""
     min_lr_ratio: Fraction = 0.1
     """The last step's learning rate, as a share of the peak."""
+    _target_: str | None = None
+    """[Your own optimizer](extending.md#an-optimizer), as `my_module.MyClass`. It sets `optim.name=custom`."""
+    arguments: dict[str, Any] = FrozenDict()  # noqa: RUF009
+    """What that class is built with. Keys that stand beside `_target_` are moved here."""
+
+    def __post_init__(self) -> None:
+        require(self.name != "custom" or self._target_, "optim.name=custom needs optim._target_, your class. Set it.")
 
     def learning_rate(self, step: int, steps: int) -> float:
         """For `step`, counted from 1, of a run of `steps`."""

@@ -10,6 +10,7 @@ from attnres_parallel.params.sharding import Shard
 from attnres_parallel.roles import Role
 from attnres_train.optim.adamw import AdamW
 from attnres_train.optim.config import OptimConfig
+from attnres_train.optim.custom import CustomUpdate
 from attnres_train.optim.muon import Muon
 
 
@@ -28,12 +29,7 @@ class Optimizer:
         self._device = device
         self._clip_norm = config.clip_norm
         self._query_lr_multiplier = query_lr_multiplier
-        self._rules = [
-            Muon(owned, config, dtype, device)
-            if config.name == "muon" and owned.role is Role.MATRIX
-            else AdamW(owned, config)
-            for owned in optimizer_shards
-        ]
+        self._rules = [_rule_for(owned, config, dtype, device) for owned in optimizer_shards]
 
     def step_numbers(self, lr: float, gradient_norm: float, earlier_updates: int) -> Tensor:
         """All that changes from step to step. It lies on the device, so that a CUDA graph can replay the update."""
@@ -63,3 +59,13 @@ class Optimizer:
             for kind, values in {"weight": rule.owned.master, **rule.state}.items()
             for shard in rule.owned.shards(values, prefix=f"{kind}/")
         ]
+
+
+def _rule_for(
+    owned: OptimizerShard, config: OptimConfig, dtype: torch.dtype, device: torch.device
+) -> Muon | AdamW | CustomUpdate:
+    if config._target_:
+        return CustomUpdate(owned, config, device)
+    if config.name == "muon" and owned.role is Role.MATRIX:
+        return Muon(owned, config, dtype, device)
+    return AdamW(owned, config)

@@ -7,6 +7,7 @@ from attnres_parallel.pipeline.orders import Compute, Pass
 from attnres_parallel.pipeline.program import Action, Receive, Release, Send
 from attnres_train.model.cost import Cost
 from attnres_train.optim.config import MUON_BATCH_ELEMENTS
+from attnres_train.optim.custom import custom_rule
 from attnres_train.planning.activations import stage_footprint
 from attnres_train.planning.setup import Setup
 
@@ -109,6 +110,8 @@ def _optimizer_bytes(setup: Setup, cost: Cost) -> float:
     # Without replicas, float32 weights are their own master copy.
     is_copied = setup.element_bytes < 4
     master = sum(4 * elements / replicas for elements, replicas in setup.held(cost) if is_copied or replicas > 1)
+    if setup.config.optim._target_:
+        return master + 4 * _owned(setup, cost) * len(custom_rule(setup.config.optim).state_names)
     for_adamw = Cost(tables=cost.tables, small=cost.small) if setup.config.optim.name == "muon" else cost
     return master + 4 * _owned(setup, cost) + 4 * _owned(setup, for_adamw)
 

@@ -9,7 +9,7 @@ from attnres_parallel.roles import Role
 from attnres_train.model.cost import Cost
 from attnres_train.model.shapes import ParameterSpec
 from attnres_train.schema.config import Config
-from attnres_train.train.pipeline import Pipeline
+from attnres_train.training.pipeline import Pipeline
 
 
 @dataclass(frozen=True)

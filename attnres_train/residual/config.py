@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from attnres_parallel.runtime.errors import require
-from attnres_train.config.typed import Count, NonNegative, Positive
+from attnres_train.config.typed import Count, FrozenDict, NonNegative, Positive
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,16 @@ class ResidualConfig:
     """Read only the embedding and this many newest blocks."""
     logit_scale: Positive = 1.0
     """A factor on the logits over depth."""
+    like_sum: bool = False
+    """Divide each pre-norm's epsilon by the square of its number of sources, so that AttnRes starts as exactly
+    PreNorm's function. A run that [starts from a PreNorm model](open-models.md) sets it by itself."""
     query_lr_multiplier: NonNegative = 1.0
     """A factor on the learning rate of the depth queries."""
+    _target_: str | None = None
+    """[Your own scheme](extending.md#a-residual-scheme), as `my_module.MyClass`."""
+    arguments: dict[str, Any] = FrozenDict()  # noqa: RUF009
+    """What that class is built with. Keys that stand beside `_target_` are moved here."""
 
     def __post_init__(self) -> None:
         names = sorted(path.stem for path in Path(__file__).with_name("schemes").glob("[!_]*.py"))
-        require(self.name in names, f"residual.name={self.name} must be one of: {', '.join(names)}.")
+        require(self.name in names or self._target_, f"residual.name={self.name} must be one of: {', '.join(names)}.")

@@ -20,6 +20,7 @@ from attnres_parallel.pipeline.plan import Carried
 from attnres_parallel.pipeline.state import DepthState
 from attnres_parallel.roles import Role
 from attnres_parallel.runtime.fusion import fusable
+from attnres_train.config.targets import target_class
 from attnres_train.kernels.fast_paths import FastPaths
 from attnres_train.residual.config import ResidualConfig
 
@@ -112,6 +113,13 @@ class Scheme(nn.Module, ABC):
     def normalise(self, hidden_states: Tensor, gain: Tensor | None = None) -> Tensor:
         return normalise(hidden_states, gain, self.eps)
 
+    def norm_eps(self, read: int) -> float:
+        """The epsilon of a read's pre-norm."""
+        return self.eps
+
+    def pre_norm(self, hidden_states: Tensor, read: int) -> Tensor:
+        return normalise(hidden_states, self.weight(read, "norm"), self.norm_eps(read))
+
     def starts_segment(self, sublayer: int) -> bool:
         """Whether `advance` must begin anew here. Stages and recomputation may make it do so anywhere."""
         return False
@@ -131,12 +139,12 @@ class Scheme(nn.Module, ABC):
         """Read by read, as `connect` defines it."""
         for sublayer in segment:
             read, write, _ = connect(state, sublayer)
-            state = write(run(sublayer, self.normalise(read, self.weight(sublayer, "norm"))))
+            state = write(run(sublayer, self.pre_norm(read, sublayer)))
         return state
 
     def finish(self, state: DepthState) -> Tensor:
         """The head's normalised input."""
-        return self.normalise(self.connect(state, self.sublayers).read, self.weight(self.sublayers, "norm"))
+        return self.pre_norm(self.connect(state, self.sublayers).read, self.sublayers)
 
 
 @fusable()
@@ -145,6 +153,9 @@ def normalise(hidden_states: Tensor, gain: Tensor | None, eps: float) -> Tensor:
 
 
 def scheme_for(config: ResidualConfig, model: ModelShape) -> Scheme:
+    if config._target_:
+        own = target_class("residual", config._target_, Scheme, config.arguments, given=2)
+        return own(config, model, **config.arguments)
     module = import_module(f"attnres_train.residual.schemes.{config.name}")
     (scheme,) = (
         member

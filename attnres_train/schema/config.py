@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from attnres_parallel.runtime.errors import require
 from attnres_parallel.runtime.layout import Layout, ParallelConfig
+from attnres_train.config.typed import FrozenDict, Target
 from attnres_train.data.config import DataConfig
 from attnres_train.kernels.fast_paths import DEFAULT_FAST_PATHS, FastPath, FastPaths
 from attnres_train.kernels.limits import FP8_ALIGNMENT
@@ -42,6 +43,8 @@ class Config:
     profile: ProfileConfig
     checkpoint: CheckpointConfig
     wandb: WandbConfig
+    callbacks: dict[str, Target] = FrozenDict()  # noqa: RUF009
+    """Your own [callbacks](extending.md#a-callback), which run in this order after each step."""
 
     def __post_init__(self) -> None:
         model = self.model

@@ -1,6 +1,6 @@
 """The keys that change how a run is carried out or watched, and not what it learns."""
 
-_SECTIONS = ("run.", "log.", "eval.", "diagnostics.", "profile.", "checkpoint.", "wandb.", "parallel.")
+_SECTIONS = ("run.", "log.", "eval.", "diagnostics.", "profile.", "checkpoint.", "wandb.", "parallel.", "callbacks")
 _KEYS = (
     "train.micro_batch",
     "train.recompute",

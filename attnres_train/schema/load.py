@@ -3,10 +3,11 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from os.path import expanduser
+from typing import Any
 
 from omegaconf import OmegaConf
 
@@ -17,9 +18,14 @@ from attnres_train.config.typed import as_plain, build
 from attnres_train.schema.config import Config
 
 
-def load_config(overrides: Sequence[str] = (), folders: Sequence[str] = (), name: str | None = None) -> Config:
-    """`folders` are searched for groups ahead of the shipped ones, and `name` is the user's own file."""
-    config = build(Config, compose(Config, overrides, folders, name))
+def load_config(
+    overrides: Sequence[str] = (),
+    folders: Sequence[str] = (),
+    name: str | Mapping[str, Any] | None = None,
+    is_trusted: bool = True,
+) -> Config:
+    """See `compose`."""
+    config = build(Config, compose(Config, overrides, folders, name, is_trusted))
     # A shell does not expand `~` after `=` or `[`.
     paths, val_paths = (tuple(map(expanduser, each)) for each in (config.data.paths, config.data.val_paths))
     origin = config.checkpoint.init_from

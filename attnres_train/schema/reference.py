@@ -10,6 +10,7 @@ from itertools import pairwise
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
+from attnres_train.config.typed import Target
 from attnres_train.schema.config import Config
 
 _HEAD = """# Every key
@@ -27,14 +28,14 @@ def reference() -> str:
     lines = [_HEAD]
     for section, schema in get_type_hints(Config).items():
         lines += [f"## {section}\n", "| Key | Default | Takes | Meaning |", "|---|---|---|---|"]
-        lines += [*_rows(schema, section), ""]
+        lines += [*(_rows(schema, section) if is_dataclass(schema) else _rows(Config, "", section)), ""]
     return "\n".join(lines[:-1])
 
 
-def _rows(schema: Any, prefix: str) -> Iterator[str]:
+def _rows(schema: Any, prefix: str, only: str | None = None) -> Iterator[str]:
     hints = get_type_hints(schema, include_extras=True)
-    for field in fields(schema):
-        key = f"{prefix}.{field.name}"
+    for field in (field for field in fields(schema) if only in (None, field.name)):
+        key = f"{prefix}.{field.name}".lstrip(".")
         kind = hints[field.name]
         if is_dataclass(kind):
             yield from _rows(kind, key)
@@ -60,6 +61,10 @@ def _docstrings(schema: Any) -> dict[str, str]:
 def _describe(kind: Any) -> str:
     origin = get_origin(kind)
     arguments = get_args(kind)
+    if kind == Target:
+        return "`_target_` and its keys"
+    if origin is dict:
+        return "any keys" if arguments[1] is Any else f"names, each with {_describe(arguments[1])}"
     if origin is Annotated:
         return f"{_describe(arguments[0])}, {arguments[1]}"
     if origin in (Union, UnionType):

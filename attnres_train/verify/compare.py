@@ -11,7 +11,7 @@ from attnres_parallel.runtime.control import Control
 from attnres_parallel.runtime.groups import Groups, make_groups
 from attnres_parallel.runtime.layout import Layout
 from attnres_train.schema.config import Config
-from attnres_train.train.engine import Engine
+from attnres_train.training.engine import Engine
 from attnres_train.verify.one_process import (
     EARLIER_UPDATES,
     LR,

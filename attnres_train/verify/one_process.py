@@ -13,7 +13,7 @@ from attnres_parallel.runtime.layout import Layout, ParallelConfig
 from attnres_train.data.batch import UNSCORED, Batch
 from attnres_train.model.moe.router import Router
 from attnres_train.schema.config import Config
-from attnres_train.train.engine import Engine, StepResult
+from attnres_train.training.engine import Engine, StepResult
 
 ONE_PROCESS = Layout(ParallelConfig(), world=1)
 LR = 0.05  # large, so that an update stands well clear of the weights' rounding

@@ -6,7 +6,7 @@ from attnres_parallel.pipeline.check import check_posts
 from attnres_parallel.pipeline.postings import Postings
 from attnres_parallel.pipeline.program import ScheduleError
 from attnres_parallel.runtime.control import Control
-from attnres_train.train.engine import Engine
+from attnres_train.training.engine import Engine
 from attnres_train.verify.one_process import LR, draw_batch
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from attnres_parallel.runtime.layout import Layout
 from attnres_train.model.config import KINDS
 from attnres_train.schema.config import Config
-from attnres_train.train.pipeline import Pipeline
+from attnres_train.training.pipeline import Pipeline
 
 
 def shrink(config: Config, layout: Layout) -> Config:

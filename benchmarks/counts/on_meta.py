@@ -15,7 +15,7 @@ from attnres_train.kernels.fast_paths import DEFAULT_FAST_PATHS, FastPaths
 from attnres_train.kernels.fused import inputs
 from attnres_train.residual.schemes import block
 from attnres_train.schema.config import Config
-from attnres_train.train.engine import Engine
+from attnres_train.training.engine import Engine
 from benchmarks.speed import residual_path
 from benchmarks.speed.whole_step import step_of
 

@@ -102,13 +102,13 @@ def two_phase_stack(kernels: Phases, x: Inputs, block_size: int) -> Tensor:
         mixes, lses, blocks = kernels.read_blocks(vectors.queries, blocks, EPS)
         update = partial = None
         for i, (mix, lse) in enumerate(zip(mixes, lses, strict=True)):
-            normed, partial = vectors.merge_and_norm(i, mix, lse, update, partial, EPS)
+            normed, partial = vectors.merge_and_norm(i, mix, lse, update, partial, EPS, EPS)
             update = sublayer(normed, x.weights[start + i])
         assert update is not None
         blocks.append(update if partial is None else partial + update)
     vectors = segment(slice(count, None))
     (mix,), (lse,), _ = kernels.read_blocks(vectors.queries, blocks, EPS)
-    return vectors.merge_and_norm(0, mix, lse, None, None, EPS)[0]
+    return vectors.merge_and_norm(0, mix, lse, None, None, EPS, EPS)[0]
 
 
 def check_case(case: Case, form: Phases, device: torch.device) -> bool:

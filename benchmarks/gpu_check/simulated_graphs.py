@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from attnres_parallel.runtime.graphs import GraphPool, borrowed
 from attnres_train.commands import main as cli
-from attnres_train.train import engine
+from attnres_train.training import engine
 
 _WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _COPYING = ("_allgather_base_", "_reduce_scatter_base_")
@@ -127,7 +127,7 @@ class SimulatedPool(TorchDispatchMode, GraphPool):
 def simulate_graphs() -> None:
     """From now on, this process takes `train.fast_paths=[cuda_graphs]` on a CPU."""
     patch.object(engine, "GraphPool", SimulatedPool).start()
-    patch("attnres_train.train.device.require_fast_paths", lambda *_: None).start()
+    patch("attnres_train.training.device.require_fast_paths", lambda *_: None).start()
 
 
 def _repeat(launch: _Launch) -> None:

@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import torch
 
-from attnres_train.train.job import join_job
+from attnres_train.training.job import join_job
 from benchmarks.namespaces import ADDRESSES, LINK, two_nodes
 from benchmarks.record import write_record
 from benchmarks.slow_link import duplex

@@ -11,8 +11,8 @@ from attnres_train.planning.setup import Cluster, Setup
 from attnres_train.planning.timing import step_seconds
 from attnres_train.schema.config import Config
 from attnres_train.schema.load import load_config
-from attnres_train.train.engine import Engine
-from attnres_train.train.job import Job
+from attnres_train.training.engine import Engine
+from attnres_train.training.job import Job
 from benchmarks.namespaces import LINK, throttle
 from benchmarks.speed.whole_step import LEARNING_RATE, random_batch
 

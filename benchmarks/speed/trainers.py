@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from attnres_train.schema.config import Config
 from attnres_train.schema.cost import part_costs
-from attnres_train.train.engine import StepResult
+from attnres_train.training.engine import StepResult
 from benchmarks.speed.clock import measure
 from benchmarks.speed.peers import PEERS, PeerModel, Setting, has_transformer_engine, settings_of
 from benchmarks.speed.whole_step import LEARNING_RATE, random_batch, started_engine, with_throughput

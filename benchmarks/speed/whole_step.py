@@ -15,8 +15,8 @@ from attnres_train.planning.setup import Cluster, Setup
 from attnres_train.schema.config import Config
 from attnres_train.schema.cost import training_flops_per_token
 from attnres_train.schema.load import load_config
-from attnres_train.train.engine import Engine
-from attnres_train.train.job import join_job
+from attnres_train.training.engine import Engine
+from attnres_train.training.job import join_job
 from benchmarks.speed.clock import measure
 
 PEAK_FLOPS = 989e12  # an H100's, in bf16

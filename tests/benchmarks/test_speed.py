@@ -13,7 +13,7 @@ import torch
 import reference
 from attnres_train.planning.traffic import residual_traffic
 from attnres_train.residual.scheme import scheme_for
-from attnres_train.train import job
+from attnres_train.training import job
 from benchmarks.speed import clock
 from benchmarks.speed.whole_step import config_for, started_engine
 from ranks import run_ranks

@@ -18,7 +18,7 @@ from attnres_train.data.order import sample_at, source_at
 from attnres_train.data.position import DataPosition
 from attnres_train.data.token_file import TokenFile
 from attnres_train.schema.load import load_config
-from attnres_train.train.trainer import open_corpus
+from attnres_train.training.trainer import open_corpus
 from small import small_config
 
 

@@ -17,7 +17,7 @@ from attnres_train.huggingface import importer
 from attnres_train.huggingface.description import Description
 from attnres_train.huggingface.importer import ModelFolder
 from attnres_train.schema.load import load_config
-from attnres_train.train.start import resume_or_start
+from attnres_train.training.start import resume_or_start
 from exported import (
     MODELS,
     changed,

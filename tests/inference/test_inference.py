@@ -16,7 +16,7 @@ from attnres_train.kernels import cached_attention
 from attnres_train.model.moe import decoding as experts
 from attnres_train.model.stage import Microbatch
 from attnres_train.model.sublayer import AuxOutputs, Sequences
-from attnres_train.train.engine import Engine
+from attnres_train.training.engine import Engine
 from benchmarks.gpu_check.simulated_graphs import SimulatedPool
 from ranks import run_ranks
 from small import HYBRID, OTHER_SCHEMES, perturb, small_config

@@ -210,7 +210,7 @@ def folded_segment(kind: type[Segment], x: Named) -> Named:
     mixes, lses, blocks = read_blocks(segment.queries, starting("block", x), EPS)
     out, partial = {f"passed{i}": block for i, block in enumerate(blocks)}, None
     for i, (mix, lse) in enumerate(zip(mixes, lses, strict=True)):
-        normed, partial = segment.merge_and_norm(i, mix, lse, x.get(f"update{i}"), partial, EPS)
+        normed, partial = segment.merge_and_norm(i, mix, lse, x.get(f"update{i}"), partial, EPS, EPS)
         out |= {f"mix{i}": mix, f"lse{i}": lse, f"normed{i}": normed}
         if partial is not None:
             out[f"partial{i}"] = partial

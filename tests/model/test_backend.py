@@ -15,10 +15,10 @@ from packaging.specifiers import SpecifierSet
 
 from attnres_parallel.runtime.errors import InputError
 from attnres_train.model.backend.delayed import HISTORY, DelayedScales
-from attnres_train.train import device as choice
-from attnres_train.train.device import TE_RELEASES
-from attnres_train.train.engine import Engine
-from attnres_train.train.job import join_job
+from attnres_train.training import device as choice
+from attnres_train.training.device import TE_RELEASES
+from attnres_train.training.engine import Engine
+from attnres_train.training.job import join_job
 from ranks import run_ranks
 from small import small_config
 

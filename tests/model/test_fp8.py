@@ -9,9 +9,9 @@ from attnres_parallel.runtime.errors import InputError
 from attnres_parallel.runtime.fusion import inductor, set_compiler
 from attnres_train.kernels.fp8 import Rounded, multiply, pad_groups, round_rows
 from attnres_train.model.backend.scaled import ScaledAccumulatingGemm, ScaledGemm
-from attnres_train.train.device import require_backend
-from attnres_train.train.engine import Engine
-from attnres_train.train.job import join_job
+from attnres_train.training.device import require_backend
+from attnres_train.training.engine import Engine
+from attnres_train.training.job import join_job
 from benchmarks.gpu_check.fp8 import LARGE_CASES, ROUNDING_TOLERANCE, SMALL_CASES, Case, operands, products, reference
 from benchmarks.gpu_check.simulated_graphs import simulate_graphs
 from ranks import run_ranks

@@ -13,7 +13,7 @@ from attnres_parallel.roles import Role
 from attnres_train.kernels.attention import attend
 from attnres_train.kernels.documents import Documents
 from attnres_train.model.backend.choice import make_backend
-from attnres_train.train.job import join_job
+from attnres_train.training.job import join_job
 from ranks import run_command, run_ranks
 from small import assert_close, metrics_of, noise, random_batch, small_config, step_of
 

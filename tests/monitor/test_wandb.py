@@ -11,7 +11,7 @@ from functools import partial
 
 from attnres_parallel.runtime.errors import RunError
 from attnres_train.monitor import wandb_run
-from attnres_train.train import trainer
+from attnres_train.training import trainer
 from small import metrics_of, status_of
 from wandb_server import wandb_server
 

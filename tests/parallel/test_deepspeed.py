@@ -14,8 +14,8 @@ from attnres_parallel.ops.linear import Gemm
 from attnres_parallel.params.sharding import ParameterStore
 from attnres_train.optim import muon
 from attnres_train.schema.cost import part_costs
-from attnres_train.train.engine import Engine
-from attnres_train.train.job import join_job
+from attnres_train.training.engine import Engine
+from attnres_train.training.job import join_job
 from attnres_train.verify.compare import GRADIENT_TOLERANCE, OPTIMIZER_TOLERANCE, compare_with_one_process
 from attnres_train.verify.one_process import gradient_shards
 from ranks import run_ranks

@@ -10,7 +10,7 @@ from attnres_parallel.params.buffer import Bucket, ParamAndGradBuffer
 from attnres_parallel.roles import Role
 from attnres_train.optim import muon
 from attnres_train.schema.cost import part_costs
-from attnres_train.train.job import join_job
+from attnres_train.training.job import join_job
 from attnres_train.verify.compare import compare_with_one_process
 from ranks import run_command, run_ranks, torchrun
 from small import HYBRID, OTHER_SCHEMES, SMALL, small_config

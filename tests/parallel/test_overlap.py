@@ -21,7 +21,7 @@ from attnres_parallel.pipeline.program import ScheduleError
 from attnres_train.model.passes import Start, Wgrad, Work
 from attnres_train.optim import muon
 from attnres_train.schema.cost import part_costs
-from attnres_train.train.pipeline import Pipeline
+from attnres_train.training.pipeline import Pipeline
 from attnres_train.verify.order import first_fault, record_step
 from ranks import run_command, run_ranks
 from small import HYBRID, SMALL, assert_close, engine_for, metrics_of, own_rows, random_batch, small_config, step_of

@@ -25,7 +25,7 @@ from attnres_parallel.runtime.layout import placement
 from attnres_train.residual.config import ResidualConfig
 from attnres_train.residual.schemes.block import BlockAttnRes
 from attnres_train.schema.load import load_config
-from attnres_train.train.pipeline import Pipeline
+from attnres_train.training.pipeline import Pipeline
 
 
 def plan_for(overrides):

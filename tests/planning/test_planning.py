@@ -106,7 +106,7 @@ def allocated_at_the_peak(config):
 
     from attnres_train.kernels.fused import inputs
     from attnres_train.residual.schemes import block
-    from attnres_train.train import job
+    from attnres_train.training import job
 
     job.inductor = traced
     InterpretedFunction.run = lambda *_, **__: None

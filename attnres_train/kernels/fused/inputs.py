@@ -20,7 +20,7 @@ def check_rows(name: str, rows: Tensor) -> None:
     if rows.dtype not in dtypes:
         raise ValueError(
             f"{name} is {rows.dtype}, but the Triton depth kernels take {' or '.join(map(str, dtypes))}"
-            f"{' in the interpreter' if interpreted else ''}. Use residual.kernels=torch."
+            f"{' in the interpreter' if interpreted else ''}. Use residual.kernels=torch (in Python, kernels='torch')."
         )
     if rows.is_cpu and not interpreted:
         raise ValueError(

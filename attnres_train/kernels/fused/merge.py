@@ -27,23 +27,25 @@ def merge_and_norm(
     mix: Tensor,
     lse: Tensor,
     query: Tensor,
-    gain: Tensor,
+    gain: Tensor | None,
     update: Tensor | None,
     partial: Tensor | None,
     eps: float,
+    norm_eps: float | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """See `kernels.plain.merge_and_norm`. `lse` is float32, and all other tensors have one dtype."""
-    return merge_leaving_sums(mix, lse, query, gain, update, partial, eps, None)
+    return merge_leaving_sums(mix, lse, query, gain, update, partial, eps, eps if norm_eps is None else norm_eps, None)
 
 
 def merge_leaving_sums(
     mix: Tensor,
     lse: Tensor,
     query: Tensor,
-    gain: Tensor,
+    gain: Tensor | None,
     update: Tensor | None,
     partial: Tensor | None,
     eps: float,
+    norm_eps: float,
     allocate_sums: Allocate | None,
 ) -> tuple[Tensor, Tensor | None]:
     """With `allocate_sums`, the gain and the query get no gradients. Their terms [P, 2, D] are left there."""
@@ -52,11 +54,14 @@ def merge_leaving_sums(
         raise ValueError("partial was given without an update")
     check_tensor("lse", lse, mix.shape[:1], torch.float32, mix.device)
     for name, vector in [("query", query), ("gain", gain)]:
-        check_tensor(name, vector, mix.shape[1:], mix.dtype, mix.device)
+        if vector is not None:
+            check_tensor(name, vector, mix.shape[1:], mix.dtype, mix.device)
     for name, rows in [("update", update), ("partial", partial)]:
         if rows is not None:
             check_tensor(name, rows, mix.shape, mix.dtype, mix.device)
-    normed, total = _MergeAndNorm.apply(mix, lse, query, gain, update, partial, float(eps), allocate_sums)
+    normed, total = _MergeAndNorm.apply(
+        mix, lse, query, gain, update, partial, float(eps), float(norm_eps), allocate_sums
+    )
     return normed, total
 
 
@@ -69,13 +74,14 @@ class _MergeAndNorm(torch.autograd.Function):
         mix: Tensor,
         lse: Tensor,
         query: Tensor,
-        gain: Tensor,
+        gain: Tensor | None,
         update: Tensor | None,
         partial: Tensor | None,
         eps: float,
+        norm_eps: float,
         allocate_sums: Allocate | None,
     ) -> tuple[Tensor, Tensor | None]:
-        normed, statistics, *added = _forward(mix, lse, query, gain, update, partial, eps)
+        normed, statistics, *added = _forward(mix, lse, query, gain, update, partial, eps, norm_eps)
         total = added[0] if added else None
         if update is not None and partial is None:
             total = update.view_as(update)  # returned, so that its later gradient is added in the kernel
@@ -91,7 +97,7 @@ class _MergeAndNorm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dnormed: Tensor | None, dlater: Tensor | None) -> tuple[Tensor | None, ...]:
         if dnormed is None:
-            return None, None, None, None, dlater, dlater if ctx.has_partial else None, None, None
+            return None, None, None, None, dlater, dlater if ctx.has_partial else None, None, None, None
         normed, total, query, gain, statistics = ctx.saved_tensors
         given = dnormed, dlater, normed, total, query, gain, statistics
         dgain = dquery = None
@@ -99,14 +105,30 @@ class _MergeAndNorm(torch.autograd.Function):
             dmix, *merged = _backward_into(ctx.allocate_sums(_sums_shape(normed), normed.device), *given)
         else:
             sums, dmix, *merged = _backward(*given)
-            dgain, dquery = sums.sum(0).to(gain.dtype)
+            dgain, dquery = sums.sum(0).to(query.dtype)
         dtotal, dlse = merged or (None, None)
         dpartial = dtotal if ctx.has_partial else None
-        return dmix, dlse, None if total is None else dquery, dgain, dtotal, dpartial, None, None
+        return (
+            dmix,
+            dlse,
+            None if total is None else dquery,
+            None if gain is None else dgain,
+            dtotal,
+            dpartial,
+            None,
+            None,
+            None,
+        )
 
 
 def _forward_outputs(
-    mix: Tensor, lse: Tensor, query: Tensor, gain: Tensor, update: Tensor | None, partial: Tensor | None, eps: float
+    mix: Tensor,
+    lse: Tensor,
+    query: Tensor,
+    gain: Tensor | None,
+    update: Tensor | None,
+    partial: Tensor | None,
+    *_: float,
 ) -> list[Tensor]:
     """The sublayer's input, the statistics, and the new partial sum if it has two terms."""
     outputs = [mix.new_empty(mix.shape), lse.new_empty(len(mix), merge_kernels.STATISTICS.value)]
@@ -115,14 +137,22 @@ def _forward_outputs(
 
 @operator("merge_forward", _forward_outputs)
 def _forward(
-    mix: Tensor, lse: Tensor, query: Tensor, gain: Tensor, update: Tensor | None, partial: Tensor | None, eps: float
+    mix: Tensor,
+    lse: Tensor,
+    query: Tensor,
+    gain: Tensor | None,
+    update: Tensor | None,
+    partial: Tensor | None,
+    eps: float,
+    norm_eps: float,
 ) -> list[Tensor]:
-    normed, statistics, *added = outputs = _forward_outputs(mix, lse, query, gain, update, partial, eps)
+    normed, statistics, *added = outputs = _forward_outputs(mix, lse, query, gain, update, partial)
     T, D = mix.shape
     tile = triton.next_power_of_2(D)
     merge_kernels.merge_forward[(T,)](
         dense(mix), lse.contiguous(), dense(query), dense(gain), dense(update), dense(partial),
-        added[0] if added else None, normed, statistics, eps, D, tile, num_warps=max(1, min(16, tile // 512)),
+        added[0] if added else None, normed, statistics, eps, norm_eps, D, tile,
+        num_warps=max(1, min(16, tile // 512)),
     )  # fmt: skip
     return outputs
 
@@ -133,7 +163,7 @@ def _sums_shape(normed: Tensor) -> tuple[int, int, int]:
 
 
 def _gradients(
-    sums: Tensor, dnormed: Tensor, dlater: Tensor | None, normed: Tensor, total: Tensor | None, *_: Tensor
+    sums: Tensor, dnormed: Tensor, dlater: Tensor | None, normed: Tensor, total: Tensor | None, *_: Tensor | None
 ) -> list[Tensor]:
     """Those of the mix, and with a partial sum of that and the log-sum-exp."""
     T, D = normed.shape
@@ -148,7 +178,7 @@ def _launch_backward(
     normed: Tensor,
     total: Tensor | None,
     query: Tensor,
-    gain: Tensor,
+    gain: Tensor | None,
     statistics: Tensor,
 ) -> list[Tensor]:
     dmix, *merged = outputs = _gradients(sums, dnormed, dlater, normed, total)
@@ -175,7 +205,7 @@ def _backward(
     normed: Tensor,
     total: Tensor | None,
     query: Tensor,
-    gain: Tensor,
+    gain: Tensor | None,
     statistics: Tensor,
 ) -> list[Tensor]:
     """The form that torch.compile can take, since it writes to none of its arguments."""

@@ -25,13 +25,14 @@ def merge_forward(
     mix_ptr,
     lse_ptr,  # [T]
     query_ptr,  # [D]
-    gain_ptr,  # [D]
+    gain_ptr,  # [D]; without it, the read is not normalised
     update_ptr,
     partial_ptr,
     total_ptr,  # written only if there are two terms to add
     normed_ptr,
     statistics_ptr,
     eps,
+    norm_eps,
     D: tl.constexpr,
     TILE: tl.constexpr,
 ):
@@ -55,9 +56,11 @@ def merge_forward(
         tl.store(statistics + TOTAL_RSTD, total_rstd)
         tl.store(statistics + LOGIT, logit)
         tl.store(statistics + WEIGHT, weight)
-    read_rstd = tl.rsqrt(tl.sum(read * read) / D + eps)
-    tl.store(statistics + READ_RSTD, read_rstd)
-    tl.store(normed_ptr + at, read * read_rstd * _load_gain(gain_ptr, column, inside), inside)
+    if gain_ptr is not None:
+        read_rstd = tl.rsqrt(tl.sum(read * read) / D + norm_eps)
+        tl.store(statistics + READ_RSTD, read_rstd)
+        read = read * read_rstd * _load_gain(gain_ptr, column, inside)
+    tl.store(normed_ptr + at, read, inside)
 
 
 @triton.jit(do_not_specialize=["T"])
@@ -80,29 +83,33 @@ def merge_backward(
 ):
     column = tl.arange(0, TILE)
     inside = column < D
-    gain = _load_gain(gain_ptr, column, inside)
-    inverse_gain = 1.0 / gain
+    if gain_ptr is not None:
+        gain = _load_gain(gain_ptr, column, inside)
+        inverse_gain = 1.0 / gain
     query = tl.load(query_ptr + column, inside, 0.0)
     dgain, dquery = tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32)
     for index in tl.range(tl.program_id(0), T, tl.num_programs(0), num_stages=STAGES):
         token = tl.cast(index, tl.int64)
         at = token * D + column
         statistics = statistics_ptr + token * STATISTICS
-        dnormed = tl.load(dnormed_ptr + at, inside, 0.0).to(tl.float32)
-        unit = tl.load(normed_ptr + at, inside, 0.0).to(tl.float32) * inverse_gain  # the read at RMS one
+        dread = tl.load(dnormed_ptr + at, inside, 0.0).to(tl.float32)
+        read = tl.load(normed_ptr + at, inside, 0.0).to(tl.float32)
         if total_ptr is not None:
             total = tl.load(total_ptr + at, inside, 0.0).to(tl.float32)
         if dlater_ptr is not None:
             dlater = tl.load(dlater_ptr + at, inside, 0.0).to(tl.float32)
-        read_rstd = tl.load(statistics + READ_RSTD)
-        dgain += dnormed * unit
-        dunit = dnormed * gain
-        dread = (dunit - unit * (tl.sum(dunit * unit) / D)) * read_rstd
+        if gain_ptr is not None:  # back through the norm
+            read_rstd = tl.load(statistics + READ_RSTD)
+            unit = read * inverse_gain  # the read at RMS one
+            dgain += dread * unit
+            dunit = dread * gain
+            dread = (dunit - unit * (tl.sum(dunit * unit) / D)) * read_rstd
+            read = unit * (1.0 / read_rstd)
         if total_ptr is not None:
             total_rstd = tl.load(statistics + TOTAL_RSTD)
             logit = tl.load(statistics + LOGIT)
             weight = tl.load(statistics + WEIGHT)
-            dlogit = weight * tl.sum(dread * (total - unit * (1.0 / read_rstd)))
+            dlogit = weight * tl.sum(dread * (total - read))
             ddot = dlogit * total_rstd
             dquery += ddot * total
             dtotal = weight * dread + ddot * (query - total * (logit * total_rstd / D))

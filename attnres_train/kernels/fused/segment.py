@@ -30,10 +30,17 @@ class FusedSegment(Segment):
         self._vectors = [(query, gain.detach()) for query, gain in zip(self.queries.detach(), gains, strict=True)]
 
     def merge_and_norm(
-        self, read: int, mix: Tensor, lse: Tensor, update: Tensor | None, partial: Tensor | None, eps: float
+        self,
+        read: int,
+        mix: Tensor,
+        lse: Tensor,
+        update: Tensor | None,
+        partial: Tensor | None,
+        eps: float,
+        norm_eps: float,
     ) -> tuple[Tensor, Tensor | None]:
         query, gain = self._vectors[read]
-        return merge_leaving_sums(mix, lse, query, gain, update, partial, eps, bind(self._sums.slot, read))
+        return merge_leaving_sums(mix, lse, query, gain, update, partial, eps, norm_eps, bind(self._sums.slot, read))
 
 
 class _PartialSums:

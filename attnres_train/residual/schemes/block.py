@@ -66,6 +66,11 @@ class BlockAttnRes(Scheme):
         oldest = max(1, finished + 1 - (self.config.window or finished))
         return Carried(blocks=(0, *range(oldest, finished + 1)), live=int(inside > 0))
 
+    def norm_eps(self, read: int) -> float:
+        """N equal weights give the mean of the sources. Its norm equals their sum's if epsilon shrinks with it."""
+        carried = self.carried(read)
+        return self.eps / (len(carried.blocks) + carried.live) ** 2 if self.config.like_sum else self.eps
+
     def start(self, embedding: Tensor) -> DepthState:
         return DepthState(blocks={0: embedding})
 
@@ -111,7 +116,9 @@ class BlockAttnRes(Scheme):
         update = state.live[0] if state.live else None
         partial = None
         for index, (sublayer, lse) in enumerate(zip(segment, lses, strict=True)):
-            normed, partial = vectors.merge_and_norm(index, mixes.pop(0), lse, update, partial, self.eps)
+            normed, partial = vectors.merge_and_norm(
+                index, mixes.pop(0), lse, update, partial, self.eps, self.norm_eps(sublayer)
+            )
             update = run(sublayer, normed)
         assert update is not None
         return self._end_segment(segment[-1], dict(zip(state.blocks, blocks, strict=True)), partial, update)
@@ -121,7 +128,7 @@ class BlockAttnRes(Scheme):
             return super().finish(state)
         vectors = self._vectors(self.kernels, [self.sublayers])
         (mix,), (lse,), _ = self.kernels.read_blocks(vectors.queries, list(state.blocks.values()), self.eps)
-        return vectors.merge_and_norm(0, mix, lse, None, None, self.eps)[0]
+        return vectors.merge_and_norm(0, mix, lse, None, None, self.eps, self.norm_eps(self.sublayers))[0]
 
     def _end_segment(self, last: int, blocks: dict[int, Tensor], partial: Tensor | None, output: Tensor) -> DepthState:
         return self._write(last, blocks, partial, output)

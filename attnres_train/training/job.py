@@ -16,11 +16,11 @@ from attnres_parallel.runtime.world import joined, world_size
 from attnres_train.config.typed import as_plain, flatten
 from attnres_train.monitor.console import describe_layout, describe_model, start_logging
 from attnres_train.schema.config import Config
-from attnres_train.train.device import (
+from attnres_train.training.device import (
     describe_device,
     usable_device,
 )
-from attnres_train.train.links import check_links
+from attnres_train.training.links import check_links
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from attnres_train.data.batch import Batch
 from attnres_train.kernels.documents import Documents
 from attnres_train.monitor.hardware import peak_tflops
 from attnres_train.schema.cost import training_flops_per_token
-from attnres_train.train.engine import Engine, StepResult
+from attnres_train.training.engine import Engine, StepResult
 
 
 class StepMetrics:

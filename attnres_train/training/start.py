@@ -18,8 +18,8 @@ from attnres_train.residual.scheme import scheme_for
 from attnres_train.residual.schemes.prenorm import PreNorm
 from attnres_train.schema.config import Config
 from attnres_train.schema.cost import training_flops_per_token
-from attnres_train.train.engine import Engine
-from attnres_train.train.resume import changed_keys, check_can_start_from, check_resumable, gains_attnres
+from attnres_train.training.engine import Engine
+from attnres_train.training.resume import changed_keys, check_can_start_from, check_resumable, gains_attnres
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from attnres_train.checkpoint import folder as folder_module
 from attnres_train.checkpoint.storage import Manifest
 from attnres_train.commands.main import main
 from attnres_train.monitor import lock
-from attnres_train.train import trainer
+from attnres_train.training import trainer
 from ranks import exit_codes, run_command, run_ranks, started_command, wait_until
 from small import metrics_of, status_of
 

@@ -12,9 +12,9 @@ from attnres_parallel.ops.linear import Linear
 from attnres_parallel.runtime.errors import InputError
 from attnres_train.kernels.fast_paths import DEFAULT_FAST_PATHS
 from attnres_train.model import cost
-from attnres_train.train import job
-from attnres_train.train.device import require_fast_paths
-from attnres_train.train.job import join_job
+from attnres_train.training import job
+from attnres_train.training.device import require_fast_paths
+from attnres_train.training.job import join_job
 from attnres_train.verify.compare import compare_with_one_process
 from ranks import run_ranks
 from small import assert_close, engine_for, metrics_of, random_batch, small_config, step_of

@@ -34,8 +34,8 @@ from attnres_train.model.stage import DecoderStage, Microbatch, StageHooks, Stag
 from attnres_train.model.sublayer import AuxOutputs, Sequences
 from attnres_train.optim.optimizer import Optimizer
 from attnres_train.schema.config import Config
-from attnres_train.train.pipeline import Pipeline
-from attnres_train.train.stats import StepStats
+from attnres_train.training.pipeline import Pipeline
+from attnres_train.training.stats import StepStats
 
 
 @dataclass(frozen=True)

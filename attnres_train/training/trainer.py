@@ -2,9 +2,12 @@
 
 import logging
 import time
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
+from typing import NamedTuple
 
 import torch
 from torch.profiler import record_function
@@ -21,32 +24,41 @@ from attnres_train.monitor.monitor import Monitor
 from attnres_train.monitor.profiler import traced_if_chosen
 from attnres_train.monitor.run_folder import record_failure
 from attnres_train.schema.config import Config
-from attnres_train.train.bad_steps import accept_step
-from attnres_train.train.callbacks import Callback, Diagnose, Report, Save, Step, Validate
-from attnres_train.train.diagnostics import gradient_norms
-from attnres_train.train.engine import Engine
-from attnres_train.train.job import Job
-from attnres_train.train.metrics import StepMetrics
-from attnres_train.train.start import resume_or_start
-from attnres_train.train.stopping import StopRequests, stop_file
+from attnres_train.training.bad_steps import accept_step
+from attnres_train.training.callbacks import Diagnose, Report, Save, Step, Validate
+from attnres_train.training.diagnostics import gradient_norms
+from attnres_train.training.engine import Engine
+from attnres_train.training.job import Job
+from attnres_train.training.metrics import StepMetrics
+from attnres_train.training.start import resume_or_start
+from attnres_train.training.stopping import StopRequests, stop_file
+from attnres_train.training.user_callbacks import CallbackError, UserCallbacks
 
 log = logging.getLogger(__name__)
+
+
+class Outcome(NamedTuple):
+    """How a start of a run has ended."""
+
+    step: int
+    stop_reason: str | None  # the request that ended it early, if one did
+    metrics: dict[str, float]  # of its last step; empty if it had none left to take
 
 
 def open_corpus(config: Config) -> Corpus:
     return Corpus(config.data, config.train.seq_len, config.model.vocab_size)
 
 
-def start_and_train(job: Job, config: Config, corpus: Corpus, stops: StopRequests) -> str | None:
-    """Returns the request that ended the run early, if one did."""
+def start_and_train(job: Job, config: Config, corpus: Corpus, stops: StopRequests) -> Outcome:
     folder = Path(config.run.dir)
     job.watchdog.expect_progress_within(config.run.slow_timeout_seconds)
     _require_same_data(job, corpus)
     with claimed(folder, job.control):
         job.watchdog.on_failure = partial(record_failure, folder)
-        reason = Trainer(job, config, corpus, stops).run()
+        trainer = Trainer(job, config, corpus, stops)
+        reason = trainer.run()
     job.watchdog.on_failure = lambda _: None
-    return reason
+    return Outcome(trainer.step, reason, dict(trainer.metrics))
 
 
 class Trainer:
@@ -66,14 +78,43 @@ class Trainer:
         self._metrics = StepMetrics(self.engine)
         checkpoints = Checkpoints(Path(config.run.dir), job.background_control)
         self._saver = Saver(checkpoints, self.engine.shards(with_copies=False), job.control)
+        self._users = UserCallbacks(config, self.progress.callbacks, job.control)
+        self.latest: Step | None = None
+        self._stop_request: str | None = None
+
+    # What callbacks use; `TrainerView` explains it.
+
+    @property
+    def step(self) -> int:
+        return self.progress.step
+
+    @property
+    def metrics(self) -> Mapping[str, float]:
+        return MappingProxyType(self.latest.metrics if self.latest else {})
+
+    @property
+    def rank(self) -> int:
+        return self.job.control.rank
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        if self.latest is None:
+            raise ValueError("trainer.log needs a step. Call it in after_step")
+        if taken := metrics.keys() & self.latest.metrics.keys():
+            raise ValueError(f"this step has a metric {min(taken)} already. Give yours another name")
+        self.latest.metrics |= {str(name): float(value) for name, value in metrics.items()}
+        self.latest.has_news = True
+
+    def stop(self, reason: str = "") -> None:
+        self._stop_request = f"callback: {reason}" if reason else "callback"
 
     def run(self) -> str | None:
         with self.job.control.together():
             monitor = Monitor(self.config, self.progress) if self.job.control.rank == 0 else None
         try:
             stop_reason = self._loop(monitor)
+            self._users.on_end(self)
         except (InputError, RunError) as error:  # raised by all ranks together; the watchdog sees to the others
-            self._be_patient()
+            self.be_patient()
             with suppress(RunError):
                 self._saver.wait()
             if monitor:
@@ -87,39 +128,49 @@ class Trainer:
         return stop_reason
 
     def _loop(self, monitor: Monitor | None) -> str | None:
-        config, progress = self.config, self.progress
+        config, progress, control = self.config, self.progress, self.job.control
         save = Save(self._saver, config, self.corpus.description())
-        callbacks: list[Callback] = [
-            Validate(self.engine, self.corpus, self._rows),
-            Diagnose(self.engine, monitor),
-            Report(monitor, self.engine.groups, config.log.every, progress.step + 1),
-            save,
-        ]
+        measuring = [Validate(self.engine, self.corpus, self._rows), Diagnose(self.engine, monitor)]
+        recording = [Report(monitor, self.engine.groups, config.log.every, progress.step + 1), save]
         batches = self._loader.batches(self._rows, progress.step + 1, progress.data)
-
-        step: Step | None = None
+        self._users.on_start(self)
         while progress.step < config.train.last_step:
             started = time.perf_counter()
-            try:
-                with self.job.control.together():
-                    batch, position = next(batches)
-            except InputError:  # the data is at fault, and the steps so far are worth keeping
-                if step:
-                    self._be_patient()
-                    save.run(step)
-                raise
-            with traced_if_chosen(config, progress.step + 1, self.job.control.rank):
-                step = self._take_step(batch, position, started)
-            for callback in callbacks:
-                if callback.is_due(step):
-                    if callback.may_be_slow:
-                        self._be_patient()
-                    callback.run(step)
+            with self._saving_on(InputError, save), control.together():  # the data is at fault
+                batch, position = next(batches)
+            with traced_if_chosen(config, progress.step + 1, control.rank):
+                step = self.latest = self._take_step(batch, position, started)
+            for callback in measuring:
+                callback.after_step(self)
+            if config.callbacks:
+                with self._saving_on(CallbackError, save):
+                    self._run_users_callbacks(step)
+            for callback in recording:
+                callback.after_step(self)
             if step.is_last:
                 return step.stop_reason
             self.job.watchdog.expect_progress_within(config.run.timeout_seconds)
             self._saver.check()
         return None
+
+    @contextmanager
+    def _saving_on(self, fault: type[Exception], save: Save) -> Iterator[None]:
+        """For a fault that all ranks raise, and that leaves the steps so far worth keeping."""
+        try:
+            yield
+        except fault:
+            if self.latest:
+                self.be_patient()
+                save.run(self.latest)
+            raise
+
+    def _run_users_callbacks(self, step: Step) -> None:
+        control = self.job.control
+        self.be_patient()
+        self._users.after_step(self)
+        step.has_news = bool(control.largest(int(step.has_news)))
+        if (asking := control.largest(control.rank if self._stop_request else -1)) >= 0:
+            step.stop_reason = control.from_rank(asking, self._stop_request)
 
     def _take_step(self, batch: Batch, position: DataPosition, started: float) -> Step:
         config, progress, engine = self.config, self.progress, self.engine
@@ -153,7 +204,7 @@ class Trainer:
         metrics = self._metrics.of(progress, result, lr, flops, seconds)
         return Step(progress, batch, metrics, norms, is_planned_end, stop_reason)
 
-    def _be_patient(self) -> None:
+    def be_patient(self) -> None:
         self.job.watchdog.expect_progress_within(self.config.run.slow_timeout_seconds)
 
 

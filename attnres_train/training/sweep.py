@@ -14,9 +14,9 @@ from attnres_train.monitor.run_folder import read_status
 from attnres_train.schema.config import Config
 from attnres_train.schema.incidental import is_incidental
 from attnres_train.schema.load import load_config
-from attnres_train.train.job import Job
-from attnres_train.train.stopping import StopRequests
-from attnres_train.train.trainer import start_and_train
+from attnres_train.training.job import Job
+from attnres_train.training.stopping import StopRequests
+from attnres_train.training.trainer import start_and_train
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,8 @@ def run_sweep(job: Job, runs: Sequence[tuple[Config, Corpus]], stops: StopReques
         if is_finished:
             continue
         try:
-            if start_and_train(job, config, corpus, stops):
+            reason = start_and_train(job, config, corpus, stops).stop_reason
+            if reason and not reason.startswith("callback"):  # which means its own run alone
                 log.info("The sweep stops here. The same command goes on with it.")
                 break
         except RunError as error:
@@ -50,7 +51,7 @@ def _is_finished(config: Config) -> bool:
     if read_status(folder).get("state") != "finished":
         return False
     try:
-        saved = load_config(name=str(folder / "config.yaml"))
+        saved = load_config(name=str(folder / "config.yaml"), is_trusted=False)
     except InputError:
         return False
     return _what_is_trained(saved) == _what_is_trained(config)

@@ -18,9 +18,9 @@ from attnres_train.data.batch import Batch
 from attnres_train.inference.decoder import Decoder
 from attnres_train.model.moe import router
 from attnres_train.schema.cost import training_flops_per_token
-from attnres_train.train import links, trainer
-from attnres_train.train.job import join_job
-from attnres_train.train.metrics import StepMetrics
+from attnres_train.training import links, trainer
+from attnres_train.training.job import join_job
+from attnres_train.training.metrics import StepMetrics
 from ranks import exit_codes, run_command, run_ranks, started_command
 from small import engine_for, metrics_of, random_batch, small_config, status_of
 

@@ -20,14 +20,20 @@ _TRAINING_KEYS = (
     "residual.query_lr_multiplier",
 )
 _REORDERS = "a change would repeat some samples and drop others"
-_FIXED = {"run.seed": _REORDERS, "train.seq_len": _REORDERS, "optim.name": "one optimizer cannot use the other's state"}
+_FIXED = {
+    "run.seed": _REORDERS,
+    "train.seq_len": _REORDERS,
+    **dict.fromkeys(["optim.name", "optim._target_"], "one optimizer cannot use the other's state"),
+}
 _NEW_RUN = "start a new run in another run.dir, from these weights with checkpoint.init_from"
 
 
 def changed_keys(manifest: Manifest, config: Config) -> dict[str, tuple[Any, Any]]:
     """The old and new value of each. A key that is newer than the checkpoint had its default."""
     old = flatten(json.loads(json.dumps(defaults(Config)))) | flatten(manifest.config)
-    return {key: (old.get(key), new) for key, new in flatten(as_plain(config)).items() if old.get(key) != new}
+    new = flatten(as_plain(config))
+    old, new = ({key: value for key, value in each.items() if value != {}} for each in (old, new))
+    return {key: (old.get(key), new.get(key)) for key in new | old if old.get(key) != new.get(key)}
 
 
 def check_resumable(manifest: Manifest, config: Config, data: list[dict[str, Any]]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -26,8 +27,12 @@ class StopRequests:
     def __init__(self) -> None:
         self._started = time.monotonic()
         self._signalled: dict[str, float] = {}
-        for number in _SIGNALS:
-            signal.signal(number, self._note)
+        is_main = threading.current_thread() is threading.main_thread()  # no other thread gets signals
+        self._earlier = {number: signal.signal(number, self._note) for number in _SIGNALS if is_main}
+
+    def restore_signals(self) -> None:
+        for number, handler in self._earlier.items():
+            signal.signal(number, handler)
 
     def agree(self, run: RunConfig, control: Control) -> str | None:
         """The reason to stop, if any rank has one."""

@@ -7,8 +7,8 @@ import torch
 
 import reference
 from attnres_train.checkpoint.storage import Manifest
-from attnres_train.train import callbacks, trainer
-from attnres_train.train.diagnostics import diagnose, gradient_norms
+from attnres_train.training import callbacks, trainer
+from attnres_train.training.diagnostics import diagnose, gradient_norms
 from ranks import run_ranks
 from small import HYBRID, engine_for, metrics_of, own_rows, perturb, random_batch, small_config, state_of
 

@@ -13,9 +13,11 @@ from attnres_parallel.runtime.requirements import require_release
 from attnres_parallel.runtime.world import choose_device
 from attnres_train.kernels.limits import MOST_GROUPS
 from attnres_train.model.moe.decoding import grouped_product_waits
+from attnres_train.optim.custom import custom_rule
 from attnres_train.residual.scheme import scheme_for
 from attnres_train.residual.schemes.block import BlockAttnRes
 from attnres_train.schema.config import Config
+from attnres_train.training.user_callbacks import callback_classes
 
 TE_RELEASES = ">=2.20,<2.22"  # those whose source every call has been checked against
 _WAY_OUT = "or set model.backend=torch."
@@ -117,6 +119,9 @@ def usable_device(configs: Sequence[Config]) -> torch.device:
     (device, *others) = {choose_device(config.run.device, config.run.share_gpus) for config in configs}
     require(not others, "The runs of a sweep must share their run.device. Start one sweep for each.")
     for config in configs:
+        callback_classes(config)
+        if config.optim._target_:
+            custom_rule(config.optim)
         require_backend(config, device)
         require_fast_paths(config, device)
         if config.parallel.engine == "deepspeed":

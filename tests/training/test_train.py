@@ -17,7 +17,7 @@ from attnres_train.checkpoint.storage import Manifest
 from attnres_train.commands.main import main
 from attnres_train.data.corpus import Samples
 from attnres_train.schema.load import load_config
-from attnres_train.train import engine
+from attnres_train.training import engine
 from ranks import run_command, run_ranks, torchrun
 from small import metrics_of, status_of
 
@@ -198,7 +198,9 @@ def test_each_source_is_validated(train, tmp_path, corpus):
 
 
 def test_check_joins_no_job_and_prints_the_folder(train_words, tmp_path):
-    assert run_command(2, *train_words("parallel.pp=2 --check")) == [(0, f"{tmp_path / 'run'}\n", "")] * 2
+    outcomes = run_command(2, *train_words("parallel.pp=2 --check"))
+    assert [outcome[:2] for outcome in outcomes] == [(0, f"{tmp_path / 'run'}\n")] * 2
+    assert outcomes[0].stderr.startswith("Data: ") and outcomes[0].stderr.count("\n") == 1
     assert run_command(1, *train_words("model.vocab_size=100 --check"))[0].code == 2
     assert not (tmp_path / "run").exists()
 

@@ -1,8 +1,9 @@
-"""What happens after a step, in this order. Every rank runs every callback."""
+"""Our own callbacks, in the order in which they run."""
 
 import statistics
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 from attnres_parallel.runtime.groups import Groups
 from attnres_train.checkpoint.progress import Progress
@@ -15,11 +16,12 @@ from attnres_train.data.loader import validation_batches
 from attnres_train.monitor.hardware import peak_memory_bytes
 from attnres_train.monitor.monitor import Monitor
 from attnres_train.schema.config import Config
-from attnres_train.train.diagnostics import diagnose
-from attnres_train.train.engine import Engine
+from attnres_train.training.callback import Callback
+from attnres_train.training.diagnostics import diagnose
+from attnres_train.training.engine import Engine
 
 
-@dataclass(frozen=True)
+@dataclass
 class Step:
     """A finished step, as the callbacks see it."""
 
@@ -29,6 +31,7 @@ class Step:
     gradient_norms: list[float] | None  # by sublayer, on steps that are to be diagnosed
     is_planned_end: bool
     stop_reason: str | None  # a request to stop now, when time may be short
+    has_news: bool = False  # a callback has logged something, so the step gets a row
 
     @property
     def is_last(self) -> bool:
@@ -42,17 +45,25 @@ class Step:
         return every > 0 and self.progress.step % every == 0
 
 
-class Callback(Protocol):
-    """Something that happens after some steps."""
+class Periodic(Callback, ABC):
+    """Runs after some steps. Unlike a user's callback, it sees all of the step."""
 
     may_be_slow: ClassVar[bool]  # and so gets `run.slow_timeout_seconds`
 
+    def after_step(self, trainer: Any) -> None:
+        if self.is_due(trainer.latest):
+            if self.may_be_slow:
+                trainer.be_patient()
+            self.run(trainer.latest)
+
+    @abstractmethod
     def is_due(self, step: Step) -> bool: ...
 
+    @abstractmethod
     def run(self, step: Step) -> None: ...
 
 
-class Validate:
+class Validate(Periodic):
     """Adds the validation loss to the step's metrics."""
 
     may_be_slow: ClassVar = True
@@ -87,7 +98,7 @@ class Validate:
 
 
 @dataclass(frozen=True)
-class Diagnose:
+class Diagnose(Periodic):
     """Measures and reports the flow through depth."""
 
     may_be_slow: ClassVar = True
@@ -109,7 +120,7 @@ class Diagnose:
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(Periodic):
     """Logs the step's metrics."""
 
     may_be_slow: ClassVar = False
@@ -121,7 +132,7 @@ class Report:
 
     def is_due(self, step: Step) -> bool:
         is_an_end = step.progress.step == self.first_step or step.is_last
-        has_news = step.was_skipped or "val_loss" in step.metrics or step.gradient_norms is not None
+        has_news = step.has_news or step.was_skipped or "val_loss" in step.metrics or step.gradient_norms is not None
         return is_an_end or has_news or step.is_multiple_of(self.every)
 
     def run(self, step: Step) -> None:
@@ -131,7 +142,7 @@ class Report:
 
 
 @dataclass
-class Save:
+class Save(Periodic):
     """Writes checkpoints."""
 
     may_be_slow: ClassVar = True

@@ -13,8 +13,8 @@ from attnres_train.data.batch import Batch
 from attnres_train.model.stage import Microbatch
 from attnres_train.model.sublayer import AuxOutputs
 from attnres_train.residual.scheme import Connection
-from attnres_train.train.engine import Engine
-from attnres_train.train.stats import StepStats
+from attnres_train.training.engine import Engine
+from attnres_train.training.stats import StepStats
 
 # (a quantity, a read) -> its value in each microbatch. Every rank sees equally many tokens in each.
 Samples = dict[tuple[str, int], list[Tensor]]

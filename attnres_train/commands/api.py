@@ -1,0 +1,48 @@
+"""`attnres train` as a function."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from omegaconf import OmegaConf
+
+from attnres_parallel.runtime.errors import require
+from attnres_train.commands.train import check_without_torch
+from attnres_train.schema.load import load_config
+
+if TYPE_CHECKING:
+    from attnres_train.training.trainer import Outcome
+
+
+def train(config: Mapping[str, Any] | str | os.PathLike[str], *overrides: str) -> Outcome:
+    """Trains a model, or resumes its run. Under torchrun, every rank calls it.
+
+    `config` is a YAML file, or the same content as nested dictionaries. `overrides` are the command line's words, such
+    as "model=tiny" and "train.steps=100". The result has `step`, `stop_reason` and the last step's `metrics`.
+    """
+    import torch.distributed as dist
+
+    from attnres_train.training.job import join_job
+    from attnres_train.training.stopping import StopRequests
+    from attnres_train.training.trainer import open_corpus, start_and_train
+
+    require(not dist.is_initialized(), "train() makes its own process group. Call it without init_process_group.")
+    own: Any = os.fspath(config) if isinstance(config, str | os.PathLike) else _as_yaml_would_give(config)
+    loaded = load_config(overrides, name=own)
+    check_without_torch(loaded)
+    stops = StopRequests()
+    try:
+        corpus = open_corpus(loaded)
+        with join_job([loaded]) as job:
+            return start_and_train(job, loaded, corpus, stops)
+    finally:
+        stops.restore_signals()
+
+
+def _as_yaml_would_give(config: Any) -> Any:
+    """With paths as text, and tuples as lists."""
+    plain = OmegaConf.to_container(config) if OmegaConf.is_config(config) else config
+    return json.loads(json.dumps(plain, default=os.fspath))

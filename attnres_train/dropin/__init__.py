@@ -1,0 +1,1 @@
+"""AttnRes for models and trainers other than ours, on the same kernels."""

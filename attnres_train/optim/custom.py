@@ -1,0 +1,79 @@
+"""A user's own optimizer. It says how values change, and sharding, clipping and checkpoints stay ours."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from attnres_parallel.params.optimizer_shard import OptimizerShard
+from attnres_parallel.roles import Role
+from attnres_parallel.runtime.errors import require
+from attnres_train.config.targets import target_class
+from attnres_train.optim.config import MUON_BATCH_ELEMENTS, OptimConfig
+
+
+@dataclass(frozen=True)
+class Owned:
+    """This rank's elements of the parameters of one role. The tensors are flat, float32 and laid out alike."""
+
+    role: Role
+    weights: Tensor
+    gradients: Tensor  # summed over the job, and clipped
+    state: dict[str, Tensor]
+    weight_decay: float  # `optim.weight_decay`, or 0 for gains, biases and queries
+    # For `Role.MATRIX`: (f, flat values) -> flat values, where f maps whole matrices [matrices, rows, columns].
+    map_matrices: Callable[[Callable[[Tensor], Tensor], Tensor], Tensor]
+
+
+class UpdateRule(ABC):
+    """An optimizer. It is built with the keys beside `optim._target_`."""
+
+    state_names: ClassVar[tuple[str, ...]] = ()  # each is a value for every weight, which starts at zero
+
+    @abstractmethod
+    def update(self, owned: Owned, lr: Tensor, step: Tensor) -> None:
+        """Changes `owned.weights` and `owned.state` in place. `step` counts the updates from 1."""
+
+
+def custom_rule(config: OptimConfig) -> UpdateRule:
+    assert config._target_
+    rule: UpdateRule = target_class("optim", config._target_, UpdateRule, config.arguments)(**config.arguments)
+    for name in rule.state_names:
+        require(
+            name.isidentifier() and name not in ("weight", "buffer", "fp8"),
+            f"{config._target_} has the state {name!r}, which a checkpoint cannot hold under that name. Rename it.",
+        )
+    return rule
+
+
+class CustomUpdate:
+    """Applies the user's rule to one of a rank's shards."""
+
+    def __init__(self, owned: OptimizerShard, config: OptimConfig, device: torch.device) -> None:
+        self.owned = owned
+        self._rule = custom_rule(config)
+        self._decay = config.weight_decay if owned.role in (Role.MATRIX, Role.TABLE) else 0.0
+        self._batches = owned.matrix_batches(MUON_BATCH_ELEMENTS) if owned.role is Role.MATRIX else None
+        self._device = device
+        self.state = {name: torch.zeros_like(owned.master) for name in self._rule.state_names}
+
+    def step(self, lr: Tensor, clip_divisor: Tensor, earlier_updates: Tensor) -> None:
+        owned = self.owned
+        gradients = owned.owned_gradients.div_(clip_divisor)
+        view = Owned(owned.role, owned.master, gradients, self.state, self._decay, self._map_matrices)
+        self._rule.update(view, lr, earlier_updates + 1)
+
+    def _map_matrices(self, function: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
+        if self._batches is None:
+            raise ValueError(f"map_matrices is for Role.MATRIX, not for {self.owned.role}. Check owned.role first.")
+        results = torch.zeros_like(values)
+        for batch in self._batches:
+            spans = [span for span, _ in batch.runs]
+            joined = torch.cat([values[:0], *(values[span] for span in spans)])
+            mapped = batch.apply(function, joined.to(self._device))
+            for span, part in zip(spans, mapped.split([s.stop - s.start for s in spans]) if spans else (), strict=True):
+                results[span] = part
+        return results

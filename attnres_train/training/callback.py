@@ -1,0 +1,54 @@
+"""The interface of all that happens between steps: ours, and a user's own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from attnres_train.schema.config import Config
+
+
+class TrainerView(Protocol):
+    """What a callback may use of the trainer."""
+
+    @property
+    def step(self) -> int:
+        """The number of steps taken, over all starts of the run. So it is 1 after the first."""
+
+    @property
+    def metrics(self) -> Mapping[str, float]:
+        """Of that step, with what earlier callbacks have logged. Timings differ between ranks."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def config(self) -> Config:
+        """Every key, as an attribute: `config.optim.lr`."""
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        """Adds to this step's row in the run folder and in W&B. The first rank's values count."""
+
+    def stop(self, reason: str = "") -> None:
+        """Saves and stops after this step. One rank's call is enough."""
+
+
+class Callback:
+    """Every rank calls each hook. After a step the order is validation, diagnostics, `callbacks`, logging, saving."""
+
+    def on_start(self, trainer: TrainerView) -> None:
+        """Before the first step of each start, once the weights and this callback's state are loaded."""
+
+    def after_step(self, trainer: TrainerView) -> None:
+        """After each step, skipped ones too."""
+
+    def on_end(self, trainer: TrainerView) -> None:
+        """After the last save of a start that has finished or been stopped."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What each checkpoint keeps for it, as values that JSON can hold. The first rank's counts."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """On every rank, when the run resumes from a checkpoint that has a callback of this name."""
