@@ -1,4 +1,4 @@
-"""What a user's own scheme, sublayer or optimizer is built from. docs/extending.md has an example of each."""
+"""What a user's own scheme, sublayer or optimizer is built from. docs/api.md has an example of each."""
 
 from attnres_parallel.params.draws import constant, normal, uniform
 from attnres_parallel.pipeline.plan import Carried

@@ -11,7 +11,8 @@ export OMP_NUM_THREADS=1
 rm -rf wheel work
 "${PYTHON:-python3}" -m venv --clear venv
 venv/bin/pip wheel --quiet --no-deps --wheel-dir wheel "$source"
-venv/bin/pip install --quiet --no-compile wheel/*.whl "torch==$version"
+[[ $version == 2.11.* ]] && megatron='==0.16.1' || megatron='>=0.21'
+venv/bin/pip install --quiet --no-compile wheel/*.whl "torch==$version" "megatron-core$megatron" pytest pytest-timeout
 
 on_two_ranks() {
     venv/bin/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
@@ -25,6 +26,7 @@ on_two_ranks verify
 train train.stop_at=20
 train train.compile=true
 venv/bin/attnres generate work/run --prompt 'def main(' --max-tokens 8 --device cpu
+venv/bin/pytest --quiet -p no:cacheprovider "$source/tests/dropin/test_megatron.py"
 
 venv/bin/python - <<'PYTHON'
 import json, sys, torch

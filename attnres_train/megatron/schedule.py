@@ -86,10 +86,10 @@ def _chunk_of(model: Any) -> Chunk:
 
 def _require_sound_sends(config: Any, ranks: int, chunks: int) -> None:
     is_old = Version(metadata.version("megatron-core")).release < (0, 21)
-    if is_old and ranks == 2 and chunks > 1 and config.batch_p2p_comm:
+    if is_old and ranks == 2 and chunks > 1 and (config.batch_p2p_comm or config.variable_seq_lengths):
         raise ValueError(
             "With two interleaved ranks, megatron-core before 0.21 swaps batched messages, which gives wrong "
-            "gradients. Set batch_p2p_comm=False."
+            "gradients. Set batch_p2p_comm=False and variable_seq_lengths=False."
         )
 
 

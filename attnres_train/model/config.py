@@ -39,7 +39,7 @@ class ModelConfig(_AttentionOptions, Architecture):  # type: ignore[misc]
 
     moe: MoEConfig
     custom: dict[str, Target] = FrozenDict()  # noqa: RUF009
-    """[Your own kinds of sublayer](extending.md#a-kind-of-sublayer), for `model.attention` and `model.mlp`."""
+    """[Your own kinds of sublayer](api.md#a-kind-of-sublayer), for `model.attention` and `model.mlp`."""
     mlp: str = "dense"
     """The kind of the MLPs that have no experts: `dense`, or one of `model.custom`."""
 

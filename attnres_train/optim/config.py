@@ -42,7 +42,7 @@ class OptimConfig:
     min_lr_ratio: Fraction = 0.1
     """The last step's learning rate, as a share of the peak."""
     _target_: str | None = None
-    """[Your own optimizer](extending.md#an-optimizer), as `my_module.MyClass`. It sets `optim.name=custom`."""
+    """[Your own optimizer](api.md#an-optimizer), as `my_module.MyClass`. It sets `optim.name=custom`."""
     arguments: dict[str, Any] = FrozenDict()  # noqa: RUF009
     """What that class is built with. Keys that stand beside `_target_` are moved here."""
 

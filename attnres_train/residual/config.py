@@ -36,7 +36,7 @@ class ResidualConfig:
     query_lr_multiplier: NonNegative = 1.0
     """A factor on the learning rate of the depth queries."""
     _target_: str | None = None
-    """[Your own scheme](extending.md#a-residual-scheme), as `my_module.MyClass`."""
+    """[Your own scheme](api.md#a-residual-scheme), as `my_module.MyClass`."""
     arguments: dict[str, Any] = FrozenDict()  # noqa: RUF009
     """What that class is built with. Keys that stand beside `_target_` are moved here."""
 

@@ -44,7 +44,7 @@ class Config:
     checkpoint: CheckpointConfig
     wandb: WandbConfig
     callbacks: dict[str, Target] = FrozenDict()  # noqa: RUF009
-    """Your own [callbacks](extending.md#a-callback), which run in this order after each step."""
+    """Your own [callbacks](api.md#a-callback), which run in this order after each step."""
 
     def __post_init__(self) -> None:
         model = self.model

@@ -11,7 +11,7 @@ import torch
 def pretend_to_have_a_gpu() -> None:
     """Call it before megatron-core is imported."""
     torch.compiler.set_stance("force_eager")
-    stream = SimpleNamespace(wait_stream=lambda _: None, synchronize=lambda: None)
+    stream = SimpleNamespace(wait_stream=lambda _: None, synchronize=lambda: None, record_event=lambda: stream)
     answers = {
         **dict.fromkeys(["synchronize", "manual_seed", "_lazy_call", "is_current_stream_capturing"]),
         **dict.fromkeys(["Stream", "current_stream", "default_stream"], stream),
@@ -27,6 +27,17 @@ def pretend_to_have_a_gpu() -> None:
     type_of = torch.Tensor.type
     torch.Tensor.type = lambda self, *given: type_of(self, *given) if given else type_of(self).replace(".", ".cuda.")
     torch.Tensor.cuda = lambda self, *_, **__: self
+    exchange = torch.distributed.all_to_all_single
+    torch.distributed.all_to_all_single = lambda *given, **sizes: exchange(*given, **_as_lists(sizes))
+
+    from megatron.core.models.common.embeddings import rotary_pos_embedding
+
+    rotary_pos_embedding.torch = SimpleNamespace(**vars(torch) | {"device": lambda *_: torch.device("cpu")})
+
+
+def _as_lists(keywords: dict[str, Any]) -> dict[str, Any]:
+    """The MoE converts its sizes only when it fetches them from a GPU."""
+    return {name: value.tolist() if isinstance(value, torch.Tensor) else value for name, value in keywords.items()}
 
 
 def _on_cpu(factory: Any) -> Any:

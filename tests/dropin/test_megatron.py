@@ -1,6 +1,6 @@
 """AttnRes on megatron-core's own GPTModel, DDP and schedules, against our own model's equations in float64."""
 
-import pickle
+import io
 import runpy
 from contextlib import nullcontext
 from functools import cache
@@ -47,7 +47,7 @@ CASES = {
         DENSE,
         {"pipeline_model_parallel_size": 4, "pipeline_model_parallel_layout": "E|ttttt|ttt|L"},
     ),
-    "lengths exchanged": (2, MOE, INTERLEAVED | {"variable_seq_lengths": True}),
+    "lengths exchanged": (4, MOE, INTERLEAVED | {"pipeline_model_parallel_size": 4, "variable_seq_lengths": True}),
 }
 
 
@@ -132,12 +132,14 @@ def gpt_chunks(ours, config):
 
 @cache
 def whole_model(ours):
-    """Our weights by name, and their gradients. Pickled, or each tensor would take a file descriptor."""
+    """Our weights by name, and their gradients. As bytes, or each tensor would take a file descriptor."""
     from attnres_train.huggingface.names import entries
 
     shapes = {name: shape for entry in entries(ours.model, True, True) for name, shape in entry.parts.items()}
     state = {name: 0.2 * noise(name, shape) * ("bias" not in name) + ("norm" in name) for name, shape in shapes.items()}
-    return pickle.dumps((reference.weights_in(state), reference.loss_and_gradients(state, random_batch(ours), ours)[1]))
+    gradients = reference.loss_and_gradients(state, random_batch(ours), ours)[1]
+    torch.save((reference.weights_in(state), gradients), file := io.BytesIO())
+    return file.getvalue()
 
 
 def own_part(tensors, ours, chunk, name):
@@ -215,7 +217,7 @@ def check_a_step(ours, options, whole, save_to=None, load_from=None):
 
     from attnres_train.megatron import get_forward_backward_func
 
-    weights, gradients = pickle.loads(whole)
+    weights, gradients = torch.load(io.BytesIO(whole))
     chunks = converted(ours, config)
     named = [(each.module, *pair) for each in chunks for pair in each.module.named_parameters()]
     state = (

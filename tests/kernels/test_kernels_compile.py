@@ -26,8 +26,8 @@ VARIANTS = {
     "read_forward": 2,  # the first group of sources, and a later one
     "read_backward": 2,  # with and without later readers
     "read_backward_share": 1,
-    "merge_forward": 3,  # a partial sum of no, one and two terms
-    "merge_backward": 3,  # no partial sum, and one with and without a later gradient
+    "merge_forward": 4,  # a partial sum of no, one and two terms; and the last without a norm
+    "merge_backward": 4,  # no partial sum, and one with and without a later gradient; and without a norm
 }
 UNPADDED_VARIANTS = {  # for one number of reads
     "unpadded_forward": 2,
@@ -119,6 +119,9 @@ def launch_padded(dtype: torch.dtype, width: int) -> None:
                 outputs.append(normed)
                 update = leaf(dtype, offset, tokens, width)
             torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
+    (mix,), (lse,), _ = fused.read_blocks(queries[:1], rows, 1e-6)
+    unnormed, _ = fused.merge_and_norm(mix, lse, queries[0], None, rows[0], rows[1], 1e-6)
+    unnormed.backward(torch.empty_like(unnormed))
 
 
 def launch_unpadded(dtype: torch.dtype, width: int, reads: int) -> None:

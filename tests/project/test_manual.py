@@ -53,6 +53,7 @@ def users_folder(tmp_path, monkeypatch):
     """Has the files that examples take for granted."""
     monkeypatch.chdir(tmp_path)
     Path("runs/first").mkdir(parents=True)
+    Path("examples").symlink_to(ROOT / "examples")
     for name in ("mine.yaml", "runs/first/config.yaml"):
         Path(name).write_text("{}")
 
