@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.util import find_spec
 from os.path import expanduser
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from attnres_train.config.typed import build
 from attnres_train.data.identity import TokenizerIdentity
 from attnres_train.data.load_tokenizer import load_tokenizer
 from attnres_train.data.tokenizer import Tokenizer
+from attnres_train.pretrained.hub import kept_beside
 from attnres_train.schema.config import Config
 
 
@@ -28,6 +30,7 @@ class Trained:
 
     path: Path
     manifest: Manifest
+    origin: str = ""  # as the user named it
 
     @classmethod
     def at(cls, origin: str) -> "Trained":
@@ -39,16 +42,42 @@ class Trained:
             raise InputError(
                 f"{origin} holds no checkpoint. Give a run.dir that has saved one, or one of its checkpoints."
             )
-        return cls(path, Manifest.read(path))
+        return cls(path, Manifest.read(path), origin)
 
     @cached_property
     def config(self) -> Config:
         return build(Config, self.manifest.config).on_torch()
 
+    @cached_property
+    def tokenizers(self) -> list[TokenizerIdentity]:
+        return self.manifest.tokenizers
+
+    @cached_property
+    def kept_tokenizer(self) -> Tokenizer | None:
+        """That of the open model which the run began from."""
+        folder = kept_beside(self.path)
+        return (
+            load_tokenizer(str(folder)) if (folder / "tokenizer.json").exists() and find_spec("transformers") else None
+        )
+
+    def load(self, shards: Sequence[Shard], control: Control) -> "Trained":
+        """All ranks call this together. Rank 0 chooses now: each saw the run at another time when it started."""
+        with control.together():
+            newest = Trained.at(self.origin).path if control.rank == 0 else Path()
+        path = control.from_rank(0, newest)
+        with reading(path):
+            return Trained(path, load(path, shards, lambda manifest: None, control), self.origin)
+
     def tokenizer(self, choice: str | None) -> Tokenizer:
         """That of the training data, unless `choice` names another."""
-        recorded = self.manifest.tokenizers
+        recorded = self.tokenizers
         size = self.config.model.vocab_size
+        if (
+            choice is None
+            and (kept := self.kept_tokenizer)
+            and not any(map(TokenizerIdentity.of(kept).difference, recorded))
+        ):
+            return kept
         if choice is None:
             require(
                 recorded, f"The training data of {self.path} does not name its tokenizer. Give one with --tokenizer."
@@ -73,15 +102,6 @@ class Trained:
             f"The tokenizer {choice} has {tokenizer.vocab_size} ids, the model {size}. Give another --tokenizer.",
         )
         return tokenizer
-
-
-def load_weights(origin: str, shards: Sequence[Shard], control: Control) -> Trained:
-    """All ranks call this together. Rank 0 chooses now: each saw the run at another time when it started."""
-    with control.together():
-        newest = Trained.at(origin).path if control.rank == 0 else Path()
-    path = control.from_rank(0, newest)
-    with reading(path):
-        return Trained(path, load(path, shards, lambda manifest: None, control))
 
 
 @contextmanager

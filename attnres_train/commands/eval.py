@@ -63,11 +63,11 @@ def run(args: argparse.Namespace) -> None:
         "--tasks needs lm-evaluation-harness. Install the eval extra: pip install '.[eval]' in a checkout.",
     )
     with reserved_stdout() as write:
-        from attnres_train.checkpoint.trained import Trained
+        from attnres_train.huggingface.opened import open_model
         from attnres_train.monitor.console import start_logging
 
         start_logging(launcher_rank(), sys.stderr)
-        trained = Trained.at(args.run)
+        trained = open_model(args.run)
 
         from attnres_train.inference.launch import for_this_machine
 
@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> None:
                 "checkpoint": str(loaded.path),
                 "step": loaded.manifest.progress.step,
             }
-            heading = f"{loaded.path}, after step {origin['step']}"
+            heading = f"{loaded.path}, after step {origin['step']}" if origin["step"] else loaded.path
             write(f"{json.dumps(origin | results, default=str)}\n" if args.json else f"{heading}\n{table}\n")
 
 
@@ -101,7 +101,7 @@ def _loss(args: argparse.Namespace, trained: Trained, config: Config) -> tuple[T
             raise
         print(f"No bits per byte, which need the tokenizer: {error}", file=sys.stderr)
     with join_ranks(config, args.tp, args.timeout) as groups:
-        model, loaded = Model.load(args.run, config, groups)
+        model, loaded = Model.load(trained, config, groups)
         results = measure_loss(model, selections, args.batch or config.train.micro_batch, tokenizer)
     return loaded, results, format_losses(results) if results else ""
 
@@ -118,7 +118,7 @@ def _benchmarks(args: argparse.Namespace, trained: Trained, config: Config) -> t
     with join_ranks(config, args.tp, args.timeout) as groups:
         with groups.control.together():
             tasks = Tasks(args.tasks, args.allow_code, length) if groups.rank == 0 else None
-        model, loaded = Model.load(args.run, config, groups)
+        model, loaded = Model.load(trained, config, groups)
         report = run_tasks(Generator(model, tokenizer, args.chunk), tasks, args.batch or BATCH, args.limit)
     if not report:
         return loaded, {}, ""

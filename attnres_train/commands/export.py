@@ -48,6 +48,9 @@ def run(args: argparse.Namespace) -> None:
     trained = Trained.at(args.run)
     settings = export(trained, Path(expanduser(args.out)), args.dtype, args.tokenizer)
     print(f"Exported {trained.path} to {args.out} in {args.dtype}.")
-    print(f"transformers loads it {'with trust_remote_code=True' if 'auto_map' in settings else 'with its own code'}.")
+    if "auto_map" not in settings:
+        print(f"transformers loads it with its own {settings['architectures'][0]}.")
+        return
+    print("transformers loads it with trust_remote_code=True.")
     reason = outside_kimi_convention(trained.config)
     print(f"It is not in Kimi Linear's convention, since {reason}." if reason else "It is in Kimi Linear's convention.")

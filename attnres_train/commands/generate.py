@@ -61,11 +61,11 @@ def run(args: argparse.Namespace) -> None:
     prompts = [_as_text(prompt, "--prompt") for prompt in args.prompt] or _read_prompts(args.prompt_file)
 
     with reserved_stdout() as write:
-        from attnres_train.checkpoint.trained import Trained
+        from attnres_train.huggingface.opened import open_model
         from attnres_train.monitor.console import start_logging
 
         start_logging(launcher_rank(), sys.stderr)
-        trained = Trained.at(args.run)
+        trained = open_model(args.run)
         tokenizer = trained.tokenizer(args.tokenizer)
 
         from attnres_train.inference.generation import Generator, Request
@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> None:
         requests = [Request(tokenizer.ids_of(text), args.max_tokens, i, sampling) for i, text in enumerate(prompts)]
         config = for_this_machine(trained.config, args.device, args.dtype)
         with join_ranks(config, args.tp, args.timeout) as groups:
-            model, _ = Model.load(args.run, config, groups)
+            model, _ = Model.load(trained, config, groups)
             generator = Generator(model, tokenizer, args.chunk)
             if len(args.prompt) == 1:
                 _stream(generator, requests, write)

@@ -15,7 +15,11 @@ BATCH = 16
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, batch_default: str) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run.dir, whose newest checkpoint is used, or a checkpoint")
+    parser.add_argument(
+        "run",
+        metavar="RUN",
+        help="a run.dir, whose newest checkpoint is used; a checkpoint; or a Hugging Face folder or name",
+    )
     add_import_argument(parser)
     group = parser.add_argument_group("running the model")
     group.add_argument("--tokenizer", metavar="NAME_OR_PATH", help="by default, that of the training data")

@@ -83,7 +83,7 @@ def _check_with_torch(configs: list[Config]) -> None:
     from attnres_train.monitor.console import start_logging
     from attnres_train.planning.summary import memory_warning
     from attnres_train.training.device import usable_device
-    from attnres_train.training.start import check_init_from
+    from attnres_train.training.init_from import check_init_from
     from attnres_train.training.trainer import open_corpus
 
     start_logging(0, sys.stderr)  # stdout is for run.dir

@@ -31,10 +31,11 @@ def compose(
     folders: Sequence[str],
     name: str | Mapping[str, Any] | None,
     is_trusted: bool = True,
+    base: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """`folders` are searched for groups ahead of the shipped ones. `name` is the user's own file, or its content.
 
-    The modules that a trusted configuration names may be imported from then on.
+    The modules that a trusted configuration names may be imported from then on. `base` replaces defaults of the schema.
     """
     for folder in folders:
         require(Path(folder).is_dir(), f"The config folder {folder} does not exist. Correct --config-dir or -cp.")
@@ -47,7 +48,7 @@ def compose(
     choices, values = parse_overrides(overrides, groups, known)
     own = _read_own_file(own_file) if own_file else dict(name) if isinstance(name, Mapping) else {}
     try:
-        tree = _merge_groups(schema, search, own, choices)
+        tree = _merge_groups(schema, search, own, choices, base or {})
         for key, value in values:
             OmegaConf.update(tree, key, value, merge=key not in known, force_add=True)
         plain = cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
@@ -117,9 +118,11 @@ def _missing(error: MissingConfigException, groups: set[str]) -> str:
     return f"{group}={choice} does not exist (there are: {', '.join(error.options or []) or 'none'}). {advice}"
 
 
-def _merge_groups(schema: type, search: list[Path], own: dict[str, Any], choices: dict[str, str]) -> DictConfig:
+def _merge_groups(
+    schema: type, search: list[Path], own: dict[str, Any], choices: dict[str, str], base: Mapping[str, Any]
+) -> DictConfig:
     Plugins.instance().register(YamlFolder)
-    ConfigStore.instance().store("attnres_defaults", _without_lists(defaults(schema)))
+    ConfigStore.instance().store("attnres_defaults", OmegaConf.merge(_without_lists(defaults(schema)), base))
     # Hydra lets a file win over every group. One that spells out the whole model, as a run's config.yaml does,
     # would so undo every group on the command line. And any file could undo `residual=` or `optim=`.
     is_whole = flatten(own).keys() >= key_types(schema).keys() - flatten(defaults(schema)).keys()

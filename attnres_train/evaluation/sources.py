@@ -43,7 +43,7 @@ def held_out(trained: Trained, limit: int | None) -> list[Selection]:
     config = trained.config
     way_out = "name prepared data with --data PREFIX"
     data = config.data
-    require(data.val_paths or data.val_fraction, f"{trained.path} was trained with nothing held out. Please {way_out}.")
+    require(data.val_paths or data.val_fraction, f"{trained.path} names no held-out data. Please {way_out}.")
     if data.val_paths:  # the training data need not be here
         config = replace(config, data=replace(data, paths=(), weights=None, phases=()))
     try:
@@ -83,7 +83,7 @@ def whole_files(trained: Trained, entries: Sequence[str], length: int, limit: in
 
 
 def _require_same_tokenizer(trained: Trained, prefixes: Sequence[str]) -> None:
-    for prefix, known in product(prefixes, trained.manifest.tokenizers):
+    for prefix, known in product(prefixes, trained.tokenizers):
         if (own := read_metadata(prefix)) and (difference := own.identity.difference(known)):
             raise InputError(
                 f"{prefix} was prepared with the tokenizer {own.tokenizer}, but {trained.path} was trained with "

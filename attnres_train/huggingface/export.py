@@ -8,6 +8,7 @@ import shutil
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,17 @@ from attnres_parallel.params.sharding import Shard
 from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.checkpoint.storage import MODEL_KINDS, Chunk, read_shards
 from attnres_train.checkpoint.trained import Trained, reading
+from attnres_train.data.tokenizer import Tokenizer
 from attnres_train.files.disk import staging, sync, writing
+from attnres_train.files.settings import read_object
 from attnres_train.files.tensors import is_finite, write_tensors
-from attnres_train.huggingface.names import Entry, entries
+from attnres_train.huggingface.names import Entry, entries, in_family
 from attnres_train.huggingface.notes import checksum_note, query_note
-from attnres_train.huggingface.settings import CONFIG, block_size, require_exportable, settings_for
+from attnres_train.huggingface.settings import block_size, require_exportable, settings_for
 from attnres_train.huggingface.stored import INDEX
 from attnres_train.huggingface.tokenizer import tokenizer_files
+from attnres_train.pretrained.families import FAMILIES
+from attnres_train.pretrained.hub import COMPANIONS, CONFIG, TOKENIZER, files_in, kept_beside
 
 SHARD_BYTES = 4 * 10**9  # a larger tensor gets a shard to itself
 
@@ -34,28 +39,56 @@ def export(trained: Trained, out: Path, dtype: str, tokenizer_choice: str | None
     config = trained.config
     require_exportable(config, trained.path)
     tokenizer = trained.tokenizer(tokenizer_choice)
-    settings = settings_for(config, dtype, tokenizer.eod_id)
+    chunks: dict[str, list[Chunk]] = {}
+    for chunk in trained.manifest.chunks:
+        if chunk.name.startswith(MODEL_KINDS):
+            chunks.setdefault(chunk.name, []).append(chunk)
+    biases = (entry for entry in entries(config.model, False, False) if entry.is_router_bias)
+    has_bias = any(_assemble(trained.path, chunks, entry).any() for entry in biases)
+    companions = _companions(trained, tokenizer)
+    settings = settings_for(config, dtype, tokenizer.eod_id, has_bias)
+    settings |= _inherited_settings(kept_beside(trained.path), settings) if companions else {}
     tensors = entries(config.model, bool(block_size(config.residual)), not settings["tie_word_embeddings"])
+    if extra := chunks.keys() - {name for entry in tensors for name in entry.parts}:
+        raise InputError(f"{trained.path} holds {min(extra)}, which an export has no place for. Upgrade attnres-train.")
+    if family := FAMILIES.get(settings["model_type"]):
+        kept = (entry for entry in tensors if family.has_router_bias or not entry.is_router_bias)
+        tensors = [replace(entry, name=in_family(entry.name)) for entry in kept]
     files = {CONFIG: settings, **tokenizer_files(tokenizer, config.model.vocab_size)}
     with _new_folder(out) as draft:
-        files[INDEX] = _write_weights(trained, tensors, getattr(torch, dtype), draft)
+        files[INDEX] = _write_weights(trained, chunks, tensors, getattr(torch, dtype), draft)
         for name, content in files.items():
             (draft / name).write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        for path in companions:
+            shutil.copyfile(path, draft / path.name)
         if "auto_map" in settings:
             for code in Path(__file__).with_name("shipped").glob("*_attnres.py"):
                 shutil.copyfile(code, draft / code.name)
     return settings
 
 
-def _write_weights(trained: Trained, tensors: Sequence[Entry], dtype: torch.dtype, folder: Path) -> dict[str, Any]:
-    """Returns the index."""
-    chunks: dict[str, list[Chunk]] = {}
-    for chunk in trained.manifest.chunks:
-        if chunk.name.startswith(MODEL_KINDS):
-            chunks.setdefault(chunk.name, []).append(chunk)
-    if extra := chunks.keys() - {name for entry in tensors for name in entry.parts}:
-        raise InputError(f"{trained.path} holds {min(extra)}, which an export has no place for. Upgrade attnres-train.")
+def _companions(trained: Trained, tokenizer: Tokenizer) -> list[Path]:
+    """The files of the open model that the run began from, unless it went on with another tokenizer."""
+    kept = trained.kept_tokenizer
+    if kept and kept.fingerprint != tokenizer.fingerprint:
+        return []
+    patterns = tuple(pattern for pattern in COMPANIONS if kept or pattern not in TOKENIZER)
+    return files_in(kept_beside(trained.path), patterns)
 
+
+def _inherited_settings(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
+    original = read_object(folder / CONFIG)
+    ids = {
+        key: original[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if original.get(key) is not None
+    }
+    key = "max_position_embeddings"
+    return ids | {key: max(settings[key], original.get(key) or 0)}
+
+
+def _write_weights(
+    trained: Trained, chunks: Mapping[str, list[Chunk]], tensors: Sequence[Entry], dtype: torch.dtype, folder: Path
+) -> dict[str, Any]:
+    """Returns the index."""
     dtypes = {entry.name: torch.float32 if entry.needs_float32 else dtype for entry in tensors}
     sizes = {entry.name: math.prod(entry.shape) * dtypes[entry.name].itemsize for entry in tensors}
     shards = _pack(tensors, sizes)

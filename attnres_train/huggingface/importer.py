@@ -2,21 +2,22 @@
 
 import logging
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from attnres_parallel.params.sharding import Shard
-from attnres_parallel.runtime.errors import ON_ALL_RANKS, require
-from attnres_train.data.metadata import read_metadata
-from attnres_train.data.paths import find_prefixes
+from attnres_parallel.runtime.errors import require
+from attnres_train.data.identity import TokenizerIdentity
+from attnres_train.data.load_tokenizer import load_tokenizer
 from attnres_train.files.tensors import is_finite
-from attnres_train.huggingface.description import Description
 from attnres_train.huggingface.names import EMBEDDING, HEAD, entries
 from attnres_train.huggingface.notes import unscaled_query
-from attnres_train.huggingface.settings import as_overrides
+from attnres_train.huggingface.settings import as_overrides, block_size, unusual_options
 from attnres_train.huggingface.stored import COPY_AGAIN, StoredTensors
-from attnres_train.huggingface.tokenizer import ids_in
+from attnres_train.pretrained.description import Description
 from attnres_train.schema.config import Config
 
 log = logging.getLogger(__name__)
@@ -27,10 +28,11 @@ class ModelFolder:
 
     def __init__(self, folder: Path, config: Config) -> None:
         self._config = config
-        self.description = Description(folder)
-        self._stored = stored = StoredTensors(folder)
-        wanted = self.description.differences(config)
-        has_head = HEAD in stored or not self.description.ties_embeddings
+        self.description = described = Description(folder)
+        self._stored = stored = StoredTensors(folder, described.settings)
+        wanted = differences(described, config)
+        is_tied = described.keys["tie_embeddings"]
+        has_head = HEAD in stored or not is_tied
         if not has_head and not config.model.tie_embeddings:
             wanted["model.tie_embeddings"] = True
         elif has_head and config.model.tie_embeddings and not self._head_is_a_copy():
@@ -38,11 +40,12 @@ class ModelFolder:
         require(
             not wanted,
             f"checkpoint.init_from={folder} holds another model than the configured one. "
-            f"To start from it, set: {as_overrides(wanted)}",
+            f"Take its architecture with model=auto, or set: {as_overrides(wanted)}",
         )
-        self._entries = entries(config.model, bool(self.description.block_size), has_head)
+        expected = entries(config.model, bool(described.block_size), has_head)
+        self._entries = [entry for entry in expected if described.has_router_bias or not entry.is_router_bias]
         stored.check(self._entries)
-        self._warn_of_another_tokenizer()
+        self.has_predictors = stored.has_predictors
 
     def fill(self, shards: Sequence[Shard]) -> None:
         """The shards are of weights and buffers that the folder has."""
@@ -50,7 +53,10 @@ class ModelFolder:
         scale = self._config.residual.logit_scale
         by_name: dict[str, list[Shard]] = {}
         for shard in shards:
-            by_name.setdefault(shard.name, []).append(shard)
+            if shard.name.endswith("router_bias") and not self.description.has_router_bias:
+                shard.values.zero_()
+            else:
+                by_name.setdefault(shard.name, []).append(shard)
         for entry in sorted(self._entries, key=lambda entry: stored.file_of(entry.name)):
             if by_name.keys().isdisjoint(entry.parts):
                 continue
@@ -66,22 +72,21 @@ class ModelFolder:
                     shard.values.copy_(part[shard.box])
         require(not by_name, f"{stored.folder} has nothing for {min(by_name, default='')}. Start from another model.")
 
-    def _warn_of_another_tokenizer(self) -> None:
-        """No error: a user may add ids, or end documents with another token. All data has one tokenizer."""
-        prefixes = (prefix for entry in self._config.data.paths for prefix in find_prefixes("data.paths", entry))
-        if data := next(filter(None, map(read_metadata, prefixes)), None):
-            folder, ends = self._stored.folder, self.description.eos_ids
-            differences = []
-            if (ids := ids_in(folder)) not in (None, data.vocab_size):
-                differences.append(f"it has {data.vocab_size} ids, not {ids}")
-            if ends and data.eod_id not in ends:
-                differences.append(f"it ends documents with {data.eod_id}, not {' or '.join(map(str, ends))}")
-            if differences:
-                log.warning(
-                    f"  the data's tokenizer, {data.tokenizer}, is not that of {folder}: {' and '.join(differences)}. "
-                    "Unless that is meant, prepare the data again with the model's tokenizer",
-                    extra=ON_ALL_RANKS,
-                )
+    def check_tokenizer(self, data: TokenizerIdentity) -> None:
+        """Documents may end with another token, as an instruction-tuned model's do."""
+        folder = self._stored.folder
+        ends = self.description.eos_ids
+        if ends and data.eod_id not in ends:
+            log.warning(f"  the data's documents end with id {data.eod_id}, and that model's with {ends[0]}")
+        if not ((folder / "tokenizer.json").exists() and find_spec("transformers")):
+            log.warning(f"  comparing the data's tokenizer needs {folder / 'tokenizer.json'} and the hf extra")
+            return
+        difference = data.difference(TokenizerIdentity.of(load_tokenizer(str(folder)))._replace(eod_id=data.eod_id))
+        require(
+            not difference,
+            f"The data was prepared with the tokenizer {data.name}, which is not that of {folder}: {difference}. "
+            "Prepare it again with that model's --tokenizer, or set data.allow_changes=true if this is meant.",
+        )
 
     def _head_is_a_copy(self) -> bool:
         """That is how Kimi's convention stores a tied one."""
@@ -89,3 +94,18 @@ class ModelFolder:
         if HEAD not in stored or EMBEDDING not in stored:
             return True  # `check` will name what is missing
         return torch.equal(stored.read(HEAD)[0], stored.read(EMBEDDING)[0])
+
+
+def differences(described: Description, config: Config) -> dict[str, Any]:
+    """The keys that would make `config` the folder's model. Any scheme can go on from PreNorm."""
+    residual = config.residual
+    wanted = {f"model.{key}": value for key, value in described.differences(config.model).items()}
+    if described.block_size:
+        if block_size(residual) != described.block_size:
+            wanted |= {"residual.name": "block", "residual.block_size": described.block_size}
+        if bool(residual.like_sum) != described.like_sum:
+            wanted["residual.like_sum"] = described.like_sum
+        wanted |= unusual_options(residual)
+    if wanted:  # they may differ, but seldom by design
+        wanted |= {f"model.{key}": value for key, value in described.other_rope(config.model).items()}
+    return wanted

@@ -11,6 +11,13 @@ from attnres_train.model.shapes import Exported, Shape
 from attnres_train.model.spec import SublayerSpec
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_RENAMED = {
+    ".block_sparse_moe.": ".mlp.",
+    ".forget_gate.": ".",
+    ".w1.": ".gate_proj.",
+    ".w3.": ".up_proj.",
+    ".w2.": ".down_proj.",
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,10 @@ class Entry:
     @property
     def is_query(self) -> bool:
         return self.name.endswith("_res_proj.weight")
+
+    @property
+    def is_router_bias(self) -> bool:
+        return self.name.endswith(".e_score_correction_bias")
 
     def join(self, parts: Sequence[Tensor]) -> Tensor:
         if len(parts) == 1:
@@ -52,6 +63,13 @@ def entries(model: ModelConfig, with_depth: bool, with_head: bool) -> list[Entry
     if with_head:
         found.append(Entry(HEAD, table, {"weight/embedding" if model.tie_embeddings else "weight/head": table}))
     return found
+
+
+def in_family(name: str) -> str:
+    """The name that the other families have for a tensor. `save_pretrained` may write it for Kimi Linear too."""
+    for kimi, usual in _RENAMED.items():
+        name = name.replace(kimi, usual)
+    return name
 
 
 def _read(model: ModelConfig, norm: str, read: str | None, ours: str) -> Iterator[Entry]:

@@ -2,17 +2,16 @@
 
 import json
 import shlex
+from pathlib import Path
 from typing import Any
 
-from attnres_parallel.runtime.errors import require
+from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.config.typed import as_plain, flatten
-from attnres_train.model.config import ATTENTION_KINDS, KINDS
+from attnres_train.model.config import ATTENTION_KINDS, KINDS, ModelConfig
+from attnres_train.pretrained.description import FORMAT_VERSION, VERSION_KEY, Description
+from attnres_train.pretrained.families import FAMILIES
 from attnres_train.residual.config import ResidualConfig
 from attnres_train.schema.config import Config
-
-FORMAT_VERSION = 1
-VERSION_KEY = "attnres_format_version"
-CONFIG = "config.json"
 
 # The options of AttnRes as a folder has them.
 _PLAIN_READ = {"weighting": "softmax", "query": "learned", "key_norm": True, "heads": 1, "window": None}
@@ -23,6 +22,7 @@ _GUARD = {
 }
 _OWN_CODE = {
     "AutoConfig": "configuration_attnres.AttnResConfig",
+    "AutoModel": "modeling_attnres.AttnResModel",
     "AutoModelForCausalLM": "modeling_attnres.AttnResForCausalLM",
 }
 
@@ -65,17 +65,37 @@ def outside_kimi_convention(config: Config) -> str:
     reasons = [spec.outside_kimi_linear() for spec in model.specs]
     reasons.append("it has no MLA layer" * (model.kinds <= {"kda", "dense", "moe"}))
     reasons.append("its blocks end inside layers" * ((size or 0) % 2))
+    reasons.append("it has residual.like_sum=true" * bool(size and config.residual.like_sum))
     return " and ".join(filter(None, reasons))
 
 
-def settings_for(config: Config, dtype: str, eod_id: int) -> dict[str, Any]:
+def settings_for(config: Config, dtype: str, eod_id: int, has_router_bias: bool = True) -> dict[str, Any]:
+    """In a family of transformers' own if there is one that computes this very model."""
     model = config.model
-    size = block_size(config.residual)
-    is_kimi = not outside_kimi_convention(config)
-    settings = {
+    shared = _shared_settings(config, dtype, eod_id)
+    for name in sorted(FAMILIES, key=lambda name: name != model.family) if config.residual.name == "prenorm" else ():
+        family = FAMILIES[name]
+        settings = {"architectures": [family.class_name], "model_type": name} | shared | family.write(model)
+        loses_bias = "moe" in model.kinds and has_router_bias and not family.has_router_bias
+        if not loses_bias and _describes(settings, model):
+            return settings
+    return shared | _own_settings(config)
+
+
+def _describes(settings: dict[str, Any], model: ModelConfig) -> bool:
+    if settings["model_type"] == "llama" and model.hidden % model.heads:  # which that class alone refuses
+        return False
+    try:
+        return not Description(Path(), settings).differences(model)
+    except InputError:
+        return False
+
+
+def _shared_settings(config: Config, dtype: str, eod_id: int) -> dict[str, Any]:
+    model = config.model
+    return {
         VERSION_KEY: FORMAT_VERSION,
-        "architectures": ["KimiLinearForCausalLM" if is_kimi else "AttnResForCausalLM"],
-        "model_type": "kimi_linear" if is_kimi else "attnres",
+        "hidden_act": "silu",
         "dtype": dtype,
         "vocab_size": model.vocab_size,
         "hidden_size": model.hidden,
@@ -83,14 +103,26 @@ def settings_for(config: Config, dtype: str, eod_id: int) -> dict[str, Any]:
         "rms_norm_eps": model.norm_eps,
         "initializer_range": model.init_std,
         "max_position_embeddings": config.train.seq_len,
-        "tie_word_embeddings": model.tie_embeddings and not is_kimi,  # code for Kimi Linear never ties them
+        "tie_word_embeddings": model.tie_embeddings,
         "use_cache": True,
-        # Left out, these would default to the ids of Kimi's tokenizer.
+        # Left out, these would default to the ids of the family's tokenizer.
         "bos_token_id": None,
         "pad_token_id": None,
         "eos_token_id": eod_id,
-        "layer_types": [ATTENTION_KINDS[model.kind(2 * layer)].layer_type for layer in range(model.layers)],
         "num_attention_heads": model.heads,
+    }
+
+
+def _own_settings(config: Config) -> dict[str, Any]:
+    """Kimi Linear's keys, with ours for what it lacks."""
+    model = config.model
+    size = block_size(config.residual)
+    is_kimi = not outside_kimi_convention(config)
+    settings: dict[str, Any] = {
+        "architectures": ["KimiLinearForCausalLM" if is_kimi else "AttnResForCausalLM"],
+        "model_type": "kimi_linear" if is_kimi else "attnres",
+        "tie_word_embeddings": model.tie_embeddings and not is_kimi,  # code for Kimi Linear never ties them
+        "layer_types": [ATTENTION_KINDS[model.kind(2 * layer)].layer_type for layer in range(model.layers)],
         "num_key_value_heads": model.heads,
     }
     for name, kind in KINDS.items():
@@ -98,4 +130,5 @@ def settings_for(config: Config, dtype: str, eod_id: int) -> dict[str, Any]:
         settings |= kind(model).export_settings(layers)
     if size:
         settings |= {"attn_res_block_size": size // 2} if is_kimi else {"attn_res_block_sublayers": size}
+        settings |= {"attn_res_like_sum": True} if config.residual.like_sum else {}
     return settings | {"auto_map": _OWN_CODE} | _GUARD if size or not is_kimi else settings

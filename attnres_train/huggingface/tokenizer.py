@@ -1,7 +1,6 @@
 """A tokenizer's files. With its default arguments the loaded tokenizer gives the ids that `prepare` gave."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from attnres_train.data.tokenizer import BYTE_SPELLINGS, BYTES_EOD, Tokenizer
@@ -38,17 +37,6 @@ def tokenizer_files(tokenizer: Tokenizer, model_vocab_size: int) -> dict[str, An
         },
         "generation_config.json": generation,
     }
-
-
-def ids_in(folder: Path) -> int | None:
-    """One more than the largest id of its tokenizer.json, if it has one. This needs no Hugging Face library."""
-    try:
-        definition = json.loads((folder / "tokenizer.json").read_bytes())
-        vocabulary = definition["model"]["vocab"]  # Unigram's is a list
-        ids = vocabulary.values() if isinstance(vocabulary, dict) else range(len(vocabulary))
-        return int(max([*ids, *(token["id"] for token in definition["added_tokens"])])) + 1
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
 
 
 def _bytes(eod_id: int) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from attnres_parallel.params.sharding import ParameterStore, Shard
 from attnres_parallel.runtime.collectives import all_gather_sequence
 from attnres_parallel.runtime.errors import RunError
 from attnres_parallel.runtime.groups import Groups
-from attnres_train.checkpoint.trained import Trained, load_weights
+from attnres_train.checkpoint.trained import Trained
 from attnres_train.model.backend.plain import Backend
 from attnres_train.model.builder import Builder
 from attnres_train.model.moe.router import Router
@@ -37,10 +37,10 @@ class Model:
             parameter.data = parameter.new_empty(parameter.shape)
 
     @classmethod
-    def load(cls, origin: str, config: Config, groups: Groups) -> tuple["Model", Trained]:
+    def load(cls, trained: Trained, config: Config, groups: Groups) -> tuple["Model", Trained]:
         """All ranks call this together. It also gives the checkpoint, which may be newer than `config`'s."""
         model = cls(config, groups)
-        return model, load_weights(origin, model.shards(), groups.control)
+        return model, trained.load(model.shards(), groups.control)
 
     def shards(self) -> list[Shard]:
         """Views of all that this rank computes with, under a checkpoint's names."""

@@ -6,16 +6,25 @@ from typing import Annotated, Literal
 
 from attnres_parallel.runtime.errors import require
 from attnres_train.config.typed import Count, Positive, Range, Width
+from attnres_train.model.rope import Rope, RopeScaling
 
 Recompute = Literal["none", "selective", "full"]
 Fp8 = Literal["delayed", "current", "block"]
+MOST_LAYERS = 512
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     """The model's sizes. `ModelConfig` adds a section for each kind of sublayer that has options."""
 
-    layers: Annotated[int, Range(1, 512)]
+    source: str | None = None
+    """With `model=auto`, the [Hugging Face name or folder](open-models.md) whose architecture to take; by default
+    `checkpoint.init_from`."""
+    family: (
+        Literal["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3", "kimi_linear", "attnres"] | None
+    ) = None
+    """The architecture of transformers that `export` tries first for a PreNorm model. `model=auto` sets it."""
+    layers: Annotated[int, Range(1, MOST_LAYERS)]
     """The number of layers. Each is two sublayers: attention, then an MLP or MoE."""
     hidden: Width
     """The width of the residual path: a multiple of 8 if there are experts."""
@@ -37,6 +46,11 @@ class Architecture:
     """Apply RMSNorm to each head's queries and keys in `gqa` and `swa`."""
     rope_base: Positive = 10000.0
     """The base (theta) of the rotary position embedding."""
+    rope_scaling: RopeScaling
+    qkv_bias: bool = False
+    """Add a bias to the queries, keys and values in `gqa` and `swa`."""
+    out_bias: bool = False
+    """Add a bias to the output of `gqa` and `swa`."""
     tie_embeddings: bool = False
     """Use the embedding matrix as the output head too."""
     norm_eps: Positive = 1e-5
@@ -51,6 +65,10 @@ class Architecture:
     @property
     def sublayers(self) -> int:
         return 2 * self.layers
+
+    @property
+    def rope(self) -> Rope:
+        return Rope(self.rope_base, self.rope_scaling)
 
     @property
     def key_heads(self) -> int:

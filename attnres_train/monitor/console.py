@@ -35,7 +35,9 @@ def describe_model(config: Config) -> str:
     detail = f" ({blocks} block(s) of up to {residual.block_size} sublayers)" if residual.name == "block" else ""
     chosen = {key: value for key, value in vars(residual).items() if value != getattr(ResidualConfig, key)}
     options = "".join(
-        f", {key}={value}" for key, value in chosen.items() if key not in ("name", "block_size", "kernels", "_target_")
+        f", {key}={value}"
+        for key, value in chosen.items()
+        if key not in ("name", "block_size", "kernels", "_target_", "like_sum")
     )
     return (
         f"Model: {config.model.layers} layers, {sum(cost.parameters for cost in costs):,} parameters, "

@@ -44,11 +44,11 @@ class Optimizer:
             rule.step(query_lr if rule.owned.role is Role.QUERY else lr, clip_divisor, earlier_updates)
 
     def scale_rows(self, scales: dict[str, Tensor]) -> None:
-        """Of the named master matrices."""
+        """Of the named master matrices and biases."""
         for owned in self._optimizer_shards:
             for shard in owned.shards(owned.master):
                 if shard.name in scales:
-                    shard.values.mul_(scales[shard.name][shard.box[0]].unsqueeze(1).to(shard.values.device))
+                    shard.values.movedim(0, -1).mul_(scales[shard.name][shard.box[0]].to(shard.values.device))
 
     def shards(self, with_copies: bool) -> list[Shard]:
         """Views of the master weights and the state. Without copies, the job holds each value once."""

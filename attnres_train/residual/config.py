@@ -30,9 +30,10 @@ class ResidualConfig:
     """Read only the embedding and this many newest blocks."""
     logit_scale: Positive = 1.0
     """A factor on the logits over depth."""
-    like_sum: bool = False
+    like_sum: bool | None = None
     """Divide each pre-norm's epsilon by the square of its number of sources, so that AttnRes starts as exactly
-    PreNorm's function. A run that [starts from a PreNorm model](open-models.md) sets it by itself."""
+    PreNorm's function. By default it is on in a run that [starts from a PreNorm
+    model](open-models.md#from-prenorm-to-attnres)."""
     query_lr_multiplier: NonNegative = 1.0
     """A factor on the learning rate of the depth queries."""
     _target_: str | None = None

@@ -15,6 +15,7 @@ from attnres_parallel.runtime.errors import require
 from attnres_train.config.compose import compose
 from attnres_train.config.overrides import GROUPS, MOST_RUNS, swept_words
 from attnres_train.config.typed import as_plain, build
+from attnres_train.schema.auto import MARK, source_section
 from attnres_train.schema.config import Config
 
 
@@ -25,7 +26,15 @@ def load_config(
     is_trusted: bool = True,
 ) -> Config:
     """See `compose`."""
-    config = build(Config, compose(Config, overrides, folders, name, is_trusted))
+    values = compose(Config, overrides, folders, name, is_trusted)
+    if isinstance(values["model"], dict) and values["model"].get(MARK):
+        values = compose(Config, overrides, folders, name, is_trusted, {"model": source_section(values)})
+        del values["model"][MARK]
+    config = build(Config, values)
+    require(
+        config.model.family or not config.model.source,
+        f"model.source={config.model.source} takes effect only with model=auto. Add that.",
+    )
     # A shell does not expand `~` after `=` or `[`.
     paths, val_paths = (tuple(map(expanduser, each)) for each in (config.data.paths, config.data.val_paths))
     origin = config.checkpoint.init_from

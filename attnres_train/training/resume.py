@@ -14,6 +14,8 @@ from attnres_train.schema.config import Config
 _TRAINING_KEYS = (
     "model.moe.bias_rate",
     "model.moe.balance_weight",
+    "model.source",
+    "model.family",
     "model.backend",
     "model.fp8",
     "residual.kernels",
@@ -61,22 +63,26 @@ def check_resumable(manifest: Manifest, config: Config, data: list[dict[str, Any
 
 def check_can_start_from(manifest: Manifest, config: Config, corpus: Corpus) -> None:
     """Longer contexts go with a larger rotary base."""
-    free = [*_TRAINING_KEYS, "model.rope_base", "model.init_std"]
-    if gains_attnres(manifest, config):
-        free += [key for key in changed_keys(manifest, config) if key.startswith("residual.")]
+    sections = ("model.rope_", "residual.") if leaves_prenorm(manifest, config) else "model.rope_"
+    free = [
+        *_TRAINING_KEYS,
+        "model.init_std",
+        *(key for key in changed_keys(manifest, config) if key.startswith(sections)),
+    ]
     checkpoint = f"checkpoint.init_from={config.checkpoint.init_from}"
     _require_same_model(manifest, config, checkpoint, free)
     if not config.data.allow_changes:
         _require_same_tokenizer(manifest, corpus, checkpoint)
 
 
-def gains_attnres(manifest: Manifest, config: Config) -> bool:
-    return manifest.config["residual"]["name"] == "prenorm" and config.residual.name in ("block", "full")
+def leaves_prenorm(manifest: Manifest, config: Config) -> bool:
+    return manifest.config["residual"]["name"] == "prenorm" and config.residual.name != "prenorm"
 
 
 def _require_same_model(manifest: Manifest, config: Config, checkpoint: str, free: Collection[str]) -> None:
     for key, (old, new) in changed_keys(manifest, config).items():
         is_unused = key == "residual.block_size" and config.residual.name != "block"
+        is_unused |= key == "residual.like_sum" and not (old or new)
         require(
             not key.startswith(("model.", "residual.")) or key in free or is_unused,
             f"{key}={new}, but {checkpoint} has {key}={old}, and its weights belong to that model. "

@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -54,6 +55,8 @@ def _is_finished(config: Config) -> bool:
         saved = load_config(name=str(folder / "config.yaml"), is_trusted=False)
     except InputError:
         return False
+    if config.residual.like_sum is None:  # the run has chosen it
+        saved = replace(saved, residual=replace(saved.residual, like_sum=None))
     return _what_is_trained(saved) == _what_is_trained(config)
 
 

@@ -28,6 +28,7 @@ from attnres_train.training.bad_steps import accept_step
 from attnres_train.training.callbacks import Diagnose, Report, Save, Step, Validate
 from attnres_train.training.diagnostics import gradient_norms
 from attnres_train.training.engine import Engine
+from attnres_train.training.init_from import with_like_sum
 from attnres_train.training.job import Job
 from attnres_train.training.metrics import StepMetrics
 from attnres_train.training.start import resume_or_start
@@ -55,6 +56,9 @@ def start_and_train(job: Job, config: Config, corpus: Corpus, stops: StopRequest
     _require_same_data(job, corpus)
     with claimed(folder, job.control):
         job.watchdog.on_failure = partial(record_failure, folder)
+        with job.control.together():
+            settled = with_like_sum(config) if job.control.rank == 0 else config
+        config = job.control.from_rank(0, settled)
         trainer = Trainer(job, config, corpus, stops)
         reason = trainer.run()
     job.watchdog.on_failure = lambda _: None

@@ -13,10 +13,13 @@ from safetensors.torch import load_file, save_file
 
 from attnres_parallel.params.sharding import Shard
 from attnres_parallel.runtime.errors import InputError
+from attnres_train.data.identity import TokenizerIdentity
+from attnres_train.data.load_tokenizer import load_tokenizer
 from attnres_train.huggingface import importer
-from attnres_train.huggingface.description import Description
 from attnres_train.huggingface.importer import ModelFolder
+from attnres_train.pretrained.description import Description
 from attnres_train.schema.load import load_config
+from attnres_train.training.init_from import with_like_sum
 from attnres_train.training.start import resume_or_start
 from exported import (
     MODELS,
@@ -41,7 +44,7 @@ VERSION_1 = Path(__file__).parents[1] / "fixtures" / "export_1"
 def start(config, origin, with_logits=False):
     """Inside a rank. Whatever the start leaves out stays NaN."""
     run, checkpoint = replace(config.run, dir=f"{origin}/absent"), replace(config.checkpoint, init_from=str(origin))
-    with engine_for(replace(config, run=run, checkpoint=checkpoint)) as engine:
+    with engine_for(with_like_sum(replace(config, run=run, checkpoint=checkpoint))) as engine:
         for shard in engine.shards(with_copies=True):
             shard.values.fill_(torch.nan)
         resume_or_start(engine, NO_DATA)
@@ -78,8 +81,7 @@ def test_another_logit_scale_keeps_the_function(exports):
 
 
 def test_prenorm_goes_on_as_attnres_with_the_same_function(tmp_path):
-    """The epsilon is too small to matter here. Otherwise a read of N sources acts as if it were N x N times larger."""
-    plain = "model.norm_eps=1e-12"
+    plain = "model.norm_eps=1e-2"
     ((weights, expected),) = run_ranks(1, save_model, config_of("kimi_prenorm", plain), tmp_path / "run")
     assert export(tmp_path / "run", tmp_path / "export") == 0
     starts = {"run": "residual.name=block", "export": "residual.name=full"}
@@ -101,7 +103,7 @@ def test_training_starts_from_an_export_and_all_ranks_refuse_a_bad_one(exports, 
     outcomes = run_command(2, "export", tmp_path / "run", "--out", tmp_path / "new" / "again")
     assert [outcome.code for outcome in outcomes] == [0, 0] and (tmp_path / "new/again/config.json").exists()
 
-    assert "residual.window=null" in train(1, f"{words}{folder} residual.window=2", "window", code=2).stderr
+    assert "another function" in train(1, f"{words}{folder} residual.window=2", "window").stdout
     back = f"{words}{tmp_path}/run residual=prenorm"
     assert "residual.name=block" in train(1, back, "back", code=2).stderr
     tensors = load_file(folder / "model.safetensors")
@@ -136,7 +138,6 @@ def test_a_mismatch_names_no_other_keys(exports):
     for name, change, advice in [
         ("kimi_block", "residual.name=prenorm", "residual.name=block residual.block_size=4"),
         ("kimi_block", "model.moe.top_k=3 model.qk_norm=false", "model.moe.top_k=2"),
-        ("kimi_prenorm", "residual.name=mhc", "residual.name=prenorm"),
         ("kimi_prenorm", "model.tie_embeddings=true", "model.tie_embeddings=false"),
         ("kimi_prenorm", "model.attention=[mla]", "'model.attention=[kda]' model.last_attention=mla"),
         ("full", "model.tie_embeddings=false", "model.tie_embeddings=true"),
@@ -144,15 +145,14 @@ def test_a_mismatch_names_no_other_keys(exports):
         assert refusal_of(exports.root / name / "export", config_of(name, change)).endswith(f"set: {advice}")
 
 
-def test_data_of_another_tokenizer_gets_a_warning(exports, corpus, tmp_path, monkeypatch):
-    warnings, config = [], config_of("full", f"data.paths=[{corpus}]")
-    monkeypatch.setattr(importer.log, "warning", lambda text, **_: warnings.append(text))
+def test_a_folder_without_a_tokenizer_gets_warnings(exports, tmp_path, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(importer.log, "warning", warnings.append)
     bare = shutil.copytree(exports.root / "full/export", tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
-    edit_settings(bare, {"eos_token_id": [3, 256]})
-    for folder in (exports.root / "full/export", bare, exports.root / "merges"):
-        ModelFolder(folder, config)
-    (warning,) = warnings
-    assert "merges: it has 257 ids, not 263 and it ends documents with 256, not 1." in warning
+    edit_settings(bare, {"eos_token_id": [3, 4]})
+    for folder in (exports.root / "full/export", bare):
+        ModelFolder(folder, config_of("full")).check_tokenizer(TokenizerIdentity.of(load_tokenizer("bytes")))
+    assert len(warnings) == 2 and "with 3" in warnings[0] and "tokenizer.json" in warnings[1]
 
 
 def test_the_released_configuration_is_the_48b_model(tmp_path):
@@ -184,7 +184,7 @@ def test_the_released_configuration_is_the_48b_model(tmp_path):
         "rope_theta": 1e4,
     }
     (tmp_path / "config.json").write_text(json.dumps(settings), encoding="utf-8-sig")
-    assert Description(tmp_path).differences(load_config(["model=paper_48b"])) == {}
+    assert Description(tmp_path).differences(load_config(["model=paper_48b"]).model) == {}
 
 
 def rewritten(edit):
@@ -217,7 +217,7 @@ DAMAGE = {
     "holds no JSON object": with_bytes("config.json", lambda data: b"[]"),
     "_res_norm.weight and 13 more, which": with_settings(attn_res_block_size=None),
     "format version 2": with_settings(attnres_format_version=2),
-    "model_type=llama": with_settings(model_type="llama"),
+    "model_type=gpt2": with_settings(model_type="gpt2"),
     "lacks hidden_size": with_settings(hidden_size=None),
     'hidden_size="32"': with_settings(hidden_size="32"),
     "one kind of attention": with_settings(layer_types=["full_attention"]),

@@ -81,7 +81,7 @@ def test_examples_are_accepted(page):
             else:
                 load_config(name=str(path))
     lines = "".join(examples_in(page, "sh")).replace("\\\n", "").splitlines()
-    check_commands(line for line in lines if "residual=shortcut" not in line)  # that has a test of its own
+    check_commands(line for line in lines if not re.search("=shortcut|model=auto", line))  # tested elsewhere
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -17,6 +17,7 @@ from attnres_train.checkpoint.saver import Saver
 from attnres_train.data.batch import Batch
 from attnres_train.inference.decoder import Decoder
 from attnres_train.model.moe import router
+from attnres_train.model.moe.spec import MoEConfig
 from attnres_train.schema.cost import training_flops_per_token
 from attnres_train.training import links, trainer
 from attnres_train.training.job import join_job
@@ -154,7 +155,9 @@ def test_a_run_records_what_its_first_weights_cost(train, tmp_path):
 
 def test_very_negative_router_logits_are_normalised_exactly():
     logits = torch.tensor([[[-200.0, -201.0, -300.0, -300.0]]])
-    _, weights, _, favoured, shares = router._route(logits, torch.tensor([1.0, 1, 0, 0]), 2, 1.0, False, torch.float32)
+    _, weights, _, favoured, shares = router._route(
+        logits, torch.tensor([1.0, 1, 0, 0]), MoEConfig(4), False, torch.float32
+    )
     assert sorted(weights[0].tolist()) == pytest.approx(logits[0, 0, :2].softmax(0).flip(0).tolist())
     assert (favoured * shares).sum() == pytest.approx(1)
 

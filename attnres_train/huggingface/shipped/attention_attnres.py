@@ -1,11 +1,13 @@
 """Each kind of attention. Shapes: B sequences, S new positions, K those and the cached ones, N heads, D head width."""
 
 import inspect
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv1d, pad, rms_norm, scaled_dot_product_attention, silu, softplus
+from transformers import ROPE_INIT_FUNCTIONS, LlamaConfig
 
 from .configuration_attnres import AttnResConfig
 
@@ -36,6 +38,31 @@ class RMSNorm(nn.Module):
         return rms_norm(hidden_states.float(), self.weight.shape, self.weight.float(), self.eps).to(hidden_states.dtype)
 
 
+class Rope:
+    """Rotary positions. Channel i turns with channel i + D/2, or with its neighbour."""
+
+    def __init__(self, config: AttnResConfig, width: int, is_interleaved: bool = False) -> None:
+        self.is_interleaved = is_interleaved
+        self.amplitude = 1.0
+        self.mla_logit_factor = 1.0
+        # The angles need float64, which not every device has.
+        self.frequencies = config.rope_base ** (-torch.arange(0, width, 2, dtype=torch.float64, device="cpu") / width)
+        if scaling := getattr(config, "rope_extension", None):
+            length = int(scaling["factor"] * scaling.get("original_max_position_embeddings", 1))
+            parameters = scaling | {"rope_theta": config.rope_base}
+            like = LlamaConfig(head_dim=width, max_position_embeddings=length, rope_parameters=parameters)
+            with torch.device("cpu"):
+                frequencies, self.amplitude = ROPE_INIT_FUNCTIONS[scaling["rope_type"]](like)
+            self.frequencies = frequencies.double()
+            self.mla_logit_factor = (1 + 0.1 * scaling.get("mscale_all_dim", 0) * math.log(scaling["factor"])) ** 2
+
+    def __call__(self, heads: Tensor, positions: Tensor) -> Tensor:
+        angles = positions.cpu()[:, None, :, None] * self.frequencies
+        cos, sin = ((self.amplitude * part).float().to(heads.device) for part in (angles.cos(), angles.sin()))
+        first, second = (heads[..., ::2], heads[..., 1::2]) if self.is_interleaved else heads.chunk(2, dim=-1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
+
+
 class GQA(nn.Module):
     """Grouped-query attention. With `sliding_attention` as its layer's type, it sees only a window."""
 
@@ -46,17 +73,19 @@ class GQA(nn.Module):
         self.window = config.sliding_window if config.attention_kind(layer) == "swa" else None
         self.layer = layer
         self.width = own["head_dim"]
-        self.rope_base = config.rope_base
-        self.q_proj = linear(hidden, heads * self.width)
-        self.o_proj = linear(heads * self.width, hidden)
-        self.k_proj, self.v_proj = (linear(hidden, own["num_key_value_heads"] * self.width) for _ in "kv")
+        self.rope = Rope(config, self.width)
+        self.q_proj, self.k_proj, self.v_proj = (
+            nn.Linear(hidden, count * self.width, bias=own["qkv_bias"])
+            for count in (heads, own["num_key_value_heads"], own["num_key_value_heads"])
+        )
+        self.o_proj = nn.Linear(heads * self.width, hidden, bias=own["out_bias"])
         self.q_norm, self.k_norm = (
             RMSNorm(self.width, config.rms_norm_eps) if own["qk_norm"] else nn.Identity() for _ in "qk"
         )
 
     def forward(self, hidden_states: Tensor, context: Context) -> Any:
         q, k, v = (_by_head(project(hidden_states), self.width) for project in (self.q_proj, self.k_proj, self.v_proj))
-        q, k = (_rotate(part, context.positions, self.rope_base) for part in (self.q_norm(q), self.k_norm(k)))
+        q, k = (self.rope(part, context.positions) for part in (self.q_norm(q), self.k_norm(k)))
         if context.cache is not None:
             k, v = context.cache.update(k, v, self.layer)
         k, v = (part.repeat_interleave(q.shape[1] // part.shape[1], dim=1) for part in (k, v))
@@ -70,24 +99,35 @@ class MLA(nn.Module):
         super().__init__()
         hidden, heads = config.hidden_size, config.num_attention_heads
         self.layer = layer
-        self.rope_base = None if config.mla_use_nope else config.rope_base
+        self.rope = None if config.mla_use_nope else Rope(config, config.qk_rope_head_dim, config.rope_interleave)
+        self.q_rank = config.q_lora_rank
         self.rank = config.kv_lora_rank
         self.own = config.qk_nope_head_dim
         self.shared = config.qk_rope_head_dim
-        self.q_proj = linear(hidden, heads * (self.own + self.shared))
+        if self.q_rank:
+            self.q_a_proj = linear(hidden, self.q_rank)
+            self.q_a_layernorm = RMSNorm(self.q_rank, _LATENT_EPS)
+            self.q_b_proj = linear(self.q_rank, heads * (self.own + self.shared))
+        else:
+            self.q_proj = linear(hidden, heads * (self.own + self.shared))
         self.kv_a_proj_with_mqa = linear(hidden, self.rank + self.shared)
         self.kv_a_layernorm = RMSNorm(self.rank, _LATENT_EPS)
         self.kv_b_proj = linear(self.rank, heads * 2 * self.own)
         self.o_proj = linear(heads * self.own, hidden)
 
     def forward(self, hidden_states: Tensor, context: Context) -> Any:
-        q, shared_q = _by_head(self.q_proj(hidden_states), self.own + self.shared).split(
-            [self.own, self.shared], dim=-1
+        q = (
+            self.q_b_proj(self.q_a_layernorm(self.q_a_proj(hidden_states)))
+            if self.q_rank
+            else self.q_proj(hidden_states)
         )
+        if self.rope:
+            q = q * self.rope.mla_logit_factor
+        q, shared_q = _by_head(q, self.own + self.shared).split([self.own, self.shared], dim=-1)
         latent, shared_k = self.kv_a_proj_with_mqa(hidden_states).unsqueeze(1).split([self.rank, self.shared], dim=-1)
         latent = self.kv_a_layernorm(latent)
-        if self.rope_base:
-            shared_q, shared_k = (_rotate(part, context.positions, self.rope_base) for part in (shared_q, shared_k))
+        if self.rope:
+            shared_q, shared_k = (self.rope(part, context.positions) for part in (shared_q, shared_k))
         if context.cache is not None:
             latent, shared_k = context.cache.update(latent, shared_k, self.layer)
         k, v = _by_head(self.kv_b_proj(latent.squeeze(1)), 2 * self.own).chunk(2, dim=-1)
@@ -164,16 +204,6 @@ def _delta_rule(is_one_step: bool, on_gpu: bool) -> Any:
 def _by_head(hidden_states: Tensor, width: int) -> Tensor:
     """[B, S, N x D] -> [B, N, S, D]."""
     return hidden_states.view(*hidden_states.shape[:2], -1, width).transpose(1, 2)
-
-
-def _rotate(heads: Tensor, positions: Tensor, base: float) -> Tensor:
-    """Channel i turns with channel i + D/2. The angles need float64, which not every device has."""
-    width = heads.shape[-1]
-    frequencies = base ** (-torch.arange(0, width, 2, dtype=torch.float64, device="cpu") / width)
-    angles = positions.cpu()[:, None, :, None] * frequencies
-    cos, sin = (part.float().to(heads.device) for part in (angles.cos(), angles.sin()))
-    first, second = heads.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, is_token: Tensor | None, window: int | None = None) -> Tensor:

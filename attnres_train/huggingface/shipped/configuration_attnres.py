@@ -36,3 +36,9 @@ class AttnResConfig(PreTrainedConfig):  # type: ignore[misc]
         """None for plain residuals."""
         layers = getattr(self, "attn_res_block_size", None)
         return 2 * layers if layers else getattr(self, "attn_res_block_sublayers", None)
+
+    def pre_norm_eps(self, read: int) -> float:
+        """A model that began as PreNorm divides it by the square of the read's number of sources."""
+        size = self.sublayers_per_block()
+        sources = 1 + -(-read // size) if size and getattr(self, "attn_res_like_sum", False) else 1
+        return float(self.rms_norm_eps / sources**2)

@@ -1,4 +1,4 @@
-"""The sigmoid top-k router, balanced as in DeepSeek-V3: by a bias, and by a small aux loss on each sequence.
+"""The top-k router, balanced as in DeepSeek-V3: by a bias, and by a small aux loss on each sequence.
 
 Shapes: S positions, B sequences, T = S x B tokens, E experts, K choices a token.
 """
@@ -14,6 +14,7 @@ from torch.nn.functional import logsigmoid, pad
 from attnres_parallel.runtime.collectives import all_reduce
 from attnres_parallel.runtime.fusion import fusable
 from attnres_train.model.builder import Builder
+from attnres_train.model.moe.spec import MoEConfig
 from attnres_train.model.shapes import ParameterSpec
 
 
@@ -42,12 +43,11 @@ class Router(nn.Module):
     def forward(self, hidden_states: Tensor, sequences: int) -> Routing:
         """Changes nothing, so that neither evaluation nor recomputation can move the bias."""
         logits = self.logits(hidden_states).view(-1, sequences, self.config.experts)
-        top_k, scale = self.config.top_k, self.config.route_scale
-        return Routing(*_route(logits, self.bias, top_k, scale, self.chooses_shared, hidden_states.dtype))
+        return Routing(*_route(logits, self.bias, self.config, self.chooses_shared, hidden_states.dtype))
 
     def choose(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         """The choices and their weights alone, for inference."""
-        choices, weights = _pick(self.logits(hidden_states), self.bias, self.config.top_k, self.config.route_scale)
+        choices, weights = _pick(self.logits(hidden_states), self.bias, self.config)
         return choices, weights.to(hidden_states.dtype)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
@@ -68,25 +68,36 @@ def sequence_aux_loss(routings: Sequence[Routing], top_k: int, length: int, sequ
 
 
 @fusable()
-def _route(
-    logits: Tensor, bias: Tensor, top_k: int, scale: float, with_shared: bool, dtype: torch.dtype
-) -> tuple[Tensor, ...]:
+def _route(logits: Tensor, bias: Tensor, moe: MoEConfig, with_shared: bool, dtype: torch.dtype) -> tuple[Tensor, ...]:
     """From logits [S, B, E], the fields of a `Routing`."""
-    choices, weights = _pick(logits, bias, top_k, scale)
-    favourites = logits.detach().topk(top_k, dim=-1, sorted=False).indices
+    choices, weights = _pick(logits, bias, moe)
+    favourites = logits.detach().topk(moe.top_k, dim=-1, sorted=False).indices
     if with_shared:
         choices = pad(choices, (0, 1), value=len(bias))
         weights = pad(weights, (0, 1), value=1.0)
     counts = _count(choices, len(bias) + with_shared).sum(0)
     favoured = _count(favourites, len(bias))
-    return choices.flatten(0, 1).short(), weights.flatten(0, 1).to(dtype), counts, favoured, _normalised(logits).sum(0)
+    return (
+        choices.flatten(0, 1).short(),
+        weights.flatten(0, 1).to(dtype),
+        counts,
+        favoured,
+        _normalised(logits, moe).sum(0),
+    )
 
 
 @fusable()
-def _pick(logits: Tensor, bias: Tensor, top_k: int, scale: float) -> tuple[Tensor, Tensor]:
-    # The bias steers the choice, but never weighs an expert's output.
-    choices = (logits.detach().sigmoid() + bias).topk(top_k, dim=-1, sorted=False).indices
-    return choices, _normalised(logits.gather(-1, choices)) * scale
+def _pick(logits: Tensor, bias: Tensor, moe: MoEConfig) -> tuple[Tensor, Tensor]:
+    scores = logits.sigmoid() if moe.score == "sigmoid" else logits.softmax(-1)
+    ranked = scores.detach() + bias  # the bias steers the choice, but never weighs an expert's output
+    if moe.top_groups < moe.groups:
+        by_group = ranked.unflatten(-1, (moe.groups, -1))
+        merits = by_group.topk(2, dim=-1).values.sum(-1, keepdim=True)
+        best = merits.topk(moe.top_groups, dim=-2, sorted=False).indices
+        ranked = (by_group + torch.full_like(merits, -torch.inf).scatter(-2, best, 0.0)).flatten(-2)
+    choices = ranked.topk(moe.top_k, dim=-1, sorted=False).indices
+    weights = _normalised(logits.gather(-1, choices), moe) if moe.renormalise else scores.gather(-1, choices)
+    return choices, weights * moe.route_scale
 
 
 def _count(choices: Tensor, experts: int) -> Tensor:
@@ -95,6 +106,6 @@ def _count(choices: Tensor, experts: int) -> Tensor:
     return by_sequence.new_zeros(len(by_sequence), experts).scatter_add_(1, by_sequence, torch.ones_like(by_sequence))
 
 
-def _normalised(logits: Tensor) -> Tensor:
-    """The sigmoids over their sum, even where they would all underflow."""
-    return logsigmoid(logits).softmax(-1)
+def _normalised(logits: Tensor, moe: MoEConfig) -> Tensor:
+    """The scores over their sum, even where they would all underflow."""
+    return (logsigmoid(logits) if moe.score == "sigmoid" else logits).softmax(-1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from attnres_parallel.roles import Role
 from attnres_parallel.runtime.errors import require
@@ -41,7 +41,15 @@ class MoEConfig:
     dense_layers: Natural = 1
     """The number of leading layers that have a dense MLP in place of experts."""
     route_scale: Positive = 1.0
-    """What the weights of a token's routed experts sum to."""
+    """A factor on the weights of a token's routed experts."""
+    score: Literal["sigmoid", "softmax"] = "sigmoid"
+    """How the router's logits become scores."""
+    renormalise: bool = True
+    """Divide the scores of a token's experts by their sum."""
+    groups: Count = 1
+    """For group-limited routing, the number of equal groups of consecutive experts."""
+    top_groups: Count = 1
+    """How many groups a token may take experts from: those whose best two scores have the largest sum."""
     bias_rate: NonNegative = 1e-3
     """How far aux-loss-free load balancing moves an expert's bias in a step; 0 is off."""
     balance_weight: NonNegative = 1e-4
@@ -82,6 +90,13 @@ class MoESpec(SublayerSpec):
             moe.top_k <= moe.experts,
             f"model.moe.top_k={moe.top_k} cannot exceed model.moe.experts={moe.experts}. Lower it.",
         )
+        require_multiple("moe.experts", moe.experts, f"model.moe.groups={moe.groups}", moe.groups)
+        size = moe.experts // moe.groups
+        require(
+            moe.top_groups <= moe.groups and moe.top_k <= moe.top_groups * size and (size > 1 or moe.groups == 1),
+            f"model.moe.top_groups={moe.top_groups} of model.moe.groups={moe.groups}, with {size} expert(s) each, "
+            f"cannot give a token model.moe.top_k={moe.top_k}. A group needs two experts or more. Change one of these.",
+        )
         reason = f"{GROUPED_ROW_ALIGNMENT}, for the experts' grouped products"
         require_multiple("hidden", self.model.hidden, reason, GROUPED_ROW_ALIGNMENT)
         require_multiple("moe.expert_hidden", moe.expert_hidden, reason, GROUPED_ROW_ALIGNMENT)
@@ -90,15 +105,19 @@ class MoESpec(SublayerSpec):
         return {"moe.expert_hidden": self.options.expert_hidden}
 
     def shrunk_options(self, parallel: ParallelConfig) -> MoEConfig:
-        experts = min(self.options.experts, math.lcm(8, 2 * parallel.ep))
-        return replace(
-            self.options, experts=experts, top_k=min(self.options.top_k, max(1, experts // 2)), expert_hidden=24
-        )
+        moe = self.options
+        experts = min(moe.experts, math.lcm(8, 2 * parallel.ep))
+        if experts < moe.experts:
+            moe = replace(moe, groups=min(moe.groups, 2), top_groups=1)
+        return replace(moe, experts=experts, top_k=min(moe.top_k, max(1, experts // 2)), expert_hidden=24)
 
     def copies_of_a_token(self, places: int) -> float:
         """How many of the places that share the experts have one of a token's, on average."""
-        experts, top_k = self.options.experts, self.options.top_k
-        return places * (1 - math.comb(experts - experts // places, top_k) / math.comb(experts, top_k))
+        moe = self.options
+        allowed = moe.top_groups / moe.groups if places % moe.groups == 0 else 1  # or a place spans groups
+        experts = round(moe.experts * allowed)
+        missed = math.comb(experts - moe.experts // places, moe.top_k) / math.comb(experts, moe.top_k)
+        return places * allowed * (1 - missed)
 
     def outline(self, part: Outliner) -> Iterator[Passes]:
         load = part.load
@@ -163,11 +182,11 @@ class MoESpec(SublayerSpec):
             "num_experts_per_token": moe.top_k,
             "num_shared_experts": moe.shared_experts,
             "routed_scaling_factor": moe.route_scale,
-            "moe_router_activation_func": "sigmoid",
-            "moe_renormalize": True,
+            "moe_router_activation_func": moe.score,
+            "moe_renormalize": moe.renormalise,
             "use_grouped_topk": True,
-            "num_expert_group": 1,
-            "topk_group": 1,
+            "num_expert_group": moe.groups,
+            "topk_group": moe.top_groups,
         }
 
     @classmethod
@@ -178,7 +197,14 @@ class MoESpec(SublayerSpec):
             "moe.expert_hidden": settings.number("moe_intermediate_size"),
             "moe.shared_experts": settings.number("num_shared_experts", "n_shared_experts", least=0),
             "moe.route_scale": settings.number("routed_scaling_factor", kind=float),
+            "moe.score": settings.values.get("moe_router_activation_func", "sigmoid"),
+            "moe.renormalise": settings.flag("moe_renormalize", True) and settings.flag("norm_topk_prob", True),
+            "moe.groups": settings.number("num_expert_group", "n_group", default=1),
+            "moe.top_groups": settings.number("topk_group", default=1),
         }
 
     def outside_kimi_linear(self) -> str:
-        return "" if self.options.shared_experts else "it has no shared expert"
+        moe = self.options
+        if (moe.score, moe.renormalise, moe.groups) != ("sigmoid", True, 1):
+            return "it has another router"
+        return "" if moe.shared_experts else "it has no shared expert"

@@ -1,6 +1,7 @@
 """Initial weights depend on the seed and each tensor's global name, and never on the layout or the device."""
 
 import hashlib
+from collections.abc import Collection
 from itertools import groupby
 
 import numpy as np
@@ -11,9 +12,11 @@ from attnres_parallel.params.optimizer_shard import OptimizerShard
 from attnres_parallel.params.sharding import LogicalTensor
 
 
-def initialise(owned: OptimizerShard, seed: int) -> None:
-    """Fills the master weights that this rank owns."""
+def initialise(owned: OptimizerShard, seed: int, only: Collection[str] | None = None) -> None:
+    """Fills the master weights that this rank owns, or `only` those of these names."""
     for logical, pieces in groupby(owned.pieces, key=lambda piece: piece.logical):
+        if only is not None and logical.name not in only:
+            continue
         whole = _draw(logical, seed)
         for shard in (piece.shard(owned.master) for piece in pieces):
             shard.values.copy_(whole[shard.box])

@@ -14,6 +14,8 @@ class GQA(SoftmaxAttention):
     """One fused projection gives the queries, keys and values."""
 
     qkv: Tensor
+    qkv_bias: Tensor
+    out_bias: Tensor
     q_norm: Tensor
     k_norm: Tensor
 
@@ -30,7 +32,7 @@ class GQA(SoftmaxAttention):
         if self.config.qk_norm or self.groups.cp.size() > 1:  # these come between projection and rotation
             return super().attention_inputs(hidden_states, sequences)
         rotated = rotate_first_heads(
-            self._by_head(hidden_states, sequences), self.config.rope_base, sum(self.local_heads[:2])
+            self._by_head(hidden_states, sequences), self.config.rope, sum(self.local_heads[:2])
         )
         q, k, v = rotated.split(self.local_heads, dim=2)
         return q, k, v
@@ -43,17 +45,22 @@ class GQA(SoftmaxAttention):
         if self.config.qk_norm:
             q = rms_norm(q, q.shape[-1:], self.q_norm, self.config.norm_eps)
             k = rms_norm(k, k.shape[-1:], self.k_norm, self.config.norm_eps)
-        return rotate(q, self.config.rope_base, positions), rotate(k, self.config.rope_base, positions)
+        return rotate(q, self.config.rope, positions), rotate(k, self.config.rope, positions)
+
+    def output(self, mixed: Tensor) -> Tensor:
+        return super().output(mixed) + self.out_bias if self.config.out_bias else super().output(mixed)
 
     def row_scales(self, logit_scales: Tensor) -> dict[str, Tensor]:
         scales = logit_scales.repeat_interleave(self.config.head_dim)
-        if self.config.key_heads < self.config.heads:  # a shared key also serves heads that need no clip
-            return {f"{self.name}.q": scales}
-        return dict.fromkeys([f"{self.name}.q", f"{self.name}.k"], scales.sqrt())
+        is_shared = self.config.key_heads < self.config.heads  # a shared key also serves heads that need no clip
+        by_part = {"q": scales} if is_shared else dict.fromkeys("qk", scales.sqrt())
+        return {f"{self.name}.{part}{ending}": own for part, own in by_part.items() for ending in ("", "_bias")}
 
     def _by_head(self, hidden_states: Tensor, sequences: int) -> Tensor:
         """[S, B, the queries', keys' and values' heads, D]."""
         projected = self.linear(hidden_states, self.qkv, gather_over=self.groups.tp)
+        if self.config.qkv_bias:
+            projected = projected + self.qkv_bias
         return projected.view(-1, sequences, sum(self.local_heads), self.config.head_dim)
 
 

@@ -5,15 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from attnres_parallel.params.draws import constant
+from attnres_parallel.roles import Role
 from attnres_parallel.runtime.errors import require
 from attnres_train.files.settings import Settings
 from attnres_train.model.architecture import require_multiple
 from attnres_train.model.attention.spec import SoftmaxSpec
 from attnres_train.model.passes import Outliner, Passes
+from attnres_train.model.rope import export_rope, import_rope
 from attnres_train.model.shapes import COLUMN, ROW, Exported, Footprint, ParameterSpec, Workload, gain
 
 if TYPE_CHECKING:
     from attnres_train.model.sublayer import Sublayer
+
+_FLAGS = ("qk_norm", "qkv_bias", "out_bias")
 
 
 class GQASpec(SoftmaxSpec):
@@ -29,11 +34,15 @@ class GQASpec(SoftmaxSpec):
 
     def parameters(self) -> dict[str, ParameterSpec]:
         model = self.model
-        keys = (model.key_heads * model.head_dim, model.hidden)
+        rows = {"q": model.channels, **dict.fromkeys("kv", model.key_heads * model.head_dim)}
+        qkv_bias = ParameterSpec({f"{name}_bias": (rows[name],) for name in rows}, COLUMN, Role.SMALL, constant(0.0))
+        out_bias = ParameterSpec({"out_bias": (model.hidden,)}, None, Role.SMALL, constant(0.0))
         return {
-            "qkv": ParameterSpec({"q": (model.channels, model.hidden), "k": keys, "v": keys}, COLUMN),
+            "qkv": ParameterSpec({name: (rows[name], model.hidden) for name in rows}, COLUMN),
+            **({"qkv_bias": qkv_bias} if model.qkv_bias else {}),
             **{name: gain(name, model.head_dim) for name in ("q_norm", "k_norm") if model.qk_norm},
             "out": ParameterSpec({"out": (model.hidden, model.channels)}, ROW),
+            **({"out_bias": out_bias} if model.out_bias else {}),
         }
 
     def keys(self) -> tuple[int, int]:
@@ -74,20 +83,27 @@ class GQASpec(SoftmaxSpec):
         return Footprint(saved, projected + queries + 2 * gathered, 3 * queries + gathered)
 
     def export_names(self) -> dict[str, str | Exported]:
-        norms = {f"{name}.weight": name for name in ("q_norm", "k_norm") if self.model.qk_norm}
-        return {**{f"{name}_proj.weight": name for name in "qkv"}, "o_proj.weight": "out", **norms}
+        model = self.model
+        return {
+            **{f"{name}_proj.weight": name for name in "qkv"},
+            **{f"{name}_proj.bias": f"{name}_bias" for name in "qkv" if model.qkv_bias},
+            "o_proj.weight": "out",
+            **({"o_proj.bias": "out_bias"} if model.out_bias else {}),
+            **{f"{name}.weight": name for name in ("q_norm", "k_norm") if model.qk_norm},
+        }
 
     def export_settings(self, layers: list[int]) -> dict[str, Any]:
         model = self.model
-        own = {"num_key_value_heads": model.key_heads, "head_dim": model.head_dim, "qk_norm": model.qk_norm}
-        return {f"{self.name}_config": {"layers": layers, **own}, "rope_base": model.rope_base} if layers else {}
+        own = {"layers": layers, "num_key_value_heads": model.key_heads, "head_dim": model.head_dim}
+        flags = {flag: getattr(model, flag) for flag in _FLAGS}
+        return {f"{self.name}_config": own | flags, **export_rope(model.rope)} if layers else {}
 
     @classmethod
     def import_settings(cls, settings: Settings) -> dict[str, Any]:
         return {
             "kv_heads": settings.number(f"{cls.name}_config.num_key_value_heads"),
-            "qk_norm": settings.flag(f"{cls.name}_config.qk_norm", False),
-            "rope_base": settings.number("rope_base", kind=float),
+            **{flag: settings.flag(f"{cls.name}_config.{flag}", False) for flag in _FLAGS},
+            **import_rope(settings),
         }
 
 

@@ -19,6 +19,8 @@ _LATENT_EPS = 1e-6  # as in Hugging Face's models, whatever their other norms us
 class MLA(SoftmaxAttention):
     """Training expands the latent into every head's keys and values."""
 
+    q_down: Tensor
+    q_norm: Tensor
     q: Tensor
     down: Tensor
     latent_norm: Tensor
@@ -48,7 +50,10 @@ class MLA(SoftmaxAttention):
         rank = self.config.mla.kv_rank
         own, shared = self.widths
         heads = self.config.heads // group.size()
-        q = self.linear(hidden_states, self.q, gather_over=group).view(-1, sequences, heads, own + shared)
+        q_input = hidden_states
+        if self.config.mla.q_rank:
+            q_input = rms_norm(self.linear(hidden_states, self.q_down), self.q_norm.shape, self.q_norm, _LATENT_EPS)
+        q = self.linear(q_input, self.q, gather_over=group).view(-1, sequences, heads, own + shared)
         latent, shared_key = self.linear(hidden_states, self.down).split([rank, shared], dim=1)
         return q, rms_norm(latent, (rank,), self.latent_norm, _LATENT_EPS), shared_key
 
@@ -56,6 +61,8 @@ class MLA(SoftmaxAttention):
         """Only the last channels change, so `k` may as well be a latent followed by the shared key."""
         if not self.config.mla.rope:
             return q, k
+        if (factor := self.config.rope_scaling.mla_logit_factor) != 1:
+            q = q * factor
         return self._rotate_shared(q, positions), self._rotate_shared(k, positions)
 
     def row_scales(self, logit_scales: Tensor) -> dict[str, Tensor]:
@@ -68,7 +75,9 @@ class MLA(SoftmaxAttention):
 
     def _rotate_shared(self, tensor: Tensor, positions: Tensor | None) -> Tensor:
         own, shared = tensor.split([tensor.shape[-1] - self.widths[1], self.widths[1]], dim=-1)
-        return torch.cat([own, rotate(shared, self.config.rope_base, positions)], dim=-1)
+        if self.config.mla.interleaved:  # queries and keys are reordered alike, so nothing need be put back
+            shared = shared.unflatten(-1, (-1, 2)).mT.flatten(-2)
+        return torch.cat([own, rotate(shared, self.config.rope, positions)], dim=-1)
 
 
 class MLACache(KVCache):

@@ -13,7 +13,8 @@ from attnres_train.files.settings import Settings
 from attnres_train.model.architecture import require_multiple
 from attnres_train.model.attention.spec import SoftmaxSpec
 from attnres_train.model.passes import Outliner, Passes
-from attnres_train.model.shapes import COLUMN, ROW, Exported, Footprint, ParameterSpec, Workload, gain
+from attnres_train.model.rope import export_rope, import_rope
+from attnres_train.model.shapes import COLUMN, ROW, Exported, Footprint, ParameterSpec, Shape, Workload, gain
 
 if TYPE_CHECKING:
     from attnres_train.model.sublayer import Sublayer
@@ -29,6 +30,10 @@ class MLAConfig:
     """The width of the part of MLA's keys that all heads share."""
     rope: bool = False
     """Apply rotary positions to that shared part. Without them MLA has no positions (NoPE)."""
+    interleaved: bool = False
+    """Turn each of those channels with its neighbour, as DeepSeek does, and not with the one half a width away."""
+    q_rank: Width | None = None
+    """The width of a latent from which MLA makes its queries; by default it makes them directly."""
 
 
 class MLASpec(SoftmaxSpec):
@@ -47,9 +52,16 @@ class MLASpec(SoftmaxSpec):
     def parameters(self) -> dict[str, ParameterSpec]:
         hidden, channels = self.model.hidden, self.model.channels
         rank, shared = self.options.kv_rank, self.options.shared_key_dim
-        return {
-            "q": ParameterSpec({"q": (math.prod(self.keys()), hidden)}, COLUMN),
-            "down": ParameterSpec({"kv_down": (rank, hidden), "k_shared": (shared, hidden)}),
+        q_rank = self.options.q_rank
+        down: dict[str, Shape] = {"kv_down": (rank, hidden), "k_shared": (shared, hidden)}
+        queries = {"q": ParameterSpec({"q": (math.prod(self.keys()), q_rank or hidden)}, COLUMN)}
+        if q_rank:
+            queries = {
+                "q_down": ParameterSpec({"q_down": (q_rank, hidden)}),
+                "q_norm": gain("q_norm", q_rank),
+            } | queries
+        return queries | {
+            "down": ParameterSpec(down),
             "latent_norm": gain("kv_norm", rank),
             "up": ParameterSpec({"k_up": (channels, rank), "v_up": (channels, rank)}, COLUMN),
             "out": ParameterSpec({"out": (hidden, channels)}, ROW),
@@ -66,20 +78,24 @@ class MLASpec(SoftmaxSpec):
         return super().head_widths() | {"model.head_dim + model.mla.shared_key_dim": self.keys()[1]}
 
     def gemm_sides(self) -> dict[str, int]:
-        return {"mla.kv_rank": self.options.kv_rank, "mla.shared_key_dim": self.options.shared_key_dim}
+        return {
+            f"mla.{key}": size
+            for key in ("kv_rank", "shared_key_dim", "q_rank")
+            if (size := getattr(self.options, key))
+        }
 
     def shrunk_options(self, parallel: ParallelConfig) -> MLAConfig:
-        return replace(self.options, kv_rank=28, shared_key_dim=8)
+        return replace(self.options, kv_rank=28, shared_key_dim=8, q_rank=self.options.q_rank and 36)
 
     def outline(self, part: Outliner) -> Iterator[Passes]:
-        yield from map(part.linear, ("q", "down", "up"))
+        yield from map(part.linear, ["q_down"] * bool(self.options.q_rank) + ["q", "down", "up"])
         yield part.all_gather(self.options.shared_key_dim)
         yield from self.outline_from_projections(part)
 
     def activations(self, load: Workload) -> Footprint:
         values = self.model.channels
         keys = math.prod(self.keys())
-        latent = 2 * self.options.kv_rank + self.options.shared_key_dim
+        latent = 2 * (self.options.kv_rank + (self.options.q_rank or 0)) + self.options.shared_key_dim
         # Queries and keys; the projection that the values are a view of; the output, and its reordered copy.
         saved = 2 * keys + 2 * values + (1 + (load.micro_batch > 1)) * values + latent
         saved += (self.model.lanes(load.tp, load.cp) - 1) * 2 * values  # every lane holds the whole sequence's
@@ -87,8 +103,9 @@ class MLASpec(SoftmaxSpec):
         return Footprint(saved, keys + 3 * values + latent + 2 * gathered, 2 * keys + 3 * values + gathered)
 
     def export_names(self) -> dict[str, str | Exported]:
+        low_rank = {"q_a_proj.weight": "q_down", "q_a_layernorm.weight": "q_norm", "q_b_proj.weight": "q"}
         return {
-            "q_proj.weight": "q",
+            **(low_rank if self.options.q_rank else {"q_proj.weight": "q"}),
             "kv_a_layernorm.weight": "kv_norm",
             "o_proj.weight": "out",
             "kv_a_proj_with_mqa.weight": Exported(("kv_down", "k_shared")),
@@ -99,13 +116,13 @@ class MLASpec(SoftmaxSpec):
         """Code for Kimi Linear reads these even without such a layer."""
         is_rotary = bool(layers) and self.options.rope
         return {
-            "q_lora_rank": None,
+            "q_lora_rank": self.options.q_rank if layers else None,
             "kv_lora_rank": self.options.kv_rank,
             "qk_nope_head_dim": self.model.head_dim,
             "qk_rope_head_dim": self.options.shared_key_dim,
             "v_head_dim": self.model.head_dim,
             "mla_use_nope": not is_rotary,
-            **({"rope_base": self.model.rope_base} if is_rotary else {}),
+            **(export_rope(self.model.rope) | {"rope_interleave": self.options.interleaved} if is_rotary else {}),
         }
 
     @classmethod
@@ -117,11 +134,16 @@ class MLASpec(SoftmaxSpec):
             "mla.kv_rank": settings.number("kv_lora_rank"),
             "mla.shared_key_dim": settings.number("qk_rope_head_dim"),
             "mla.rope": is_rotary,
-            **({"rope_base": settings.number("rope_base", kind=float)} if is_rotary else {}),
+            "mla.q_rank": settings.number("q_lora_rank", default=0) or None,
+            **(
+                import_rope(settings) | {"mla.interleaved": settings.flag("rope_interleave", False)}
+                if is_rotary
+                else {}
+            ),
         }
 
     def outside_kimi_linear(self) -> str:
-        return "its MLA has rotary positions" * self.options.rope
+        return "its MLA has rotary positions or low-rank queries" * bool(self.options.rope or self.options.q_rank)
 
 
 SPEC = MLASpec

@@ -1,0 +1,58 @@
+"""A Hugging Face folder in the place of a checkpoint, for `eval` and `generate`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from os.path import expanduser
+from pathlib import Path
+
+from attnres_parallel.params.sharding import Shard
+from attnres_parallel.runtime.control import Control
+from attnres_train.checkpoint.folder import find_checkpoint
+from attnres_train.checkpoint.progress import Progress
+from attnres_train.checkpoint.storage import Manifest
+from attnres_train.checkpoint.trained import Trained
+from attnres_train.data.identity import TokenizerIdentity
+from attnres_train.data.load_tokenizer import load_tokenizer
+from attnres_train.data.tokenizer import Tokenizer
+from attnres_train.huggingface.importer import ModelFolder
+from attnres_train.pretrained.description import Description
+from attnres_train.pretrained.hub import CONFIG, is_hub_name, locate
+
+LONGEST_CONTEXT = 4096  # by default: open models state lengths that few machines hold
+
+
+@dataclass(frozen=True)
+class Pretrained(Trained):
+    """Its manifest is made up from config.json, and names no data."""
+
+    def tokenizer(self, choice: str | None) -> Tokenizer:
+        return super().tokenizer(choice or str(self.path))
+
+    def load(self, shards: Sequence[Shard], control: Control) -> Trained:
+        with control.together():
+            ModelFolder(self.path, self.config).fill(shards)
+        return self
+
+    @cached_property
+    def tokenizers(self) -> list[TokenizerIdentity]:
+        has_one = (self.path / "tokenizer.json").exists()
+        return [TokenizerIdentity.of(load_tokenizer(str(self.path)))] if has_one else []
+
+
+def open_model(origin: str) -> Trained:
+    """A run, a checkpoint, or a Hugging Face folder or name."""
+    name = expanduser(origin)
+    if not is_hub_name(name) and (find_checkpoint(Path(name)) or not Path(name, CONFIG).is_file()):
+        return Trained.at(origin)
+    folder = locate("RUN", name, with_weights=True)
+    described = Description(folder)
+    residual = {"name": "block", "block_size": described.block_size, "like_sum": described.like_sum}
+    length = described.settings.number("max_position_embeddings", default=LONGEST_CONTEXT)
+    config = {
+        "model": described.model_section(),
+        "residual": residual if described.block_size else {"name": "prenorm"},
+        "train": {"seq_len": min(length, LONGEST_CONTEXT)},
+        "data": {"val_fraction": 0},
+    }
+    return Pretrained(folder, Manifest(Progress(), config, [], []))

@@ -1,0 +1,166 @@
+"""`checkpoint.init_from`: a new run takes another model's weights, and nothing else."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from attnres_parallel.params.initialise import initialise
+from attnres_parallel.params.sharding import Shard
+from attnres_parallel.runtime.errors import ON_ALL_RANKS, InputError, require
+from attnres_train.checkpoint.folder import FOLDER, find_checkpoint, load, newest_first
+from attnres_train.checkpoint.storage import MODEL_KINDS, DamagedCheckpointError, Manifest
+from attnres_train.config.typed import build
+from attnres_train.data.corpus import Corpus
+from attnres_train.huggingface.importer import ModelFolder
+from attnres_train.huggingface.settings import as_overrides, block_size
+from attnres_train.pretrained.description import Description
+from attnres_train.pretrained.hub import keep_companions, kept_beside, locate
+from attnres_train.residual.config import ResidualConfig
+from attnres_train.residual.scheme import scheme_for
+from attnres_train.residual.schemes.prenorm import PreNorm
+from attnres_train.schema.config import Config
+from attnres_train.schema.cost import training_flops_per_token
+from attnres_train.training.engine import Engine
+from attnres_train.training.resume import check_can_start_from, leaves_prenorm
+
+log = logging.getLogger(__name__)
+_KEY = "checkpoint.init_from"
+
+
+def with_like_sum(config: Config) -> Config:
+    """Settles `residual.like_sum` as the run's own checkpoints have it, or else as its first weights need it."""
+    if config.residual.like_sum is not None or not block_size(config.residual) or not _needs_like_sum(config):
+        return config
+    return replace(config, residual=replace(config.residual, like_sum=True))
+
+
+def _needs_like_sum(config: Config) -> bool:
+    for checkpoint in newest_first(Path(config.run.dir, FOLDER)):
+        with suppress(DamagedCheckpointError):
+            return bool(Manifest.read(checkpoint).config["residual"].get("like_sum"))
+    if not (origin := config.checkpoint.init_from) or newest_first(Path(config.run.dir, FOLDER)):
+        return False
+    if found := find_checkpoint(Path(origin)):
+        with _naming(origin):
+            residual = Manifest.read(found).config["residual"]
+        is_prenorm = residual["name"] == "prenorm"
+        inherited = residual.get("like_sum")
+    else:
+        described = Description(locate(_KEY, origin, with_weights=False))
+        is_prenorm = not described.block_size
+        inherited = described.like_sum
+    return _averages(config.residual) if is_prenorm else bool(inherited)
+
+
+def _averages(residual: ResidualConfig) -> bool:
+    """Whether its first reads are the mean of all earlier outputs."""
+    return bool(block_size(residual)) and residual.weighting == "softmax" and not residual.window
+
+
+def check_init_from(config: Config, corpus: Corpus) -> None:
+    """What one process can tell beforehand. A run that has a checkpoint of its own ignores the key."""
+    if not (origin := config.checkpoint.init_from) or newest_first(Path(config.run.dir, FOLDER)):
+        return
+    config = with_like_sum(config)
+    if checkpoint := find_checkpoint(Path(origin)):
+        check_can_start_from(Manifest.read(checkpoint), config, corpus)
+    else:
+        _checked_folder(config, corpus, origin)
+
+
+def _checked_folder(config: Config, corpus: Corpus, origin: str) -> Path:
+    path = locate(_KEY, origin, with_weights=True)
+    folder = ModelFolder(path, config)
+    if corpus.tokenizer and not config.data.allow_changes:
+        folder.check_tokenizer(corpus.tokenizer)
+    if rope := folder.description.other_rope(config.model):
+        log.warning(
+            f"  its rotary positions change: that model had {as_overrides({f'model.{k}': v for k, v in rope.items()})}"
+        )
+    if folder.has_predictors:
+        log.warning("  that model's layers for multi-token prediction are left out")
+    return path
+
+
+@contextmanager
+def _naming(origin: str | None) -> Iterator[None]:
+    try:
+        yield
+    except DamagedCheckpointError as error:
+        raise InputError(f"{_KEY}={origin}: {error}. Name an earlier checkpoint.") from None
+
+
+def take_weights(engine: Engine, corpus: Corpus, origin: str) -> dict[str, float] | None:
+    """Returns what they cost, if that is known. The optimizer's state, the step and the data start afresh."""
+    control = engine.groups.control
+    checkpoint = folder = None
+    with control.together():
+        if control.rank == 0:  # which alone downloads
+            checkpoint = find_checkpoint(Path(origin))
+            folder = kept_beside(checkpoint) if checkpoint else _checked_folder(engine.config, corpus, origin)
+            keep_companions(folder, Path(engine.config.run.dir))
+    checkpoint, folder = control.from_rank(0, (checkpoint, folder))
+    assert folder
+    inherited = None
+    if checkpoint:
+        inherited = _take_checkpoint(engine, corpus, checkpoint)
+    else:
+        _take_model_folder(engine, folder)
+    engine.weights.all_gather_params()
+    return inherited
+
+
+def _take_checkpoint(engine: Engine, corpus: Corpus, path: Path) -> dict[str, float] | None:
+    config, control = engine.config, engine.groups.control
+    with _naming(config.checkpoint.init_from):
+        with control.together():
+            shards = _shards_to_fill(engine, leaves_prenorm(Manifest.read(path), config))
+        manifest = load(path, shards, lambda manifest: check_can_start_from(manifest, config, corpus), control)
+    log.info(f"  with the weights of {path}")
+    for source in corpus.sources:
+        if seen := manifest.progress.data.drawn.get(source.key):
+            log.warning(
+                f"  {source.entry} starts anew, though that run has trained on {seen:,} of its samples",
+                extra=ON_ALL_RANKS,
+            )
+    parent = manifest.progress
+    if manifest.config["checkpoint"]["init_from"] and not parent.inherited:
+        return None
+    flops = parent.flops or parent.tokens * training_flops_per_token(build(Config, manifest.config))
+    own = {"tokens": parent.tokens, "flops": float(flops), "seconds": parent.seconds}
+    return {name: value + (parent.inherited or {}).get(name, 0) for name, value in own.items()}
+
+
+def _take_model_folder(engine: Engine, path: Path) -> None:
+    config, control = engine.config, engine.groups.control
+    with control.together():
+        require(
+            path.is_dir(),
+            f"Rank {control.rank} does not see {path}. Put the model, or HF_HOME, where all nodes can read it.",
+        )
+        folder = ModelFolder(path, config)
+        folder.fill(_shards_to_fill(engine, not folder.description.block_size and config.residual.name != "prenorm"))
+    log.info(f"  with the weights of {config.checkpoint.init_from}")
+
+
+def _shards_to_fill(engine: Engine, changes_scheme: bool) -> list[Shard]:
+    """If a PreNorm model goes on with another scheme, the new weights get their first values here, and are left out."""
+    config = engine.config
+    residual = config.residual
+    new: set[str] = set()
+    if changes_scheme:
+        if (_averages(residual) and residual.like_sum) or residual.name == "denseformer":
+            log.info("  from PreNorm, with the same function")
+        else:
+            log.warning("  from PreNorm, but this residual scheme starts as another function", extra=ON_ALL_RANKS)
+        scheme = scheme_for(residual, config.model)
+        plain = PreNorm(residual, config.model)
+        for read in range(config.model.sublayers + 1):
+            names = scheme.weights(read).keys() - plain.weights(read).keys()
+            new |= {f"{config.model.read_name(read)}.{name}" for name in names}
+    for owned in engine.optimizer_shards:
+        initialise(owned, config.run.seed, new)
+    shards = engine.shards(with_copies=True)
+    return [shard for shard in shards if shard.name.startswith(MODEL_KINDS) and shard.name.partition("/")[2] not in new]
