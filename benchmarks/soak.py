@@ -16,7 +16,7 @@ from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from attnres_train.checkpoint.folder import newest_first
+from attnres_train.checkpoint.places import newest_first
 from attnres_train.checkpoint.storage import Manifest
 from attnres_train.commands.main import main as attnres
 

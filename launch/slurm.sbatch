@@ -3,6 +3,10 @@
 #
 #   sbatch --nodes=4 --gpus-per-node=8 launch/slurm.sbatch 'data.paths=[data/corpus]' run.dir=runs/first
 #
+# In a job array, each task trains one run of a sweep:
+#
+#   sbatch --array=0-2 --gpus-per-node=8 launch/slurm.sbatch --multirun run.seed=0,1,2 -cn mine.yaml
+#
 # The signal comes 10 minutes before the limit. That must cover one step and one save.
 #SBATCH --job-name=attnres
 #SBATCH --ntasks-per-node=1
@@ -25,6 +29,12 @@ export MASTER_ADDR=${MASTER_ADDR:-$(scontrol show hostnames "$SLURM_JOB_NODELIST
 
 say() { echo "slurm.sbatch: $*" >&2; }
 
+job=$SLURM_JOB_ID
+if [[ -n ${SLURM_ARRAY_TASK_ID:-} ]]; then
+    job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID # one task's own id is also the whole array's
+    set -- "$@" --member "$SLURM_ARRAY_TASK_ID"
+fi
+
 container=()
 if [[ -n $CONTAINER_IMAGE ]]; then
     container=(--container-image="$CONTAINER_IMAGE" --container-mounts="$CONTAINER_MOUNTS" --container-workdir="$PWD")
@@ -39,11 +49,11 @@ code=$?
 ((code == RETRY_EXIT_CODE)) || exit "$code"
 
 # scancel sends SIGTERM too. A job that Slurm is already ending is Slurm's to requeue, as it does after preemption.
-if [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) != RUNNING ]]; then
+if [[ $(squeue --noheader --jobs="$job" --format=%T) != RUNNING ]]; then
     exit 0
 elif ((${SLURM_RESTART_COUNT:-0} >= MAX_REQUEUES)); then
     say "The run is not finished, but MAX_REQUEUES=$MAX_REQUEUES is used up. Submit it again."
     exit 1
 fi
-say "Requeueing job $SLURM_JOB_ID."
-scontrol requeue "$SLURM_JOB_ID"
+say "Requeueing job $job."
+scontrol requeue "$job"

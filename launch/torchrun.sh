@@ -98,7 +98,11 @@ kill_job() {
 
 status_stamp() { (exec_deaf stat --format='%i %y' -- "$run_dir/status.json" 2>/dev/null); }
 
-newest_checkpoint() { printf '%s\n' "$run_dir"/checkpoints/step_*[0-9] | tail -n 1; }
+# The marker also tells of those in checkpoint.dir.
+newest_checkpoint() {
+    printf '%s\n' "$run_dir"/checkpoints/step_*[0-9] | tail -n 1
+    cat -- "$run_dir/last_checkpoint" 2>/dev/null
+}
 
 # Sets `outcome` from status.json. A refused start leaves an earlier job's file, which does not count.
 read_outcome() {
@@ -168,7 +172,7 @@ crashed)
     ;;
 unstarted)
     [[ $signal == @(TERM|USR1) ]] && exit "${RETRY_EXIT_CODE:-0}"
-    [[ $signal == INT || $torchrun_code == 0 ]] && exit 0 # a sweep has no single status
+    [[ $signal == INT || $torchrun_code == 0 ]] && exit 0 # a sweep has no single status, and a finished member no new one
     exit 1
     ;;
 esac

@@ -38,7 +38,7 @@ def logits_of(run):
         @torch.no_grad()
         def logits(ids):
             tokens = torch.tensor([ids])
-            stage(DepthState(), Microbatch(tokens, tokens, Sequences(1)), AuxOutputs())
+            stage(DepthState(), Microbatch.of(tokens, tokens, Sequences(1)), AuxOutputs())
             return heads_input.pop() @ stage.head.weight.T
 
         yield logits

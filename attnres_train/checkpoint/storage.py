@@ -5,7 +5,7 @@ import math
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from attnres_train.checkpoint.progress import Progress
 from attnres_train.data.identity import TokenizerIdentity
 from attnres_train.data.position import DataPosition
 from attnres_train.files.disk import replace_text, require_format, unreadable
+from attnres_train.files.remote import AnyPath
 from attnres_train.files.tensors import checksum, open_tensors, write_tensors
 
 FORMAT_VERSION = 1
@@ -54,6 +55,7 @@ class Manifest:
     config: dict[str, Any]
     data: list[dict[str, Any]]
     chunks: list[Chunk]
+    averaged: list[str] = field(default_factory=list)  # the checkpoints whose mean it is. It then has only weights
 
     @property
     def tokenizers(self) -> list[TokenizerIdentity]:
@@ -62,13 +64,13 @@ class Manifest:
         keys = ("tokenizer", "vocab_size", "eod_id", "tokenizer_fingerprint")
         return list(dict.fromkeys(TokenizerIdentity(*(metadata.get(key, "") for key in keys)) for metadata in found))
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: AnyPath) -> None:
         content = vars(self) | {"progress": asdict(self.progress), "chunks": [vars(chunk) for chunk in self.chunks]}
         crc32 = zlib.crc32(json.dumps(content).encode())
         replace_text(folder / MANIFEST, json.dumps({"format_version": FORMAT_VERSION, "crc32": crc32} | content))
 
     @classmethod
-    def read(cls, folder: Path) -> "Manifest":
+    def read(cls, folder: AnyPath) -> "Manifest":
         path = folder / MANIFEST
         try:
             content = json.loads(path.read_bytes())
@@ -77,20 +79,20 @@ class Manifest:
                 raise DamagedCheckpointError(f"{path} does not match its checksum")
             chunks = [Chunk(**chunk) for chunk in content["chunks"]]
             progress = Progress(**content["progress"] | {"data": DataPosition(**content["progress"]["data"])})
-            return cls(progress, content["config"], content["data"], chunks)
+            return cls(progress, content["config"], content["data"], chunks, content.get("averaged", []))
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedCheckpointError(f"{path} cannot be read ({error})") from None
         except OSError as error:
             raise unreadable(path, error) from None
 
 
-def write_shards(path: Path, shards: Sequence[Shard]) -> list[Chunk]:
+def write_shards(path: AnyPath, shards: Sequence[Shard]) -> list[Chunk]:
     """A file holds one box of a tensor. Further boxes go into files beside it, such as NAME.1.safetensors."""
-    files: defaultdict[Path, dict[str, Tensor]] = defaultdict(dict)
+    files: defaultdict[AnyPath, dict[str, Tensor]] = defaultdict(dict)
     chunks = []
     earlier = Counter[str]()
     for name, full_shape, start, values, _ in shards:
-        file = path.with_suffix(f".{earlier[name]}{path.suffix}") if earlier[name] else path
+        file = path.parent / path.name.replace(".", f".{earlier[name]}.", 1) if earlier[name] else path
         files[file][name] = values
         earlier[name] += 1
         chunks.append(Chunk(name, list(full_shape), list(start), list(values.shape), file.name, checksum(values)))
@@ -99,7 +101,7 @@ def write_shards(path: Path, shards: Sequence[Shard]) -> list[Chunk]:
     return chunks
 
 
-def read_shards(folder: Path, chunks: Iterable[Chunk], shards: Sequence[Shard]) -> None:
+def read_shards(folder: AnyPath, chunks: Iterable[Chunk], shards: Sequence[Shard]) -> None:
     """Fills each shard from the chunks that overlap it."""
     by_name: dict[str, list[Chunk]] = {}
     for chunk in chunks:
@@ -123,7 +125,7 @@ def read_shards(folder: Path, chunks: Iterable[Chunk], shards: Sequence[Shard]) 
         require(filled == math.prod(shard.values.shape), f"{folder} lacks {shard.name}, or part of it.")
 
 
-def _read_chunk(folder: Path, chunk: Chunk, files: dict[str, Any]) -> Tensor:
+def _read_chunk(folder: AnyPath, chunk: Chunk, files: dict[str, Any]) -> Tensor:
     path = folder / Path(chunk.file).name
     try:
         if chunk.file not in files:

@@ -5,7 +5,7 @@ Its run may go on meanwhile, saving checkpoints and deleting them.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
 from os.path import expanduser
@@ -14,29 +14,35 @@ from pathlib import Path
 from attnres_parallel.params.sharding import Shard
 from attnres_parallel.runtime.control import Control
 from attnres_parallel.runtime.errors import InputError, RunError, require
-from attnres_train.checkpoint.folder import find_checkpoint, load
+from attnres_train.checkpoint.folder import load, read_manifest
+from attnres_train.checkpoint.places import FOLDER, MARKER, find_checkpoint
 from attnres_train.checkpoint.storage import DamagedCheckpointError, Manifest
 from attnres_train.config.typed import build
 from attnres_train.data.identity import TokenizerIdentity
 from attnres_train.data.load_tokenizer import load_tokenizer
 from attnres_train.data.tokenizer import Tokenizer
-from attnres_train.pretrained.hub import kept_beside
+from attnres_train.files.remote import AnyPath, Remote, any_path
+from attnres_train.pretrained.hub import KEPT
 from attnres_train.schema.config import Config
+from attnres_train.schema.recipe import Recipe
 
 
 @dataclass(frozen=True)
 class Trained:
     """A checkpoint that `eval`, `generate` or `export` has opened."""
 
-    path: Path
+    path: AnyPath
     manifest: Manifest
     origin: str = ""  # as the user named it
 
     @classmethod
     def at(cls, origin: str) -> "Trained":
         """`origin` is a checkpoint, or a run whose newest one is meant."""
-        folder = Path(expanduser(origin))
-        require(folder.is_dir(), f"{origin} is no folder. Give a run.dir, or one of its checkpoints.")
+        folder = any_path(expanduser(origin))
+        require(
+            isinstance(folder, Remote) or folder.is_dir(),
+            f"{origin} is no folder. Give a run.dir, or one of its checkpoints.",
+        )
         path = find_checkpoint(folder)
         if path is None:
             raise InputError(
@@ -46,7 +52,28 @@ class Trained:
 
     @cached_property
     def config(self) -> Config:
-        return build(Config, self.manifest.config).on_torch()
+        """The keys at its step, without what only training uses."""
+        config = self.recipe.at(self.manifest.progress.step).config.on_torch()
+        return replace(config, model=replace(config.model, mtp_layers=0))
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        return Recipe(build(Config, self.manifest.config))
+
+    @property
+    def run_dir(self) -> Path | None:
+        """Of the run that saved it, if that is at hand."""
+        if self.manifest.config.get("checkpoint", {}).get("dir"):
+            folders = [Path(expanduser(self.origin)), Path(self.manifest.config["run"]["dir"])]
+        else:
+            folders = [Path(str(self.path)).absolute().parent.parent] * (self.path.parent.name == FOLDER)
+        return next((each for each in folders if (each / MARKER).exists() and not self.manifest.averaged), None)
+
+    @property
+    def companions(self) -> Path:
+        """The folder with the files of the open model that the run began from. There may be none."""
+        own = Path(str(self.path)).absolute()
+        return (own if self.manifest.averaged else self.run_dir or own.parent.parent) / KEPT
 
     @cached_property
     def tokenizers(self) -> list[TokenizerIdentity]:
@@ -55,7 +82,7 @@ class Trained:
     @cached_property
     def kept_tokenizer(self) -> Tokenizer | None:
         """That of the open model which the run began from."""
-        folder = kept_beside(self.path)
+        folder = self.companions
         return (
             load_tokenizer(str(folder)) if (folder / "tokenizer.json").exists() and find_spec("transformers") else None
         )
@@ -66,7 +93,9 @@ class Trained:
             newest = Trained.at(self.origin).path if control.rank == 0 else Path()
         path = control.from_rank(0, newest)
         with reading(path):
-            return Trained(path, load(path, shards, lambda manifest: None, control), self.origin)
+            manifest = read_manifest(path, control)
+            load(path, manifest, shards, control)
+        return Trained(path, manifest, self.origin)
 
     def tokenizer(self, choice: str | None) -> Tokenizer:
         """That of the training data, unless `choice` names another."""
@@ -105,7 +134,7 @@ class Trained:
 
 
 @contextmanager
-def reading(checkpoint: Path) -> Iterator[None]:
+def reading(checkpoint: AnyPath) -> Iterator[None]:
     try:
         yield
     except DamagedCheckpointError as error:

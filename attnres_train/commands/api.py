@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from omegaconf import OmegaConf
 
 from attnres_parallel.runtime.errors import require
-from attnres_train.commands.train import check_without_torch
+from attnres_train.commands.train import check_without_torch, train_runs
 from attnres_train.schema.load import load_config
 
 if TYPE_CHECKING:
@@ -25,9 +25,7 @@ def train(config: Mapping[str, Any] | str | os.PathLike[str], *overrides: str) -
     """
     import torch.distributed as dist
 
-    from attnres_train.training.job import join_job
     from attnres_train.training.stopping import StopRequests
-    from attnres_train.training.trainer import open_corpus, start_and_train
 
     require(not dist.is_initialized(), "train() makes its own process group. Call it without init_process_group.")
     own: Any = os.fspath(config) if isinstance(config, str | os.PathLike) else _as_yaml_would_give(config)
@@ -35,11 +33,11 @@ def train(config: Mapping[str, Any] | str | os.PathLike[str], *overrides: str) -
     check_without_torch(loaded)
     stops = StopRequests()
     try:
-        corpus = open_corpus(loaded)
-        with join_job([loaded]) as job:
-            return start_and_train(job, loaded, corpus, stops)
+        outcome = train_runs([loaded], stops, is_sweep=False, then=lambda: None)
     finally:
         stops.restore_signals()
+    assert outcome
+    return outcome
 
 
 def _as_yaml_would_give(config: Any) -> Any:

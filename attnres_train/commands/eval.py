@@ -19,9 +19,10 @@ import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from attnres_parallel.runtime.errors import InputError, require
+from attnres_parallel.runtime.errors import InputError, RunError, require
 from attnres_parallel.runtime.world import launcher_rank
-from attnres_train.commands.model_flags import BATCH, add_model_arguments, count, reserved_stdout
+from attnres_train.commands.model_flags import add_model_arguments, count, reserved_stdout
+from attnres_train.inference.limits import BATCH
 from attnres_train.kernels.limits import MOST_POSITIONS
 
 if TYPE_CHECKING:
@@ -79,6 +80,7 @@ def run(args: argparse.Namespace) -> None:
                 "checkpoint": str(loaded.path),
                 "step": loaded.manifest.progress.step,
             }
+            _keep(loaded, results)
             heading = f"{loaded.path}, after step {origin['step']}" if origin["step"] else loaded.path
             write(f"{json.dumps(origin | results, default=str)}\n" if args.json else f"{heading}\n{table}\n")
 
@@ -120,10 +122,16 @@ def _benchmarks(args: argparse.Namespace, trained: Trained, config: Config) -> t
             tasks = Tasks(args.tasks, args.allow_code, length) if groups.rank == 0 else None
         model, loaded = Model.load(trained, config, groups)
         report = run_tasks(Generator(model, tokenizer, args.chunk), tasks, args.batch or BATCH, args.limit)
-    if not report:
-        return loaded, {}, ""
-    kept = {
-        key: report[key]
-        for key in ("results", "n-shot", "n-samples", "versions", "lm_eval_version", "requests", "cut_prompts")
-    }
-    return loaded, {"seq_len": length} | kept, format_scores(report)
+    return loaded, report, format_scores(report) if report else ""
+
+
+def _keep(trained: Trained, results: dict[str, Any]) -> None:
+    """In the folder of the run that saved the checkpoint, where `report` finds it."""
+    from attnres_train.monitor.run_folder import append_row
+
+    progress = trained.manifest.progress
+    try:
+        if folder := trained.run_dir:
+            append_row(folder, "evals", {"step": progress.step, "training_tokens": progress.tokens} | results)
+    except RunError as error:
+        print(f"The scores are not kept in the run's folder. {error}", file=sys.stderr)

@@ -24,7 +24,8 @@ from typing import TYPE_CHECKING
 
 from attnres_parallel.runtime.errors import InputError, RunError, require
 from attnres_parallel.runtime.world import launcher_rank
-from attnres_train.commands.model_flags import BATCH, add_model_arguments, count, reserved_stdout
+from attnres_train.commands.model_flags import add_model_arguments, count, reserved_stdout
+from attnres_train.inference.limits import BATCH
 
 if TYPE_CHECKING:
     from attnres_train.inference.generation import Generator, Request

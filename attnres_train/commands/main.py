@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from attnres_parallel.runtime.errors import InputError, RunError, is_out_of_memory
 from attnres_train import __version__
-from attnres_train.commands import eval, export, generate, plan, prepare, report, train, verify
+from attnres_train.commands import average, eval, export, generate, plan, prepare, report, train, verify
 from attnres_train.config import targets
 
 COMMANDS = {
@@ -21,6 +21,7 @@ COMMANDS = {
     "eval": eval,
     "generate": generate,
     "export": export,
+    "average": average,
 }
 
 _DESCRIPTION = """\

@@ -10,8 +10,7 @@ from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from typing import TextIO
 
 from attnres_parallel.runtime.errors import RunError
-
-BATCH = 16
+from attnres_train.inference.limits import CHUNK
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, batch_default: str) -> None:
@@ -25,7 +24,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, batch_default: str) -> 
     group.add_argument("--tokenizer", metavar="NAME_OR_PATH", help="by default, that of the training data")
     group.add_argument("--batch", type=count, metavar="N", help=f"sequences at a time (default: {batch_default})")
     group.add_argument(
-        "--chunk", type=count, default=16384, metavar="N", help="prompt tokens in one pass (default: %(default)s)"
+        "--chunk", type=count, default=CHUNK, metavar="N", help="prompt tokens in one pass (default: %(default)s)"
     )
     group.add_argument(
         "--tp",

@@ -63,10 +63,11 @@ def run(args: argparse.Namespace) -> None:
         "To plan for that one, leave out parallel.engine, parallel.zero and parallel.offload.",
     )
 
-    from attnres_train.planning import summary
+    from attnres_train.planning import stages, summary
     from attnres_train.planning.search import best_layouts
     from attnres_train.planning.setup import Cluster, Setup
     from attnres_train.planning.timing import simulate_step
+    from attnres_train.schema.recipe import Recipe
 
     speeds = (args.tflops * 1e12, args.node_link * 1e9, args.network_link * 1e9, args.memory_speed * 1e9)
     cluster = Cluster(
@@ -92,14 +93,25 @@ def run(args: argparse.Namespace) -> None:
         step = simulate_step(setup := Setup(config, cluster))
 
     figures = summary.summarise(setup, step) | ({"best": summary.summarise_best(best)} if best else {})
-    print(json.dumps({"format_version": FORMAT_VERSION} | figures) if args.json else summary.as_text(setup, figures))
-    if best and not args.json:
-        print(f"\n{summary.best_as_text(figures['best'])}")
-    if not figures["fits"]:
-        print(
-            summary.too_large_warning(setup, max(rank["total"] for rank in figures["estimated_memory"])),
-            file=sys.stderr,
-        )
+    too_large = [] if figures["fits"] else [("", max(rank["total"] for rank in figures["estimated_memory"]))]
+    recipe = Recipe(setup.config)
+    if len(recipe.stretches) > 1:
+        recipe.check_layout(args.world)
+        rows = figures["stages"] = stages.summarise_stages(recipe, cluster)
+        figures["budget"] |= stages.whole_budget(rows, cluster)
+        figures["fits"] = all(row["fits"] for row in rows)
+        too_large += [
+            (f" That is in stages.{row['name']}.", row["estimated_memory"]) for row in rows[1:] if not row["fits"]
+        ]
+    if args.json:
+        print(json.dumps({"format_version": FORMAT_VERSION} | figures))
+    else:
+        parts = [summary.as_text(setup, figures)]
+        parts += [stages.stages_as_text(figures["stages"])] if "stages" in figures else []
+        parts += [summary.best_as_text(figures["best"])] if best else []
+        print(*parts, sep="\n\n")
+    for place, needed in too_large:
+        print(summary.too_large_warning(setup, needed) + place, file=sys.stderr)
     if args.timeline:
         from attnres_train.planning.picture import draw_timeline
 

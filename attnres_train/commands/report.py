@@ -1,8 +1,9 @@
 """Compare runs in one HTML page.
 
-The page has final losses, loss curves, diagnostics by depth and, with three
-model sizes or more, a scaling fit. Runs that differ only in their seed are
-averaged. It needs no checkpoint or GPU, and the runs may still be training.
+The page has final losses, the best of each sweep, curves, diagnostics by depth
+and, with three model sizes or more, a scaling fit. Runs that differ only in
+their seed are averaged. It needs no checkpoint or GPU, and the runs may still
+be training.
 
 examples:
   attnres report runs/prenorm runs/block --out reports/first

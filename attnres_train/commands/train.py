@@ -16,14 +16,19 @@ from __future__ import annotations
 
 import argparse
 import sys
+from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from attnres_parallel.runtime.errors import require
 from attnres_train.commands.config_flags import add_config_arguments, config_from
+from attnres_train.files.remote import is_url
 
 if TYPE_CHECKING:
     from attnres_train.schema.config import Config
+    from attnres_train.training.stopping import StopRequests
+    from attnres_train.training.trainer import Outcome
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-m",
         action="store_true",
         help="train every combination of values such as run.seed=0,1,2, skipping finished runs",
+    )
+    parser.add_argument(
+        "--member", type=int, metavar="N", help="with --multirun, take only this run, counted from 0: for job arrays"
     )
     parser.add_argument(
         "--check",
@@ -47,6 +55,13 @@ def run(args: argparse.Namespace) -> None:
     from attnres_train.schema.load import load_sweep, to_yaml
 
     configs = load_sweep(args.overrides, args.config_dir, args.config_name) if args.multirun else [config_from(args)]
+    if args.member is not None:
+        require(args.multirun, "--member chooses a run of a sweep. Add --multirun.")
+        require(
+            0 <= args.member < len(configs),
+            f"--member {args.member} must be from 0 to {len(configs) - 1}, for this sweep's {len(configs)} run(s).",
+        )
+        configs = [configs[args.member]]
     if args.cfg:
         print(*map(to_yaml, configs), sep="---\n", end="")
         return
@@ -64,58 +79,88 @@ def _train(configs: list[Config], is_sweep: bool) -> None:
 
     stops = StopRequests()  # ahead of the slow imports
 
-    from attnres_train.training.job import join_job
-    from attnres_train.training.sweep import run_sweep
-    from attnres_train.training.trainer import open_corpus, start_and_train
+    train_runs(configs, stops, is_sweep, then=stops.ignore_further_signals)
 
-    runs = [(config, open_corpus(config)) for config in configs]
+
+def train_runs(configs: list[Config], stops: StopRequests, is_sweep: bool, then: Callable[[], None]) -> Outcome | None:
+    """Calls `then` before the ranks part. A sweep has no single outcome."""
+    from attnres_train.evaluation.during_training import TaskScorer
+    from attnres_train.training.job import join_job
+    from attnres_train.training.sources import checked_against_data
+    from attnres_train.training.sweep import run_sweep
+    from attnres_train.training.trainer import start_and_train
+
+    configs = list(map(checked_against_data, configs))
+    outcome = None
     with join_job(configs) as job:
         if is_sweep:
-            run_sweep(job, runs, stops)
+            run_sweep(job, configs, stops, TaskScorer(job))
         else:
-            start_and_train(job, *runs[0], stops)
-        stops.ignore_further_signals()
+            outcome = start_and_train(job, configs[0], stops, TaskScorer(job))
+        then()
+    return outcome
 
 
 def _check_with_torch(configs: list[Config]) -> None:
     from attnres_parallel.runtime.world import world_size
-    from attnres_train.data.loader import Loader
     from attnres_train.monitor.console import start_logging
     from attnres_train.planning.summary import memory_warning
+    from attnres_train.schema.recipe import Recipe
     from attnres_train.training.device import usable_device
     from attnres_train.training.init_from import check_init_from
-    from attnres_train.training.trainer import open_corpus
+    from attnres_train.training.sources import announce, checked_against_data, open_corpus
+    from attnres_train.training.start import check_fork_from
 
     start_logging(0, sys.stderr)  # stdout is for run.dir
-    corpora = [open_corpus(config) for config in configs]
-    for config, corpus in zip(configs, corpora, strict=True):
-        check_init_from(config, corpus)
-    device = usable_device(configs)
-    for config, corpus in zip(configs, corpora, strict=True):
-        Loader(corpus.sources, config.data, config.train.global_batch, config.run.seed).announce(config.train.steps)
-        if warning := memory_warning(config, world_size(), device):
-            print(warning, file=sys.stderr)
+    recipes = [Recipe(checked_against_data(config)) for config in configs]
+    device = usable_device([config for recipe in recipes for config in recipe.configs()])
+    for recipe in recipes:
+        corpus = open_corpus(recipe.at(1).config, recipe)
+        check_init_from(recipe.config, corpus)
+        check_fork_from(recipe.config)
+        announce(recipe, corpus)
+        for config in recipe.configs(_next_step(recipe.config)):
+            if warning := memory_warning(config, world_size(), device):
+                print(warning, file=sys.stderr)
+
+
+def _next_step(config: Config) -> int:
+    """As far as the run's folder tells. Stages that are over need not fit this job."""
+    from attnres_train.monitor.run_folder import saved_step
+
+    return saved_step(Path(config.run.dir)) + 1
 
 
 def check_without_torch(config: Config) -> None:
     from attnres_parallel.runtime.world import world_size
-    from attnres_train.data.paths import find_prefixes
+    from attnres_train.data.paths import entries_by_key, find_prefixes
     from attnres_train.files.disk import require_writable
     from attnres_train.monitor.run_folder import require_known_format
+    from attnres_train.schema.recipe import Recipe
 
-    config.layout(world_size())
+    recipe = Recipe(config)
+    recipe.check_layout(world_size(), config.train.steps if config.checkpoint.fork_from else _next_step(config))
     data = config.data
     require(
-        data.paths,
+        data.training,
         "data.paths=[] names no data. Run `attnres prepare INPUT --out PREFIX`, and set 'data.paths=[PREFIX]'.",
     )
+    for keys in (each.eval for each in recipe.configs()):
+        require(
+            data.validation or data.val_fraction or not keys.every,
+            f"eval.every={keys.every}, but data.val_fraction=0 holds nothing out. "
+            "Raise it, give data.val_paths, or set eval.every=0.",
+        )
+        require(
+            not keys.tasks or find_spec("lm_eval"), "eval.tasks needs lm-evaluation-harness. Install the eval extra."
+        )
     require(
-        data.val_paths or data.val_fraction or not config.eval.every,
-        f"eval.every={config.eval.every}, but data.val_fraction=0 holds nothing out. "
-        "Raise it, give data.val_paths, or set eval.every=0.",
+        not config.log.tensorboard or find_spec("tensorboardX"),
+        "log.tensorboard needs tensorboardX. Install the tensorboard extra.",
     )
-    for key, entries in {"data.paths": data.paths, "data.val_paths": data.val_paths}.items():
-        for entry in entries:
-            find_prefixes(key, entry)
+    for key, entry in entries_by_key(data):
+        find_prefixes(key, entry)
+    if config.checkpoint.dir and not is_url(config.checkpoint.dir):
+        require_writable(Path(config.checkpoint.dir), f"checkpoint.dir={config.checkpoint.dir}")
     require_writable(Path(config.run.dir), f"run.dir={config.run.dir}")
     require_known_format(Path(config.run.dir))

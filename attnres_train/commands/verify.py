@@ -11,11 +11,18 @@ example:
 In the manual: docs/layouts.md
 """
 
+from __future__ import annotations
+
 import argparse
 import logging
+from typing import TYPE_CHECKING
 
 from attnres_parallel.runtime.errors import RunError
 from attnres_train.commands.config_flags import add_config_arguments, config_from
+
+if TYPE_CHECKING:
+    from attnres_train.schema.config import Config
+    from attnres_train.training.job import Job
 
 log = logging.getLogger(__name__)
 
@@ -26,31 +33,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from attnres_parallel.runtime.world import world_size
+    from attnres_train.schema.recipe import Recipe
 
-    config = config_from(args)
-    layout = config.layout(world_size())
-
-    from attnres_train.training.engine import Engine
+    recipe = Recipe(config_from(args))
+    recipe.check_layout(world_size())
     from attnres_train.training.job import join_job
-    from attnres_train.verify.compare import compare_with_one_process
-    from attnres_train.verify.order import first_fault, record_step
     from attnres_train.verify.shrink import shrink
 
-    small = shrink(config, layout)
-    with join_job([small]) as job:
-        layout, groups = job.begin(small)
-        comparisons = compare_with_one_process(small, layout, groups)
-        for comparison in comparisons:
-            log.info(comparison)
-        fault = None
-        if layout.world > 1 and layout.config.engine == "megatron":
-            engine = Engine(small, layout, groups)
-            engine.initialise()
-            fault = first_fault(record_step(engine), groups.control)
-            log.info(f"order and buffers of the exchanges: {fault or 'ok'}")
+    # Stages that differ only in what shrinking takes away are checked once.
+    steps = [each.at_its_batch for each in recipe.stretches]
+    shrunk = [shrink(config, config.layout(world_size())) for config in steps]
+    distinct = list({repr(config): config for config in shrunk}.values())
+    with join_job(distinct) as job:
+        for number, config in enumerate(distinct, 1):
+            if len(distinct) > 1:
+                log.info(f"\nPart {number} of the recipe's {len(distinct)}")
+            _verify(job, config)
+    log.info("This layout equals one process.")
+
+
+def _verify(job: Job, config: Config) -> None:
+    from attnres_train.training.engine import Engine
+    from attnres_train.verify.compare import compare_with_one_process
+    from attnres_train.verify.order import first_fault, record_step
+
+    layout, groups = job.begin(config)
+    comparisons = compare_with_one_process(config, layout, groups)
+    for comparison in comparisons:
+        log.info(comparison)
+    fault = None
+    if layout.world > 1 and layout.config.engine == "megatron":
+        engine = Engine(config, layout, groups)
+        engine.initialise()
+        fault = first_fault(record_step(engine), groups.control)
+        log.info(f"order and buffers of the exchanges: {fault or 'ok'}")
     for comparison in comparisons:
         if comparison.failures:
             raise RunError(f"This layout differs from one process in its {comparison}. Do not train with it.")
     if fault:
         raise RunError(f"This layout breaks a rule of NCCL: {fault}. Do not train with it.")
-    log.info("This layout equals one process.")

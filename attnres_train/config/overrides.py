@@ -38,7 +38,8 @@ def parse_overrides(
             raise unknown_key(key, text, [*known, *GROUPS])
         if key.partition(".")[0] not in TARGETED:  # those are checked once it is known whether they name a class
             check_key(key, known, text)
-        values.append((key, _value(key, text, known.get(key))))
+        is_named_text = known.get(key.rpartition(".")[0]) == dict[str, str]
+        values.append((key, _value(key, text, str if is_named_text else known.get(key))))
     return choices, values
 
 

@@ -8,8 +8,9 @@ import difflib
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
+from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
@@ -88,9 +89,15 @@ def _suggestion(key: str, known: Iterable[str]) -> str:
     return f"{section} takes: {', '.join(within)}." if within else "`attnres train --cfg job` lists all keys."
 
 
+@cache
+def _hints(schema: Any) -> dict[str, Any]:
+    """A recipe builds a configuration for each of its stages."""
+    return get_type_hints(schema)
+
+
 def key_types(schema: Any, prefix: str = "") -> dict[str, Any]:
     types: dict[str, Any] = {}
-    for name, kind in get_type_hints(schema).items():
+    for name, kind in _hints(schema).items():
         types |= key_types(kind, f"{prefix}{name}.") if is_dataclass(kind) else {prefix + name: kind}
     return types
 
@@ -110,6 +117,19 @@ def as_plain(config: Any) -> dict[str, Any]:
     return json.loads(json.dumps(asdict(config)))
 
 
+def patched(
+    values: Mapping[str, Any], changes: Mapping[str, Any], known: Collection[str], prefix: str = ""
+) -> dict[str, Any]:
+    """Nested values with some keys replaced. Those `known` are replaced whole, even where they hold names."""
+    result = dict(values)
+    for name, change in changes.items():
+        is_section = (
+            prefix + name not in known and isinstance(change, Mapping) and isinstance(values.get(name), Mapping)
+        )
+        result[name] = patched(values[name], change, known, f"{prefix}{name}.") if is_section else change
+    return result
+
+
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in values.items():
@@ -122,7 +142,8 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
     origin = get_origin(kind)
     arguments = get_args(kind)
     if origin in (Union, UnionType):
-        (inner,) = set(arguments) - {NoneType}
+        kinds = [each for each in arguments if each is not NoneType]
+        inner = next((each for each in kinds if (get_origin(each) is dict) == isinstance(value, Mapping)), kinds[0])
         return None if value is None else _convert(inner, value, key)
     require(value is not None, f"{key} has no value. It cannot be empty or null: give it one, or leave it out.")
     if is_dataclass(kind):

@@ -1,76 +1,63 @@
-"""Groups token files into sources, cuts them into samples, and holds some out for validation."""
+"""Groups token files into sources, and holds some of their tokens out for validation."""
 
 import hashlib
 import math
 import resource
-from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from itertools import accumulate, combinations
-from pathlib import Path
 from typing import Any
 
-import torch
-
 from attnres_parallel.runtime.errors import require
-from attnres_train.data.batch import UNSCORED, Batch
 from attnres_train.data.config import DataConfig
 from attnres_train.data.identity import TokenizerIdentity
-from attnres_train.data.paths import find_prefixes
+from attnres_train.data.paths import entries_by_key, find_prefixes
+from attnres_train.data.position import DataPosition
+from attnres_train.data.samples import Samples
 from attnres_train.data.token_file import TokenFile
 
 _PROBED_TOKENS = 2**22  # of one source. It decides the source's key, and so is part of the checkpoint format
-
-
-class Samples:
-    """Consecutive windows over spans of files. A window's last label is the next window's first token."""
-
-    def __init__(self, spans: Sequence[tuple[TokenFile, range]], length: int, marks_documents: bool) -> None:
-        self.spans = spans
-        self._length = length
-        self._marks_documents = marks_documents
-        self._firsts = [0, *accumulate(max(0, len(span) - 1) // length for _, span in spans)]
-        self.tokens = sum(len(span) for _, span in spans)
-
-    def __len__(self) -> int:
-        return self._firsts[-1]
-
-    def read(self, index: int | None) -> Batch:
-        """One sequence. `None` gives padding that is not scored."""
-        window = torch.full((self._length + 1,), UNSCORED)
-        starts = torch.zeros(self._length, dtype=torch.bool)
-        if index is not None:
-            number = bisect_right(self._firsts, index) - 1
-            file, span = self.spans[number]
-            start = span.start + (index - self._firsts[number]) * self._length
-            window = torch.from_numpy(file.read(start, self._length + 1))
-            if self._marks_documents:
-                starts[[token - start for token in file.document_starts(start, start + self._length)]] = True
-        return Batch(window[None, :-1].clamp(min=0), window[None, 1:], starts[None])
 
 
 @dataclass(frozen=True)
 class Source:
     """One part of the training mixture."""
 
-    entry: str  # of `data.paths`
+    name: str
+    entry: str  # its prefix or pattern
     key: str  # follows from the tokens, so that the files may move
     files: list[TokenFile]
     samples: Samples
+    first_length: int  # of the samples in the run's first stage
+
+    @property
+    def counter(self) -> str:
+        """Its key in `DataPosition.drawn`. Samples of another length are counted apart."""
+        return self.key if self.samples.length == self.first_length else f"{self.key}@{self.samples.length}"
+
+    def used(self, position: DataPosition) -> tuple[int, float]:
+        """The tokens that the run has drawn from it, and the epochs that these make."""
+        tokens = 0
+        for counter, count in position.drawn.items():
+            key, _, length = counter.partition("@")
+            tokens += count * int(length or self.first_length) * (key == self.key)
+        return tokens, tokens / (len(self.samples) * self.samples.length)
 
 
 class Corpus:
     """All of a run's data, opened and checked: its training sources and its validation sets."""
 
-    def __init__(self, data: DataConfig, seq_len: int, vocab_size: int) -> None:
+    def __init__(self, data: DataConfig, seq_len: int, vocab_size: int, lengths: Sequence[int] = ()) -> None:
+        """`lengths` are all that the run's samples ever have, the first stage's first."""
         self._data = data
         self._seq_len = seq_len
         self._vocab_size = vocab_size
         _allow_many_open_files()
-        training = [(entry, self._open("data.paths", entry)) for entry in data.paths]
-        validation = [(entry, self._open("data.val_paths", entry)) for entry in data.val_paths]
+        lengths = lengths or [seq_len]
+        opened = [(entry, self._open(key, entry)) for key, entry in entries_by_key(data)]
+        training, validation = opened[: len(data.training)], opened[len(data.training) :]
         self.files = [file for _, files in training + validation for file in files]
         _require_one_tokenizer(self.files)
         # Links and copies are found by their content. Only files of one size need a look.
@@ -80,7 +67,7 @@ class Corpus:
         for file in (file for _, files in validation for file in files):
             require(
                 identity[file] not in trained_on,
-                f"{file.prefix} is in both data.val_paths and data.paths={list(data.paths)}, there as "
+                f"{file.prefix} is in both data.val_paths and data.paths={[entry for entry, _ in training]}, there as "
                 f"{trained_on.get(identity[file])}. Take it out of one.",
             )
         self.fingerprints = {entry: _fingerprint(files) for entry, files in training + validation}
@@ -89,7 +76,7 @@ class Corpus:
         if data.val_fraction and not validation:
             for entry, files in training:
                 # Enough for a sample, even if the boundary between two files cuts through the held-out part.
-                least = (seq_len + 1) * min(2, len(files))
+                least = (max(lengths) + 1) * min(2, len(files))
                 ends[entry] = max(0, _tokens(files) - max(math.ceil(data.val_fraction * _tokens(files)), least))
                 held_out[entry] = self._samples(entry, _spans(files, ends[entry], _tokens(files)))
         # Sources may share a file. What one of them holds out is always that file's end, and none may train on it.
@@ -97,19 +84,18 @@ class Corpus:
         for file, span in (each for samples in held_out.values() for each in samples.spans if each[1]):
             limits[identity[file]] = min(span.start, limits.get(identity[file], span.start))
         self.sources: list[Source] = []
-        for entry, files in training:
+        for (name, _), (entry, files) in zip(data.training, training, strict=True):
             spans = [(file, span[: limits.get(identity[file])]) for file, span in _spans(files, 0, ends[entry])]
             samples = self._samples(entry, spans)
             fingerprint = f"{self.fingerprints[entry]}-{samples.tokens}"
             twins = sum(source.key.startswith(f"{fingerprint}-") for source in self.sources)
-            self.sources.append(Source(entry, f"{fingerprint}-{twins}", files, samples))
+            key = f"{fingerprint}-{twins}"
+            self.sources.append(Source(name, entry, key, files, samples, lengths[0]))
         # Validation losses can be compared only if this number is the same.
         covered = sorted(self.fingerprints[entry] for entry in held_out), 0 if validation else data.val_fraction
         self.validation_id = int(hashlib.sha256(repr(covered).encode()).hexdigest()[:12], 16)
-        names = Counter(Path(entry).name for entry in held_out)
-        self.validation = {
-            Path(entry).name if names[Path(entry).name] == 1 else entry: samples for entry, samples in held_out.items()
-        }
+        names = {entry: name for name, entry in reversed(data.validation or data.training)}
+        self.validation = {names[entry]: samples for entry, samples in held_out.items()}
 
     @property
     def tokenizer(self) -> TokenizerIdentity | None:

@@ -8,10 +8,15 @@ last (int64).
 import os
 import struct
 import weakref
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from attnres_parallel.runtime.errors import InputError, require
+from attnres_train.files.remote import Remote, is_url
 
 HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, document starts
 MAGIC = b"MMIDIDX\0\0"
@@ -39,11 +44,44 @@ class OpenFile:
         return content
 
 
+class RemoteFile:
+    """The same in object storage. Small reads, as of a search in an index, share cached blocks."""
+
+    _BLOCK = 2**16
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._remote = Remote(path)
+        self.size: int = self._asking(self._remote.size)
+        self._block = lru_cache(256)(lambda start: self._fetch(start, min(self._BLOCK + 8, self.size - start)))
+
+    def read(self, offset: int, count: int) -> bytes:
+        within = offset % self._BLOCK
+        return self._fetch(offset, count) if count > 8 else self._block(offset - within)[within : within + count]
+
+    def _fetch(self, offset: int, count: int) -> bytes:
+        content: bytes = self._asking(self._remote.read_bytes, offset, offset + count)
+        require(len(content) == count, f"{self.path} has been cut short while it was in use. Restore it.")
+        return content
+
+    def _asking(self, method: Callable[..., Any], *arguments: int) -> Any:
+        try:
+            return method(*arguments)
+        except OSError as error:
+            raise InputError(
+                f"Cannot read {self.path}: {error.strerror}. Check the store and your credentials."
+            ) from None
+
+
+def open_file(path: str) -> OpenFile | RemoteFile:
+    return RemoteFile(path) if is_url(path) else OpenFile(path)
+
+
 class Index:
     """Where a dataset's documents begin."""
 
     def __init__(self, prefix: str) -> None:
-        self._file = OpenFile(f"{prefix}.idx")
+        self._file = open_file(f"{prefix}.idx")
         damaged = (
             f"{prefix}.idx and .bin are not a readable Megatron dataset. "
             "They may be cut short: prepare or copy them again."
@@ -64,6 +102,10 @@ class Index:
     def first_token(self, document: int) -> int:
         sequence = self._number(self._documents + 8 * document, 8)
         return self._first_of(sequence) if sequence < self._sequences else self.tokens
+
+    def document_ends(self) -> NDArray[np.int64]:
+        """Of data from `prepare`, in which each document is one sequence."""
+        return np.frombuffer(self._file.read(HEADER.size, 4 * self._sequences), "<i4").cumsum(dtype=np.int64)
 
     def _first_of(self, sequence: int) -> int:
         return self._number(self._offsets + 8 * sequence, 8) // self.dtype.itemsize

@@ -1,23 +1,23 @@
 """Which samples one data-parallel rank gets."""
 
-import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, count, pairwise
+from typing import NamedTuple
 
 import torch
 
-from attnres_parallel.runtime.errors import ON_ALL_RANKS
 from attnres_train.data.batch import Batch
 from attnres_train.data.config import DataConfig
-from attnres_train.data.corpus import Samples, Source
+from attnres_train.data.corpus import Source
 from attnres_train.data.order import sample_at, source_at
 from attnres_train.data.position import DataPosition
+from attnres_train.data.samples import Samples
+from attnres_train.files.remote import is_url
 
-MANY_EPOCHS = 4
-
-log = logging.getLogger(__name__)
+_REQUESTS = 16  # at a time, to object storage
 
 
 def rows_of(data_rank: int, data_ranks: int, global_batch: int) -> range:
@@ -26,61 +26,94 @@ def rows_of(data_rank: int, data_ranks: int, global_batch: int) -> range:
     return range(data_rank * rows, (data_rank + 1) * rows)
 
 
+class Drawn(NamedTuple):
+    """A rank's part of one step's data."""
+
+    batch: Batch
+    position: DataPosition  # after the step
+    sources: list[int]  # of each row
+
+
 @dataclass(frozen=True)
 class Loader:
-    """Draws each step's samples from the sources, in an order that follows from the seed."""
+    """Draws each step's samples from the sources, in an order that follows from the seed.
+
+    It serves steps of one size, of which `first_step` follows `tokens_before` tokens.
+    """
 
     sources: Sequence[Source]
     config: DataConfig
     global_batch: int
     seed: int
+    first_step: int = 1
+    tokens_before: int = 0
 
-    def batches(self, rows: range, step: int, position: DataPosition) -> Iterator[tuple[Batch, DataPosition]]:
-        """Endless, from `step` on, each with the position after it. It reads one step ahead, to hide a slow disk."""
-        with ThreadPoolExecutor(1) as reader:
-            upcoming = reader.submit(self._read, rows, step, position)
+    def batches(self, rows: range, step: int, position: DataPosition) -> Generator[Drawn, None, None]:
+        """Endless, from `step` on. It reads one step ahead, to hide a slow disk."""
+        is_remote = any(is_url(source.entry) for source in self.sources)
+        with ThreadPoolExecutor(_REQUESTS) as requests, ThreadPoolExecutor(1) as reader:
+            read = partial(self._read, requests.map if is_remote else map, rows)
+            upcoming = reader.submit(read, step, position)
             for next_step in count(step + 1):
-                batch, position = upcoming.result()
-                upcoming = reader.submit(self._read, rows, next_step, position)
-                yield batch, position
+                drawn = upcoming.result()
+                upcoming = reader.submit(read, next_step, drawn.position)
+                yield drawn
 
-    def announce(self, steps: int) -> None:
-        """Logs the epochs that a run of `steps` takes of each source."""
-        firsts = sorted({1, *(phase.first_step for phase in self.config.phases if phase.first_step <= steps)})
-        phases = [(stop - first, self._shares_at(first)) for first, stop in pairwise([*firsts, steps + 1])]
-        for number, source in enumerate(self.sources):
-            epochs = self.global_batch * sum(length * shares[number] for length, shares in phases) / len(source.samples)
-            log.info(f"Data: {source.entry}, {len(source.samples):,} samples, {epochs:.2f} epochs")
-            if epochs > MANY_EPOCHS:
-                log.warning(
-                    f"warning: the run repeats {source.entry} {epochs:,.1f} times, and beyond about {MANY_EPOCHS} "
-                    "a model gains little from it. Add data, lower its weight, or shorten the run.",
-                    extra=ON_ALL_RANKS,
+    def planned_tokens(self, last_step: int, length: int) -> list[float]:
+        """What each source gives up to that step, in samples of this length."""
+        samples = self.global_batch * (last_step - self.first_step + 1)
+        starts = [
+            (phase.first_step - self.first_step) * self.global_batch
+            if phase.first_step
+            else -((self.tokens_before - (phase.after_tokens or 0)) // length)
+            for phase in self.config.phases
+        ]
+        bounds = sorted({0, samples, *(start for start in starts if 0 < start < samples)})
+        parts = [
+            [
+                (stop - first) * length * share
+                for share in self._shares_at(
+                    self.first_step + first // self.global_batch, first % self.global_batch, length
                 )
+            ]
+            for first, stop in pairwise(bounds)
+        ]
+        return list(map(sum, zip(*parts, strict=True)))
 
-    def _read(self, rows: range, step: int, position: DataPosition) -> tuple[Batch, DataPosition]:
+    def _read(self, mapping: Callable[..., Iterator[Batch]], rows: range, step: int, position: DataPosition) -> Drawn:
+        def sample(number: int, nth: int) -> Batch:
+            source = self.sources[number]
+            return source.samples.read(sample_at(nth, len(source.samples), f"{self.seed}/{source.key}"))
+
         draws, after = self._draw(step, position)
-        own = draws[rows.start : rows.stop]
-        return _join(s.samples.read(sample_at(nth, len(s.samples), f"{self.seed}/{s.key}")) for s, nth in own), after
+        numbers, nths = zip(*draws[rows.start : rows.stop], strict=True)
+        return Drawn(_join(mapping(sample, numbers, nths)), after, list(numbers))
 
-    def _shares_at(self, step: int) -> list[float]:
-        weights = self.config.weights_at(step) or [len(source.samples) for source in self.sources]
+    def _shares_at(self, step: int, row: int, length: int = 0) -> list[float]:
+        """A phase in tokens begins at its very sample, so that the order does not depend on the batch size."""
+        samples = (step - self.first_step) * self.global_batch + row
+        tokens = self.tokens_before + samples * (length or self.sources[0].samples.length)
+        weights = self.config.weights_at(step, tokens) or [len(source.samples) for source in self.sources]
         total = sum(weights)
         return [weight / total for weight in weights]
 
-    def _draw(self, step: int, position: DataPosition) -> tuple[list[tuple[Source, int]], DataPosition]:
+    def _draw(self, step: int, position: DataPosition) -> tuple[list[tuple[int, int]], DataPosition]:
         """For each row of the global batch, its source and how many samples that has given before."""
-        shares = self._shares_at(step)
+        shares = self._shares_at(step, 0)
+        has_change = any(phase.after_tokens for phase in self.config.phases)
         windows = [[first, last] for first, last in self.config.skip_steps if first == step]
         first_kept = position.samples + self.global_batch * sum(last - first + 1 for first, last in windows)
         bounds = list(accumulate(shares))
         drawn = dict(position.drawn)
         draws = []
         for sample in range(position.samples, first_kept + self.global_batch):
-            source = self.sources[source_at(sample, bounds)]
+            if has_change and sample > first_kept:
+                bounds = list(accumulate(shares := self._shares_at(step, sample - first_kept)))
+            number = source_at(sample, bounds)
+            counter = self.sources[number].counter
             if sample >= first_kept:
-                draws.append((source, drawn.get(source.key, 0)))
-            drawn[source.key] = drawn.get(source.key, 0) + 1
+                draws.append((number, drawn.get(counter, 0)))
+            drawn[counter] = drawn.get(counter, 0) + 1
         by_key = {source.key: share for source, share in zip(self.sources, shares, strict=True)}
         return draws, DataPosition(first_kept + self.global_batch, drawn, by_key, position.skipped + windows)
 

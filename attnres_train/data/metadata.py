@@ -3,11 +3,11 @@
 import dataclasses
 import json
 from dataclasses import dataclass
-from pathlib import Path
 
 from attnres_parallel.runtime.errors import InputError
 from attnres_train.data.identity import TokenizerIdentity
 from attnres_train.files.disk import require_format
+from attnres_train.files.remote import AnyPath, any_path
 
 FORMAT_VERSION = 1
 
@@ -26,6 +26,7 @@ class Metadata:
     text_bytes: int  # the documents' size as UTF-8
     checksum: str  # "sha256:" and the digest of the .bin
     tokenizer_fingerprint: str = ""  # release 0.1 wrote none
+    mask_checksum: str = ""  # like `checksum`, of the .mask; empty if every token is scored
 
     @property
     def identity(self) -> TokenizerIdentity:
@@ -35,8 +36,8 @@ class Metadata:
         return json.dumps(dataclasses.asdict(self), indent=2) + "\n"
 
 
-def metadata_path(prefix: str) -> Path:
-    return Path(f"{prefix}.meta.json")
+def metadata_path(prefix: str) -> AnyPath:
+    return any_path(f"{prefix}.meta.json")
 
 
 def read_metadata(prefix: str) -> Metadata | None:
@@ -65,5 +66,5 @@ def read_metadata(prefix: str) -> Metadata | None:
     return Metadata(**{field.name: stored[field.name] for field in fields})
 
 
-def _damaged(path: Path, reason: str) -> InputError:
+def _damaged(path: AnyPath, reason: str) -> InputError:
     return InputError(f"{path} is damaged ({reason}). Copy it again, or run `attnres prepare` again.")

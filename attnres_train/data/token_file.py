@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnres_parallel.runtime.errors import require
-from attnres_train.data.index import Index, OpenFile
+from attnres_train.data.index import Index, open_file
 from attnres_train.data.metadata import read_metadata
 
 _PROBES, _LEAST_PROBE = 64, 64  # places in a file, and tokens at each; part of the checkpoint format
@@ -19,7 +19,7 @@ class TokenFile:
     def __init__(self, prefix: str, vocab_size: int, probed_tokens: int = 0) -> None:
         self.prefix = prefix
         self._vocab_size = vocab_size
-        self._bin = OpenFile(f"{prefix}.bin")
+        self._bin = open_file(f"{prefix}.bin")
         require(self._bin.size, f"{prefix}.bin is empty. Prepare or copy it again.")
         self._index = Index(prefix)
         self.tokens = self._index.tokens
@@ -33,6 +33,14 @@ class TokenFile:
             )
             self._check_id(self.metadata.max_token_id, "")
         self.fingerprint = self.probe(probed_tokens)
+        self.mask = None
+        if self.metadata and self.metadata.mask_checksum:
+            self.fingerprint += self.metadata.mask_checksum
+            self.mask = open_file(f"{prefix}.mask")
+            require(self.mask.size == self.tokens, f"{prefix}.mask does not belong to {prefix}.bin. Copy both again.")
+
+    def document_ends(self) -> NDArray[np.int64]:
+        return self._index.document_ends()
 
     def read(self, start: int, count: int) -> NDArray[np.int64]:
         size = self._index.dtype.itemsize

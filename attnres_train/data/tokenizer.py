@@ -28,6 +28,7 @@ BYTE_SPELLINGS = [chr(0x100 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE e
 BYTES_EOD = "<|endoftext|>"
 
 log = logging.getLogger(__name__)
+Answers = tuple[tuple[int, int], ...]  # the spans of a document's characters that are scored; none means all
 
 
 class LostText(NamedTuple):
@@ -45,6 +46,7 @@ class TokenBatch(NamedTuple):
     lengths: NDArray[np.int32]
     text_bytes: int
     lost: Sequence[LostText] = ()
+    is_scored: NDArray[np.bool_] | None = None  # of each id, unless all are
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class Tokenizer:
         as_bytes = "".join(BYTE_SPELLINGS[byte] for byte in _PROBE.encode())
         return not text.endswith(as_bytes) and not text.replace("▁", " ").endswith(_PROBE)
 
-    def encode(self, documents: Sequence[bytes]) -> TokenBatch:
+    def encode(self, documents: Sequence[bytes], answers: Sequence[Answers] = ()) -> TokenBatch:
         lost = []
         if self.backend is None:
             ids = np.frombuffer(b"".join(documents), np.uint8).astype(self.dtype)
@@ -105,7 +107,22 @@ class Tokenizer:
             ids = np.concatenate(arrays)
             lengths = np.array(list(map(len, arrays)), np.int32)
         ids = np.insert(ids, np.cumsum(lengths), self.eod_id)
-        return TokenBatch(ids, lengths + 1, sum(map(len, documents)), lost)
+        masks = list(map(self._mask, documents, answers, lengths)) if any(answers) else None
+        return TokenBatch(ids, lengths + 1, sum(map(len, documents)), lost, np.concatenate(masks) if masks else None)
+
+    def _mask(self, document: bytes, answers: Answers, tokens: int) -> NDArray[np.bool_]:
+        """A token is scored if it holds any of an answer, and the document's end if an answer leads up to it."""
+        if not answers:
+            return np.ones(tokens + 1, bool)
+        text = document.decode()
+        if self.backend is None:
+            starts = np.cumsum(np.frombuffer(document, np.uint8) & 0xC0 != 0x80) - 1
+            stops = starts + 1
+        else:
+            self.backend.post_processor = None  # which may trim the spaces off the offsets
+            starts, stops = np.array(self.backend.encode(text, add_special_tokens=False).offsets).reshape(-1, 2).T
+        is_scored = np.any([(starts < stop) & (stops > start) for start, stop in answers], axis=0)
+        return np.append(is_scored, answers[-1][1] == len(text))
 
     def ids_of(self, text: str) -> list[int]:
         """As in a prepared document, but left open."""

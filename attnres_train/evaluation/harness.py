@@ -60,7 +60,8 @@ def _evaluate(adapter: "Adapter", tasks: Tasks, limit: int | None) -> dict[str, 
         if isinstance(error, InputError | RunError) or adapter.is_running_the_model:
             raise
         raise tasks.failure("run", error, "Check the task's file against its data.") from None
-    return results | {"requests": adapter.requests, "cut_prompts": adapter.cut_prompts}
+    kept = {key: results[key] for key in ("results", "n-shot", "n-samples", "versions", "lm_eval_version")}
+    return {"seq_len": tasks.length} | kept | {"requests": adapter.requests, "cut_prompts": adapter.cut_prompts}
 
 
 def _serve(generator: Generator) -> None:

@@ -34,6 +34,8 @@ def measure_loss(
         sums[selection.name] = np.sum(share(model.groups, batches, partial(_sums, model, tokenizer), read), 0)
     if model.groups.rank:
         return {}
+    for name, (_, tokens, _) in sums.items():
+        require(tokens, f"The samples of {name} have no token of an answer to score. Raise --seq-len or --limit.")
     # Each source counts by its whole size, however much of it was scored.
     weights = [selection.tokens / sums[selection.name][1] for selection in selections]
     nats, tokens, text_bytes = (statistics.fmean(column, weights) for column in zip(*sums.values(), strict=True))
@@ -69,9 +71,15 @@ def _read(selection: Selection, tokenizer: Tokenizer | None, model: Model, numbe
 def _sums(model: Model, tokenizer: Tokenizer | None, batch: Batch) -> tuple[float, int, float]:
     """Nats, scored tokens, and the bytes that these stand for."""
     device = model.groups.device
-    documents = Documents.starting_at(batch.starts, device) if model.config.data.separate_documents else None
-    microbatch = Microbatch(batch.tokens.to(device), batch.labels.to(device), Sequences(len(batch.tokens), documents))
-    nats = model.stage(DepthState(), microbatch, AuxOutputs()).loss_sum.item()
+    documents = (
+        Documents.starting_at(batch.starts, device)
+        if model.config.data.separate_documents or batch.starts.any()
+        else None
+    )
+    microbatch = Microbatch.of(
+        batch.tokens.to(device), batch.labels.to(device), Sequences(len(batch.tokens), documents)
+    )
+    nats = model.stage(DepthState(), microbatch, AuxOutputs()).losses.objective.item()
     if not math.isfinite(nats):
         raise DivergedError
     is_scored = batch.labels != UNSCORED

@@ -6,10 +6,13 @@ from itertools import product
 
 from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.checkpoint.trained import Trained
-from attnres_train.data.corpus import Corpus, Samples, same_tokens
+from attnres_train.config.typed import FrozenDict
+from attnres_train.data.corpus import same_tokens
 from attnres_train.data.metadata import read_metadata
 from attnres_train.data.paths import find_prefixes
+from attnres_train.data.samples import Samples
 from attnres_train.data.token_file import TokenFile
+from attnres_train.training.sources import open_corpus
 
 
 @dataclass(frozen=True)
@@ -43,11 +46,11 @@ def held_out(trained: Trained, limit: int | None) -> list[Selection]:
     config = trained.config
     way_out = "name prepared data with --data PREFIX"
     data = config.data
-    require(data.val_paths or data.val_fraction, f"{trained.path} names no held-out data. Please {way_out}.")
-    if data.val_paths:  # the training data need not be here
-        config = replace(config, data=replace(data, paths=(), weights=None, phases=()))
+    require(data.validation or data.val_fraction, f"{trained.path} names no held-out data. Please {way_out}.")
+    if data.validation:  # the training data need not be here
+        config = replace(config, data=replace(data, paths=(), sources=FrozenDict(), weights=None, phases=()))
     try:
-        corpus = Corpus(config.data, config.train.seq_len, config.model.vocab_size)
+        corpus = open_corpus(config, trained.recipe)
     except InputError as error:
         raise InputError(
             f"Cannot open the run's held-out data: {error}\nOr work in the folder that training ran in, or {way_out}."
@@ -58,14 +61,14 @@ def held_out(trained: Trained, limit: int | None) -> list[Selection]:
             f"{now['entry']}.bin has changed since {trained.path} was trained on it, so its end may not be held out. "
             f"Restore it, or {way_out}.",
         )
-    for entry in data.val_paths:
+    for _, entry in data.validation:
         _require_same_tokenizer(trained, find_prefixes("data.val_paths", entry))
     limit = limit or config.eval.batches_each(len(corpus.validation)) * config.train.global_batch
     return [Selection(name, [samples], limit, samples.tokens) for name, samples in corpus.validation.items()]
 
 
 def whole_files(trained: Trained, entries: Sequence[str], length: int, limit: int | None) -> list[Selection]:
-    """Every token but each file's first, in windows of `length` and a shorter one at the end."""
+    """Every token but each file's first, in windows of `length` and a shorter last one; or a masked file's answers."""
     selections = []
     separate = trained.config.data.separate_documents
     for entry in dict.fromkeys(entries):
@@ -75,7 +78,7 @@ def whole_files(trained: Trained, entries: Sequence[str], length: int, limit: in
         files = [TokenFile(prefix, trained.config.model.vocab_size) for prefix in prefixes]
         for file in files:
             parts.append(Samples([(file, range(file.tokens))], length, separate))
-            if rest := (file.tokens - 1) % length:
+            if not file.mask and (rest := (file.tokens - 1) % length):
                 parts.append(Samples([(file, range(file.tokens - rest - 1, file.tokens))], rest, separate))
         selections.append(Selection(entry, parts, limit, sum(file.tokens - 1 for file in files)))
         require(len(selections[-1]), f"--data {entry} has too few tokens to predict one. Prepare more text.")

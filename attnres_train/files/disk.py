@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import IO, Any
 
 from attnres_parallel.runtime.errors import InputError, RunError, require
+from attnres_train.files.remote import AnyPath, Remote
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: AnyPath) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -25,22 +26,26 @@ def writing(path: Path) -> Iterator[None]:
         ) from None
 
 
-def unreadable(path: Path, error: OSError) -> RunError:
+def unreadable(path: AnyPath, error: OSError) -> RunError:
     """For errors that say nothing about the file's content, and may pass."""
     return RunError(
         f"Cannot read {path}: {error.strerror or error}. Check the file system, and run the same command again."
     )
 
 
-def require_format(path: Path, version: int, newest: int) -> None:
+def require_format(path: AnyPath, version: int, newest: int) -> None:
     require(
         version <= newest,
         f"{path} has format version {version}, and this release reads up to {newest}. Upgrade attnres-train.",
     )
 
 
-def replace_text(path: Path, text: str) -> None:
+def replace_text(path: AnyPath, text: str) -> None:
     """A reader sees the old text or the new, never a part."""
+    if isinstance(path, Remote):
+        with writing(path):
+            path.write_bytes(text.encode())
+        return
     draft = path.with_name(f".{path.name}.partial")
     with writing(path):
         draft.write_text(text, encoding="utf-8")

@@ -1,7 +1,9 @@
 """safetensors files, as checkpoints and Hugging Face folders both write and check them."""
 
+import json
 import zlib
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -10,9 +12,15 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from attnres_train.files.disk import sync, writing
+from attnres_train.files.remote import AnyPath, Remote
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+def write_tensors(path: AnyPath, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    if isinstance(path, Remote):
+        with writing(path), TemporaryDirectory() as folder:
+            write_tensors(Path(folder, path.name), tensors, metadata)
+            path.upload(Path(folder, path.name))
+        return
     with writing(path):
         try:
             save_file(tensors, path, metadata)
@@ -23,10 +31,39 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
         sync(path)
 
 
-def open_tensors(path: Path) -> Any:
+def open_tensors(path: AnyPath) -> Any:
     """Raises OSError for a file that cannot be opened, and SafetensorError for one that is damaged."""
+    if isinstance(path, Remote):
+        return _RemoteTensors(path)
     path.open("rb").close()  # safetensors calls every file that it cannot open missing
     return safe_open(path, "pt")
+
+
+class _RemoteTensors:
+    """Fetches only the tensors that are asked for. They are a checkpoint's, and so float32."""
+
+    def __init__(self, path: Remote) -> None:
+        self._path = path
+        self._size = path.size()
+        self._start = 8 + int.from_bytes(self._read(0, 8), "little")
+        try:
+            self._header = json.loads(self._read(8, self._start))
+        except ValueError as error:
+            raise SafetensorError(f"its header is damaged: {error}") from None
+
+    def get_tensor(self, name: str) -> Tensor:
+        try:
+            first, stop = (self._start + offset for offset in self._header[name]["data_offsets"])
+            return torch.frombuffer(bytearray(self._read(first, stop)), dtype=torch.float32).view(
+                self._header[name]["shape"]
+            )
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+            raise SafetensorError(f"its header is damaged at {name}: {error}") from None
+
+    def _read(self, first: int, stop: int) -> bytes:
+        if stop > self._size:
+            raise SafetensorError("it is cut short")
+        return self._path.read_bytes(first, stop)
 
 
 def checksum(values: Tensor) -> int:

@@ -21,6 +21,7 @@ from attnres_train.checkpoint.storage import MODEL_KINDS, Chunk, read_shards
 from attnres_train.checkpoint.trained import Trained, reading
 from attnres_train.data.tokenizer import Tokenizer
 from attnres_train.files.disk import staging, sync, writing
+from attnres_train.files.remote import AnyPath
 from attnres_train.files.settings import read_object
 from attnres_train.files.tensors import is_finite, write_tensors
 from attnres_train.huggingface.names import Entry, entries, in_family
@@ -28,8 +29,9 @@ from attnres_train.huggingface.notes import checksum_note, query_note
 from attnres_train.huggingface.settings import block_size, require_exportable, settings_for
 from attnres_train.huggingface.stored import INDEX
 from attnres_train.huggingface.tokenizer import tokenizer_files
+from attnres_train.model.mtp.spec import is_predictors
 from attnres_train.pretrained.families import FAMILIES
-from attnres_train.pretrained.hub import COMPANIONS, CONFIG, TOKENIZER, files_in, kept_beside
+from attnres_train.pretrained.hub import COMPANIONS, CONFIG, TOKENIZER, files_in
 
 SHARD_BYTES = 4 * 10**9  # a larger tensor gets a shard to itself
 
@@ -41,13 +43,13 @@ def export(trained: Trained, out: Path, dtype: str, tokenizer_choice: str | None
     tokenizer = trained.tokenizer(tokenizer_choice)
     chunks: dict[str, list[Chunk]] = {}
     for chunk in trained.manifest.chunks:
-        if chunk.name.startswith(MODEL_KINDS):
+        if chunk.name.startswith(MODEL_KINDS) and not is_predictors(chunk.name):
             chunks.setdefault(chunk.name, []).append(chunk)
     biases = (entry for entry in entries(config.model, False, False) if entry.is_router_bias)
     has_bias = any(_assemble(trained.path, chunks, entry).any() for entry in biases)
     companions = _companions(trained, tokenizer)
     settings = settings_for(config, dtype, tokenizer.eod_id, has_bias)
-    settings |= _inherited_settings(kept_beside(trained.path), settings) if companions else {}
+    settings |= _inherited_settings(trained.companions, settings) if companions else {}
     tensors = entries(config.model, bool(block_size(config.residual)), not settings["tie_word_embeddings"])
     if extra := chunks.keys() - {name for entry in tensors for name in entry.parts}:
         raise InputError(f"{trained.path} holds {min(extra)}, which an export has no place for. Upgrade attnres-train.")
@@ -73,7 +75,7 @@ def _companions(trained: Trained, tokenizer: Tokenizer) -> list[Path]:
     if kept and kept.fingerprint != tokenizer.fingerprint:
         return []
     patterns = tuple(pattern for pattern in COMPANIONS if kept or pattern not in TOKENIZER)
-    return files_in(kept_beside(trained.path), patterns)
+    return files_in(trained.companions, patterns)
 
 
 def _inherited_settings(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -136,7 +138,7 @@ def _write_shard(
     write_tensors(path, tensors, notes)
 
 
-def _assemble(checkpoint: Path, chunks: Mapping[str, list[Chunk]], entry: Entry) -> Tensor:
+def _assemble(checkpoint: AnyPath, chunks: Mapping[str, list[Chunk]], entry: Entry) -> Tensor:
     parts = [Shard(name, shape, (0,) * len(shape), torch.empty(shape)) for name, shape in entry.parts.items()]
     with reading(checkpoint):
         # One call a tensor: it lets go of the files' mapped pages, which would otherwise add up to the whole model.

@@ -8,13 +8,14 @@ from pathlib import Path
 
 from attnres_parallel.params.sharding import Shard
 from attnres_parallel.runtime.control import Control
-from attnres_train.checkpoint.folder import find_checkpoint
+from attnres_train.checkpoint.places import find_checkpoint
 from attnres_train.checkpoint.progress import Progress
 from attnres_train.checkpoint.storage import Manifest
 from attnres_train.checkpoint.trained import Trained
 from attnres_train.data.identity import TokenizerIdentity
 from attnres_train.data.load_tokenizer import load_tokenizer
 from attnres_train.data.tokenizer import Tokenizer
+from attnres_train.files.remote import is_url
 from attnres_train.huggingface.importer import ModelFolder
 from attnres_train.pretrained.description import Description
 from attnres_train.pretrained.hub import CONFIG, is_hub_name, locate
@@ -25,6 +26,8 @@ LONGEST_CONTEXT = 4096  # by default: open models state lengths that few machine
 @dataclass(frozen=True)
 class Pretrained(Trained):
     """Its manifest is made up from config.json, and names no data."""
+
+    path: Path
 
     def tokenizer(self, choice: str | None) -> Tokenizer:
         return super().tokenizer(choice or str(self.path))
@@ -43,7 +46,7 @@ class Pretrained(Trained):
 def open_model(origin: str) -> Trained:
     """A run, a checkpoint, or a Hugging Face folder or name."""
     name = expanduser(origin)
-    if not is_hub_name(name) and (find_checkpoint(Path(name)) or not Path(name, CONFIG).is_file()):
+    if is_url(name) or (not is_hub_name(name) and (find_checkpoint(Path(name)) or not Path(name, CONFIG).is_file())):
         return Trained.at(origin)
     folder = locate("RUN", name, with_weights=True)
     described = Description(folder)

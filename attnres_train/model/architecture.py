@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from attnres_parallel.runtime.errors import require
-from attnres_train.config.typed import Count, Positive, Range, Width
+from attnres_train.config.typed import Count, NonNegative, Positive, Range, Width
 from attnres_train.model.rope import Rope, RopeScaling
 
 Recompute = Literal["none", "selective", "full"]
@@ -57,6 +57,13 @@ class Architecture:
     """The epsilon of every RMSNorm but MLA's latent one."""
     init_std: Positive = 0.02
     """The standard deviation of every matrix's initial values."""
+    z_loss: NonNegative = 0.0
+    """The weight of the head's [z-loss](recipes.md#z-loss); 0 is off, and 1e-4 is usual."""
+    mtp_layers: Annotated[int, Range(0, 8)] = 0
+    """The number of further tokens that [multi-token prediction](recipes.md#multi-token-prediction) trains on; 0 is
+    off."""
+    mtp_weight: NonNegative = 0.3
+    """The weight of the mean of those further losses."""
     backend: Literal["torch", "te"] = "torch"
     """Where GEMMs and attention come from: torch, or [Transformer Engine](transformer-engine.md)."""
     fp8: Fp8 | None = None

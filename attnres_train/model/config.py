@@ -68,6 +68,11 @@ class ModelConfig(_AttentionOptions, Architecture):  # type: ignore[misc]
         """One for each kind that the model has."""
         return list(map(self._spec_of, sorted(self.kinds)))
 
+    @property
+    def last_layer(self) -> tuple[SublayerSpec, SublayerSpec]:
+        """Its attention and its MLP, whose kinds multi-token prediction repeats."""
+        return self.spec(self.sublayers - 2), self.spec(self.sublayers - 1)
+
     def kind(self, sublayer: int) -> str:
         if sublayer == self.sublayers - 2 and self.last_attention:
             return self.last_attention

@@ -1,10 +1,11 @@
 """Parameters and arithmetic of each part of the model, counted from its configuration alone."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from attnres_parallel.roles import Role
 from attnres_train.model.config import ModelConfig
+from attnres_train.model.mtp.spec import predictor_parameters
 from attnres_train.model.shapes import ParameterSpec
 from attnres_train.residual.scheme import Scheme
 
@@ -20,7 +21,7 @@ class Cost:
     routed: int = 0  # the experts' matrices
     tables: int = 0  # embedding or head: split too, but not for Muon
     small: int = 0  # routers, gains and queries
-    active: int = 0  # what one token uses, without embedding and head
+    active: int = 0  # what one token uses, without embedding, head and multi-token prediction
     flops: int = 0  # of one token's forward pass, in matrix products; causal attention counts half its scores
 
     def __add__(self, other: "Cost") -> "Cost":
@@ -42,7 +43,7 @@ def loss_chunk(model: ModelConfig) -> int:
 
 
 def model_costs(model: ModelConfig, scheme: Scheme, positions: int) -> list[Cost]:
-    """The embedding, each sublayer with its read, and the head with its read."""
+    """The embedding, each sublayer with its read, and the head with its read and any multi-token prediction."""
     table = model.vocab_size * model.hidden
     by_kind = {
         spec.name: _cost(spec.parameters().values()) + Cost(flops=round(spec.mixing_flops(positions)))
@@ -50,6 +51,8 @@ def model_costs(model: ModelConfig, scheme: Scheme, positions: int) -> list[Cost
     }
     parts = [by_kind[model.kind(sublayer)] for sublayer in range(model.sublayers)]
     parts.append(Cost(tables=0 if model.tie_embeddings else table, flops=2 * table))
+    predictor = _cost(predictor_parameters(model).values()) + parts[-3] + parts[-2] + Cost(flops=2 * table)
+    parts[-1] = sum([replace(predictor, active=0)] * model.mtp_layers, parts[-1])
     reads = [
         _cost(ParameterSpec({name: shape}, role=role) for name, (shape, role, _) in scheme.weights(read).items())
         for read in range(len(parts))

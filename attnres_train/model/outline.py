@@ -9,6 +9,7 @@ from functools import lru_cache
 
 from attnres_train.model.config import ModelConfig
 from attnres_train.model.cost import loss_chunk
+from attnres_train.model.mtp.spec import PREFIX, predictor_parameters
 from attnres_train.model.passes import Outliner, Passes, Step, Wgrad, Work, chain
 from attnres_train.model.shapes import COLUMN, ParameterSpec, Workload
 
@@ -39,7 +40,21 @@ def _parts(model: ModelConfig, load: Workload) -> list[Passes]:
     sublayers = [chain(*spec.outline(Outliner(load, part, spec.parameters()))) for part, spec in enumerate(specs, 1)]
     table = {"table": ParameterSpec({"table": (model.vocab_size, model.hidden)}, COLUMN)}
     embedding = _embedding(model, Outliner(load, 0, table))
-    return [embedding, *sublayers, _head(model, Outliner(load, model.sublayers + 1, table))]
+    last = model.sublayers + 1
+    head = _head(model, Outliner(load._replace(tokens=load.tokens * (1 + model.mtp_layers)), last, table))
+    if model.mtp_layers:
+        lookup = _embedding(model, Outliner(load._replace(tokens=load.tokens * model.mtp_layers), last, table, PREFIX))
+        head = chain(lookup, *(_predictor(model, load, f"{PREFIX}{depth}.") for depth in range(model.mtp_layers)), head)
+    return [embedding, *sublayers, head]
+
+
+def _predictor(model: ModelConfig, load: Workload, prefix: str) -> Passes:
+    last = model.sublayers + 1
+    steps = [Outliner(load, last, predictor_parameters(model), prefix).linear("projection")]
+    for spec in model.last_layer:
+        steps += spec.outline(Outliner(load, last, spec.parameters(), f"{prefix}{spec.name}."))
+    forward, backward = chain(*steps)
+    return Passes(forward, forward * (load.recompute == "full") + backward)
 
 
 def _embedding(model: ModelConfig, part: Outliner) -> Passes:

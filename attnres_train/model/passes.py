@@ -69,7 +69,8 @@ class Passes(NamedTuple):
 class Outliner:
     """Gives the steps of each parallel operation, for one part of the model."""
 
-    def __init__(self, load: Workload, part: int, parameters: dict[str, ParameterSpec]) -> None:
+    def __init__(self, load: Workload, part: int, parameters: dict[str, ParameterSpec], prefix: str = "") -> None:
+        self._prefix = prefix  # tells the modules of one part apart
         self.load = load
         self._part = part
         self._parameters = parameters
@@ -96,7 +97,7 @@ class Outliner:
         pairs = load.tokens * parameter.top_k
         ranks = load.ep if parameter.experts else 1 if parameter.split_axis is None else load.tp
         share = (parameter.experts or 1) / ranks  # of its tensors, on this rank
-        weight = Weight(self._part, name, kind or parameter.sharding, parameter.size * share)
+        weight = Weight(self._part, self._prefix + name, kind or parameter.sharding, parameter.size * share)
         return Work(2 * parameter.size * pairs, weight, pairs / share)
 
     def feed_forward(self, first: str, second: str) -> Passes:

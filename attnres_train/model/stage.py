@@ -10,9 +10,10 @@ from torch.profiler import record_function
 from attnres_parallel.pipeline.state import DepthState
 from attnres_train.model.activation_checkpointing import recomputed
 from attnres_train.model.builder import Builder
+from attnres_train.model.mtp.module import Predictors
 from attnres_train.model.shapes import ParameterSpec
 from attnres_train.model.sublayer import AuxOutputs, Sequences, Sublayer
-from attnres_train.model.vocabulary import Embedding, Head
+from attnres_train.model.vocabulary import Embedding, Head, Losses
 from attnres_train.residual.config import ResidualConfig
 from attnres_train.residual.scheme import Scheme, Weight, scheme_for
 
@@ -20,17 +21,22 @@ from attnres_train.residual.scheme import Scheme, Weight, scheme_for
 class Microbatch(NamedTuple):
     """What every stage is given of one microbatch."""
 
-    tokens: Tensor  # [sequences, this context-parallel rank's positions]
-    labels: Tensor
+    tokens: Tensor  # [sequences, depths, this context-parallel rank's positions]
+    labels: Tensor  # the first depth is the next token, and any others are for multi-token prediction
     sequences: Sequences
-    loss_scale: Tensor | None = None  # the gradient of the loss sum, if a backward pass follows
+    loss_scales: Tensor | None = None  # the gradient of each depth's loss sum, if a backward pass follows
+
+    @classmethod
+    def of(cls, tokens: Tensor, labels: Tensor, sequences: Sequences) -> "Microbatch":
+        """For a forward pass alone, from [sequences, positions]."""
+        return cls(tokens.unsqueeze(1), labels.unsqueeze(1), sequences)
 
 
 class StageOutput(NamedTuple):
     """What a stage's forward pass passes on."""
 
     state: DepthState
-    loss_sum: Tensor | None  # from the last stage alone
+    losses: Losses | None  # from the last stage alone
 
 
 class StageHooks(NamedTuple):
@@ -55,6 +61,7 @@ class DecoderStage(nn.Module):
         for sublayer in sublayers:
             spec = model.spec(sublayer)
             self.sublayers[str(sublayer)] = spec.module_class()(model.read_name(sublayer), spec, build)
+        self.predictors = Predictors(build) if is_last and model.mtp_layers else None
         self.head = Head(build) if is_last else None
         self.segments = self.scheme.segments(sublayers, by_layer=self.recompute)
 
@@ -68,12 +75,17 @@ class DecoderStage(nn.Module):
             aux.update(reported)
             return state
 
-        state = self.run(state, batch.tokens, advance, hooks)
-        if self.head:
-            hooks.uses(self.head)
-            with record_function("head"):
-                return StageOutput(DepthState(), self.head(self.scheme.finish(state), batch.labels, batch.loss_scale))
-        return StageOutput(state, None)
+        state = self.run(state, batch.tokens[:, 0], advance, hooks)
+        if not self.head:
+            return StageOutput(state, None)
+        inputs = [self.scheme.finish(state)]
+        if self.predictors and batch.tokens.shape[1] > 1:
+            hooks.uses(self.predictors)
+            with record_function("multi-token prediction"):
+                inputs += self.predictors(inputs[0], batch.tokens[:, 1:], batch.sequences, aux)
+        hooks.uses(self.head)
+        with record_function("head"):
+            return StageOutput(DepthState(), self.head(inputs, batch.labels, batch.loss_scales))
 
     def run(
         self,

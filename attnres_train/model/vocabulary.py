@@ -1,5 +1,8 @@
 """The two ends of the model. Tensor parallelism splits both by vocabulary."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
@@ -24,12 +27,20 @@ class Embedding(nn.Module):
                 config=mcore.ModelParallelConfig(use_cpu_initialization=True, perform_initialization=False),
                 tp_group=build.groups.tp,
             )
-        self.lookup.weight = build.table("embedding", model.vocab_size, split_axis=0, tied=model.tie_embeddings)
+        is_shared = model.tie_embeddings or model.mtp_layers > 0  # with the last stage
+        self.lookup.weight = build.table("embedding", model.vocab_size, split_axis=0, tied=is_shared)
 
     def forward(self, tokens: Tensor) -> Tensor:
         """[sequences, positions] -> this rank's [tokens, hidden], position-major."""
         embedded: Tensor = self.lookup(tokens)
         return embedded.flatten(0, 1)
+
+
+class Losses(NamedTuple):
+    """What the head finds in one microbatch. All tensor-parallel ranks get the same."""
+
+    objective: Tensor  # the weighted sum of all that follows
+    sums: Tensor  # [2, depths, sequences], without gradient: the nats, and the terms of the z-loss
 
 
 class Head(nn.Module):
@@ -40,17 +51,32 @@ class Head(nn.Module):
         tied = build.model.tie_embeddings
         self.group = build.groups.tp
         self.linear = build.backend.linear
+        self.z_loss = build.model.z_loss
         self.weight = build.table("embedding" if tied else "head", build.model.vocab_size, split_axis=0, tied=tied)
         self.chunk = loss_chunk(build.model) if "chunked_loss" in build.fast_paths else None
 
-    def forward(self, hidden_states: Tensor, labels: Tensor, loss_scale: Tensor | None) -> Tensor:
-        """The sum in nats over the scored tokens. All tensor-parallel ranks get the same sum."""
-        labels = labels.T.flatten()
+    def forward(self, inputs: Sequence[Tensor], labels: Tensor, loss_scales: Tensor | None) -> Losses:
+        """Scores the next token, and any further depths, in one product. `labels` are [sequences, depths, positions].
+
+        The objective's gradient must be the first of `loss_scales`, which has one for each depth.
+        """
+        # In the order in which tensor parallelism joins the ranks' tokens: [ranks, depths, positions, sequences].
+        ordered = labels.unflatten(2, (self.group.size(), -1)).permute(2, 1, 3, 0)
+        labels = ordered.flatten()
+        hidden_states = inputs[0] if len(inputs) == 1 else torch.cat(list(inputs))
+        factors = None
+        if loss_scales is not None and (self.z_loss or len(inputs) > 1):
+            by_depth = torch.stack([loss_scales / loss_scales[0], torch.zeros_like(loss_scales)])
+            by_depth[1, :1].fill_(self.z_loss)
+            factors = by_depth[:, None, :, None, None].expand(2, *ordered.shape).flatten(1)
         if self.chunk is None or len(labels) <= self.chunk:
-            return cross_entropy_sum(self.logits(hidden_states), labels, self.group)
-        return chunked_cross_entropy_sum(
-            hidden_states, self.weight, labels, loss_scale, self.linear, self.group, self.chunk
-        )
+            scored = cross_entropy_sum(self.logits(hidden_states), labels, self.group, factors)
+        else:
+            scale = None if loss_scales is None else loss_scales[0]
+            scored = chunked_cross_entropy_sum(
+                hidden_states, self.weight, labels, scale, self.linear, self.group, self.chunk, factors
+            )
+        return Losses(scored.objective, scored.by_token.view(2, *ordered.shape).sum((1, 3)))
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         """This rank's part of them."""

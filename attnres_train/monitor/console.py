@@ -61,11 +61,10 @@ def format_bytes(count: float) -> str:
 class Console:
     """Prints a line for each logged step, and a summary at the end."""
 
-    def __init__(self, steps: int, last_step: int) -> None:
+    def __init__(self, steps: int) -> None:
         self._steps = steps
-        self._last_step = last_step
 
-    def show_step(self, metrics: dict[str, float], seconds_a_step: float | None) -> None:
+    def show_step(self, metrics: dict[str, float]) -> None:
         step = int(metrics["step"])
         parts = [
             f"step {step:>{len(str(self._steps))}}/{self._steps}",
@@ -79,10 +78,13 @@ class Console:
         parts.append(format_bytes(metrics["memory_gib"] * 2**30))
         if "expert_load_max" in metrics:
             parts.append(f"expert load {metrics['expert_load_min']:.2f}-{metrics['expert_load_max']:.2f}")
-        if seconds_a_step is not None:
-            parts.append(f"{timedelta(seconds=round(seconds_a_step * (self._last_step - step)))} left")
+        if "perf/seconds_left" in metrics:
+            parts.append(f"{timedelta(seconds=round(metrics['perf/seconds_left']))} left")
         if "val_loss" in metrics:
             parts.append(f"val loss {metrics['val_loss']:.4f}")
+        parts += [
+            f"{name.removeprefix('eval/')} {value:.4f}" for name, value in metrics.items() if name.startswith("eval/")
+        ]
         log.info(" | ".join(parts))
 
     def show_summary(self, metrics: dict[str, float]) -> None:

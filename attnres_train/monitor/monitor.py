@@ -11,11 +11,14 @@ from typing import Any
 from attnres_parallel.runtime.errors import RunError
 from attnres_train.checkpoint.progress import Progress
 from attnres_train.files.disk import replace_text
+from attnres_train.monitor.alerts import Alerts
 from attnres_train.monitor.console import Console
+from attnres_train.monitor.panels import panels
 from attnres_train.monitor.run_folder import RunFolder, without_nan, write_status
+from attnres_train.monitor.tensorboard import TensorBoard
 from attnres_train.monitor.wandb_run import WandbRun
-from attnres_train.schema.config import Config
 from attnres_train.schema.load import to_yaml
+from attnres_train.schema.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
@@ -23,48 +26,62 @@ log = logging.getLogger(__name__)
 class Monitor:
     """The first rank's logger."""
 
-    def __init__(self, config: Config, progress: Progress) -> None:
+    def __init__(self, recipe: Recipe, progress: Progress) -> None:
+        config = self._config = recipe.config
         self._folder = RunFolder(Path(config.run.dir), to_yaml(config))
         write_status(self._folder.path, "running", progress.step)
         if progress.inherited:
             replace_text(self._folder.path / "origin.json", json.dumps(progress.inherited) + "\n")
         self._depth: dict[str, Any] | None = None
         self._train = config.train
-        self._console = Console(config.train.steps, config.train.last_step)
+        self._recipe = recipe
+        self._console = Console(config.train.steps)
         self._wandb = WandbRun(config, self._folder.run_id, self._folder.logged_steps())
+        self._tensorboard = TensorBoard(self._folder.path, progress.step + 1) if config.log.tensorboard else None
+        self.alerts = Alerts(self._warn)
         self._first_report: tuple[int, float] | None = None
         self._latest: dict[str, float] | None = None
 
-    def report(self, metrics: dict[str, float]) -> None:
+    def report(self, metrics: dict[str, float], layers: dict[str, dict[str, float]]) -> None:
         step = int(metrics["step"])
-        now = time.monotonic()
+        if (left := self._seconds_left(step)) is not None:
+            metrics["perf/seconds_left"] = left
         with _going_on_regardless():
             self._folder.append("metrics", metrics)
+            if layers:
+                self._folder.append("layers", {"step": step, **layers})
             write_status(self._folder.path, "running", step)
-        self._wandb.log(metrics, self._depth)
+        figures = panels(metrics, layers)
+        self._wandb.log(figures, self._depth)
+        if self._tensorboard:
+            self._tensorboard.log(step, figures)
         self._depth = None
-        # The pace counts evaluation and saving, but not the first step, which compiles.
-        self._first_report = self._first_report or (step, now)
-        first_step, then = self._first_report
-        self._console.show_step(metrics, (now - then) / (step - first_step) if step > first_step else None)
+        self._console.show_step(metrics)
         self._latest = metrics
 
     def report_depth(self, row: dict[str, Any]) -> None:
         with _going_on_regardless():
             self._folder.append("diagnostics", row)
         self._depth = without_nan(row)  # for the step's row, which follows
+        self.alerts.check_depth(row["step"], row.get("depth_weights") or [], self._config)
+
+    def report_scores(self, row: dict[str, Any]) -> None:
+        with _going_on_regardless():
+            self._folder.append("evals", row)
 
     def end(self, step: int, stop_reason: str | None) -> None:
         if step == self._train.steps:
             write_status(self._folder.path, "finished", step)
-            last_words = f"Finished at step {step}. To train on, raise train.steps."
+            last_words = (
+                f"Finished at step {step}. To train on, raise train.{'tokens' if self._train.tokens else 'steps'}."
+            )
         elif stop_reason:
             write_status(self._folder.path, "stopped", step, stop_reason)
             last_words = f"Stopped at step {step} ({stop_reason}). The same command goes on."
         else:
             write_status(self._folder.path, "stopped", step, f"train.stop_at={self._train.stop_at}")
             last_words = f"Stopped at step {step} (train.stop_at). Without it, the run goes on."
-        self._wandb.finish(failed=False)
+        self._finish(failed=False)
         if self._latest:
             self._console.show_summary(self._latest)
         log.info(last_words)
@@ -72,7 +89,23 @@ class Monitor:
     def fail(self, step: int, reason: str) -> None:
         with suppress(RunError):  # the disk may be why the run failed, and that first error is the one to show
             write_status(self._folder.path, "failed", step, reason)
-        self._wandb.finish(failed=True)
+        self._finish(failed=True)
+
+    def _finish(self, failed: bool) -> None:
+        self._wandb.finish(failed)
+        if self._tensorboard:
+            self._tensorboard.finish()
+
+    def _seconds_left(self, step: int) -> float | None:
+        """The pace counts evaluation and saving, but not the first step, which compiles."""
+        done, end = (self._recipe.at(each).tokens_after(each) for each in (step, self._train.last_step))
+        now = time.monotonic()
+        self._first_report = first, then = self._first_report or (done, now)
+        return (now - then) / (done - first) * (end - done) if done > first else None
+
+    def _warn(self, title: str, text: str) -> None:
+        log.warning(f"warning: {text}")
+        self._wandb.alert(title, text)
 
 
 @contextmanager

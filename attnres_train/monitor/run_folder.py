@@ -5,6 +5,7 @@ import math
 import os
 import re
 import uuid
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -15,7 +16,7 @@ from attnres_train.files.disk import replace_text, require_format, writing
 FORMAT_VERSION = 1
 
 State = Literal["running", "stopped", "finished", "failed"]
-Rows = Literal["metrics", "diagnostics"]
+Rows = Literal["metrics", "diagnostics", "layers", "evals"]
 
 
 def require_known_format(folder: Path) -> None:
@@ -37,9 +38,36 @@ def read_status(folder: Path) -> dict[str, Any]:
         return {}
 
 
+def saved_step(folder: Path) -> int:
+    """Of the run's last checkpoint, or 0."""
+    with suppress(OSError, ValueError):
+        return int((folder / "last_checkpoint").read_bytes().rpartition(b"_")[2])
+    return 0
+
+
 def record_failure(folder: Path, reason: str) -> None:
     with suppress(OSError, RunError):  # the first error is the one to show
         write_status(folder, "failed", read_status(folder).get("step", 0), reason)
+
+
+def append_row(folder: Path, rows: Rows, row: dict[str, Any]) -> None:
+    path = folder / f"{rows}.jsonl"
+    with writing(path), path.open("ab", buffering=0) as file:
+        line = (json.dumps(without_nan(row), default=str) + "\n").encode()
+        end = file.seek(0, os.SEEK_END)
+        if file.write(line) != len(line):
+            file.truncate(end)  # or the next row would join the torn one
+            raise OSError("the disk is full")
+
+
+def task_scores(row: Mapping[str, Any]) -> dict[str, float]:
+    """The numbers in a row of `evals.jsonl`, by the names under which they are logged."""
+    return {
+        f"eval/{task}/{key.removesuffix(',none')}": float(value)
+        for task, scores in row.get("results", {}).items()
+        for key, value in scores.items()
+        if "," in key and "_stderr," not in key and isinstance(value, int | float)
+    }
 
 
 class RunFolder:
@@ -55,13 +83,7 @@ class RunFolder:
         replace_text(path / "config.yaml", config_yaml)
 
     def append(self, rows: Rows, row: dict[str, Any]) -> None:
-        path = self.path / f"{rows}.jsonl"
-        with writing(path), path.open("ab", buffering=0) as file:
-            line = (json.dumps(without_nan(row)) + "\n").encode()
-            end = file.seek(0, os.SEEK_END)
-            if file.write(line) != len(line):
-                file.truncate(end)  # or the next row would join the torn one
-                raise OSError("the disk is full")
+        append_row(self.path, rows, row)
 
     def logged_steps(self) -> list[int]:
         path = self.path / "metrics.jsonl"

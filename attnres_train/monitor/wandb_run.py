@@ -50,6 +50,9 @@ class WandbRun:
         step = self._last_step = _next_step(self._last_step, int(metrics["step"]))
         self._submit(log_row)
 
+    def alert(self, title: str, text: str) -> None:
+        self._submit(lambda run: run.alert(title, text, "WARN", wait_duration=0))
+
     def finish(self, failed: bool) -> None:
         if self._thread is None:
             return
@@ -95,9 +98,9 @@ def _abandon_service() -> None:
 
 
 def _depth_panels(row: dict[str, Any]) -> dict[str, Any]:
+    import wandb
     from PIL import Image
 
-    import wandb
     from attnres_train.monitor.depth_plots import depth_figures
 
     panels = {}
@@ -119,6 +122,9 @@ def _start(config: Config, run_id: str, online: bool) -> Any:
         project=config.wandb.project or os.environ.get("WANDB_PROJECT") or "attnres",
         entity=config.wandb.entity,
         name=config.wandb.name or os.environ.get("WANDB_NAME") or Path(config.run.dir).resolve().name,
+        group=config.wandb.group,  # for these three, the client reads its own variables
+        tags=config.wandb.tags or None,
+        notes=config.wandb.notes,
         dir=config.run.dir,
         config=as_plain(config),
         allow_val_change=True,

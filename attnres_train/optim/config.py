@@ -1,6 +1,7 @@
 """The `optim` section of the configuration."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,6 +10,11 @@ from attnres_train.config.typed import BelowOne, Fraction, FrozenDict, Natural, 
 
 MUON_ITERATIONS = 5
 MUON_BATCH_ELEMENTS = 2**26  # of the matrices that are orthogonalised at once; bounds the scratch memory
+_SHAPES: dict[str, Callable[[float], float]] = {
+    "linear": lambda progress: 1 - progress,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "sqrt": lambda progress: 1 - math.sqrt(progress),
+}
 
 
 @dataclass(frozen=True)
@@ -33,12 +39,22 @@ class OptimConfig:
     """Gradient clipping: the largest global L2 norm; 0 is off."""
     qk_clip: Positive | None = None
     """The attention logit above which [QK-clip](model.md#qk-clip) acts; 100 is usual."""
-    schedule: Literal["cosine", "wsd"] = "cosine"
-    """The learning-rate schedule after the warm-up. `wsd` is warm-up, stable, linear decay."""
+    embedding_lr_multiplier: NonNegative = 1.0
+    """A factor on the learning rate of the embedding, and so of a tied head."""
+    schedule: Literal["cosine", "linear", "wsd", "constant", "inverse_sqrt"] = "cosine"
+    """The learning-rate [schedule](recipes.md#the-learning-rate) after the warm-up. `wsd` is warm-up, stable, decay."""
     warmup_steps: Natural = 20
     """The number of steps in which the learning rate rises linearly to its peak."""
+    warmup_tokens: Natural | None = None
+    """The same in tokens, in place of `warmup_steps`."""
     decay_fraction: Fraction = 0.2
-    """The share of `train.steps` in which `wsd` decays."""
+    """The share of the schedule in which `wsd` decays."""
+    decay_steps: Natural | None = None
+    """The same in steps, in place of `decay_fraction`."""
+    decay_tokens: Natural | None = None
+    """The same in tokens, in place of both."""
+    decay_shape: Literal["linear", "cosine", "sqrt"] = "linear"
+    """How `wsd` decays. `sqrt` is one minus the square root of its progress."""
     min_lr_ratio: Fraction = 0.1
     """The last step's learning rate, as a share of the peak."""
     _target_: str | None = None
@@ -48,16 +64,31 @@ class OptimConfig:
 
     def __post_init__(self) -> None:
         require(self.name != "custom" or self._target_, "optim.name=custom needs optim._target_, your class. Set it.")
+        require(
+            self.embedding_lr_multiplier == 1 or not self._target_,
+            "optim.embedding_lr_multiplier does not reach an optimizer of your own. Set it to 1.",
+        )
+        for key in ("decay_steps", "decay_tokens"):
+            require(
+                getattr(self, key) is None or self.schedule == "wsd",
+                f"optim.{key} is for optim.schedule=wsd, not {self.schedule}. Set that, or optim.{key}=null.",
+            )
 
-    def learning_rate(self, step: int, steps: int) -> float:
-        """For `step`, counted from 1, of a run of `steps`."""
-        if step <= self.warmup_steps:
-            return self.lr * step / self.warmup_steps
-        decay_start: float = self.warmup_steps
+    def learning_rate(
+        self, step: float, steps: float, warmup: float | None = None, decay: float | None = None
+    ) -> float:
+        """For `step`, counted from 1, of a schedule of `steps`. `warmup` and `decay` replace the keys' lengths."""
+        warmup = self.warmup_steps if warmup is None else warmup
+        if step <= warmup:
+            return self.lr * step / warmup
+        if self.schedule == "inverse_sqrt":
+            return self.lr * max(self.min_lr_ratio, math.sqrt(min(1, max(1, warmup) / step)))
+        decay_start = warmup
         if self.schedule == "wsd":
-            decay_start = max(decay_start, steps * (1 - self.decay_fraction))
-        if step <= decay_start:
+            decay_start = max(warmup, steps * (1 - self.decay_fraction) if decay is None else steps - decay)
+        if step <= decay_start or self.schedule == "constant":
             return self.lr
-        progress = (step - decay_start) / (steps - decay_start)
-        left = (1 + math.cos(math.pi * progress)) / 2 if self.schedule == "cosine" else 1 - progress
+        left = _SHAPES[self.decay_shape if self.schedule == "wsd" else self.schedule](
+            (step - decay_start) / (steps - decay_start)
+        )
         return self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * left)

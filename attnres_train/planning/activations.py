@@ -31,14 +31,24 @@ def stage_footprint(setup: Setup, stage: Stage) -> Footprint:
         deferred += head.deferred
         # What the head saved is gone by the time that the sublayers need their scratch memory.
         scratch = max(scratch - head.saved, head.scratch)
+        if model.mtp_layers:
+            layer = [_sublayer(setup, model.sublayers - back) for back in (1, 2)]
+            own = sum(part.saved for part in layer) + 8 * row  # the inputs and outputs of its norms
+            is_rebuilt = setup.config.train.recompute == "full"
+            saved.append(model.mtp_layers * (2 * row if is_rebuilt else own))
+            deferred += model.mtp_layers * (3 * row + sum(part.deferred for part in layer))
+            scratch = max(scratch, own * is_rebuilt + max(part.scratch for part in layer) - head.saved)
     return Footprint(sum(saved), deferred, scratch)
 
 
 def _head(setup: Setup) -> Footprint:
     model, tp = setup.config.model, setup.config.parallel.tp
-    row, logits = model.hidden * setup.element_bytes, model.vocab_size * setup.element_bytes
-    float32_copies = 0 if setup.pipeline.load.is_compiled else (1.5 + (setup.element_bytes < 4)) * 4 * model.vocab_size
-    share = loss_chunk(model) / (setup.tokens * tp)  # of the tokens, in one chunk
+    depths = 1 + model.mtp_layers
+    row = depths * model.hidden * setup.element_bytes
+    words = depths * model.vocab_size
+    logits = words * setup.element_bytes
+    float32_copies = 0 if setup.pipeline.load.is_compiled else (1.5 + (setup.element_bytes < 4)) * 4 * words
+    share = loss_chunk(model) / (depths * setup.tokens * tp)  # of the tokens, in one chunk
     if "chunked_loss" not in setup.fast_paths or share >= 1:
         return Footprint(logits, row + logits, float32_copies)
     # It takes its gradients in the forward pass, and keeps only that of its input.

@@ -57,7 +57,8 @@ class Setup:
         costs = list(self.pipeline.costs)
         stages = self.pipeline.plan.stages
         if stages[0].rank != stages[-1].rank:  # tied or not, the last rank holds a head
-            costs[-1] += Cost(tables=costs[0].tables - costs[-1].tables)
+            tables = 1 + (config.model.mtp_layers > 0 and not config.model.tie_embeddings)
+            costs[-1] += Cost(tables=tables * costs[0].tables - costs[-1].tables)
         self.stage_costs = [sum(costs[part], Cost()) for part in self.pipeline.parts]
 
     def rank_cost(self, rank: int) -> Cost:

@@ -58,24 +58,25 @@ def as_text(setup: Setup, summary: dict[str, Any]) -> str:
     train = setup.config.train
     stages = setup.pipeline.plan.stages
     step = summary["simulated_step"]
+    flops = summary["flops_per_token"] * train.global_batch * train.seq_len * train.steps
+    flops = sum(stage["flops"] for stage in summary["stages"]) if "stages" in summary else flops
     lines = [
         describe_model(setup.config),
         f"{describe_layout(setup.layout)}, {setup.pipeline.microbatches} microbatch(es), {setup.dtype}",
-        f"FLOPs: {summary['flops_per_token']:.3g} a token, "
-        f"{summary['flops_per_token'] * train.global_batch * train.seq_len * train.steps:.3g} in {train.steps} steps",
+        f"FLOPs: {summary['flops_per_token']:.3g} a token, {flops:.3g} in {train.steps} steps",
     ]
     if summary["cuts"]:
         keys = ("cuts", "forward_tensors", "forward_tensors_uncached", "pipeline_bytes", "pipeline_bytes_uncached")
         hops: list[Any] = [[f"{a.rank} to {b.rank}" for a, b in pairwise(stages)], *(summary[k] for k in keys)]
         rows: list[Any] = [*zip(*hops, strict=True), ("all", "", *map(sum, hops[2:]))]
         lines += ["", "Hops (tensors for one microbatch; bytes for one step of the whole job, both ways):"]
-        lines += _table(
+        lines += table(
             ["ranks", "after sublayer", "tensors", "uncached", "bytes", "uncached"],
             [[*row[:4], *map(format_bytes, row[4:])] for row in rows],
         )
     memory = summary["estimated_memory"]
     lines += ["", "Estimated peak memory of one GPU:"]
-    lines += _table(["pipeline rank", *memory[0]], [[i, *map(format_bytes, m.values())] for i, m in enumerate(memory)])
+    lines += table(["pipeline rank", *memory[0]], [[i, *map(format_bytes, m.values())] for i, m in enumerate(memory)])
     lines += [
         "",
         f"Simulated step: {step['seconds']:.3g} s, {step['tokens_per_second']:,.0f} tokens/s; "
@@ -106,7 +107,7 @@ def best_as_text(best: list[dict[str, Any]]) -> str:
         for layout in best
     ]
     title = "Layouts that fit, by simulated step (memory is estimated):"
-    return "\n".join([title, *_table(["step", "bubble", "exposed", "memory", "overrides"], rows)])
+    return "\n".join([title, *table(["step", "bubble", "exposed", "memory", "overrides"], rows)])
 
 
 def too_large_warning(setup: Setup, needed: float, search: str = "--best 5") -> str:
@@ -137,7 +138,7 @@ def _step_figures(setup: Setup, step: SimulatedStep) -> dict[str, float]:
     }
 
 
-def _table(header: list[str], rows: list[list[Any]]) -> list[str]:
+def table(header: list[str], rows: list[list[Any]]) -> list[str]:
     return [
         "  " + line for line in tabulate(rows, header, "plain", stralign="right", disable_numparse=True).splitlines()
     ]

@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from attnres_parallel.runtime.errors import InputError, require
+from attnres_train.data.tokenizer import Answers
 from attnres_train.files.text import as_text, is_marked_noise
+from attnres_train.prepare.answers import Formatter, has_answers
 from attnres_train.prepare.inputs import InputFile
 from attnres_train.prepare.progress import Skipped
 
@@ -37,6 +39,7 @@ class Document(NamedTuple):
     utf8: bytes
     place: str  # the file, and the line or row
     is_whole_file: bool = False
+    answers: Answers = ()
 
 
 class BadRecordError(InputError):
@@ -47,8 +50,14 @@ class DocumentReader:
     """Yields the documents of the input files in order, and counts its progress."""
 
     def __init__(
-        self, files: Sequence[InputFile], text_key: str, skipped: Skipped, skip_bad_records: bool = False
+        self,
+        files: Sequence[InputFile],
+        text_key: str,
+        skipped: Skipped,
+        skip_bad_records: bool = False,
+        tokenizer_name: str = "bytes",
     ) -> None:
+        self._format = Formatter(tokenizer_name)
         self._skip_bad_records = skip_bad_records
         self._files = files
         self._text_key = text_key
@@ -119,7 +128,8 @@ class DocumentReader:
     def _whole_text(self, place: str, text: str) -> Document:
         if text.startswith("{"):
             try:
-                is_jsonl = self._text_key in json.loads(text.partition("\n")[0])
+                first = json.loads(text.partition("\n")[0])
+                is_jsonl = self._text_key in first or has_answers(first)
             except (ValueError, RecursionError):
                 is_jsonl = False
             require(not is_jsonl, f"{place} holds JSONL, but is named like plain text. Rename it to end in .jsonl.")
@@ -134,9 +144,18 @@ class DocumentReader:
             raise _not_an_object(place, line, error) from error
         if not isinstance(record, dict):
             raise _not_an_object(place, line, None)
+        if self._text_key not in record and has_answers(record):
+            return self._answered(place, record)
         if self._text_key not in record:
             raise BadRecordError(_missing_key(place, self._text_key, record))
         return self._row(place, record[self._text_key])
+
+    def _answered(self, place: str, record: dict[str, Any]) -> Document:
+        try:
+            text, answers = self._format(record)
+        except ValueError as error:
+            raise BadRecordError(f"{place}: {error}. Repair or remove the record.") from None
+        return _document(text, place)._replace(answers=answers)
 
     def _row(self, place: str, value: object) -> Document:
         if isinstance(value, str):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.prepare.progress import Skipped
-from attnres_train.prepare.writer import dataset_paths
+from attnres_train.prepare.writer import ENDINGS, dataset_paths
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +82,7 @@ def _walk(folder: Path, skipped: Skipped, above: tuple[Path, ...]) -> Iterator[P
 
 def _is_prepared(path: Path) -> bool:
     """Whether this is one file of a dataset and another lies beside it. A lone `.bin` could be anything."""
-    for ending in (".bin", ".idx", ".meta.json"):
+    for ending in ENDINGS:
         if path.name.endswith(ending):
             return sum(sibling.exists() for sibling in dataset_paths(str(path).removesuffix(ending))) >= 2
     return False

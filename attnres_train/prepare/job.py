@@ -29,7 +29,7 @@ def prepare(
     skipped = Skipped()
     files = find_files(inputs, prefix, skipped)
     tokenizer = load_tokenizer(tokenizer_name)
-    reader = DocumentReader(files, text_key, skipped, skip_bad_records)
+    reader = DocumentReader(files, text_key, skipped, skip_bad_records, tokenizer.name)
 
     with (
         open_dataset(prefix, tokenizer) as writer,
@@ -54,6 +54,8 @@ def prepare(
         metadata = writer.commit()
 
     summarize(prefix, metadata, reader.files_read, skipped, progress.format_dict["elapsed"])
+    if metadata.mask_checksum:
+        print(f"only the answers are scored: {writer.scored_tokens:,} tokens, marked in {prefix}.mask", file=sys.stderr)
     if tokenizer.alters_text:
         print(
             "note: this tokenizer normalises letters or white space, so its tokens do not spell the text exactly",

@@ -106,7 +106,7 @@ class _Pool:
         pipe = self.idle.pop()
         self.busy[pipe] = batch
         with self._watching(pipe):
-            pipe.send([document.utf8 for document in batch.documents])
+            pipe.send(([each.utf8 for each in batch.documents], [each.answers for each in batch.documents]))
 
     def receive(self) -> dict[int, Encoded]:
         """Waits for at least one batch, and returns those that are done by their numbers."""
@@ -159,10 +159,10 @@ def _work(pipe: Connection) -> None:
     with suppress(EOFError, OSError):  # the parent is gone
         tokenizer: Tokenizer = pipe.recv()
         while True:
-            documents = pipe.recv()
+            documents, answers = pipe.recv()
             result: TokenBatch | str
             try:
-                result = tokenizer.encode(documents)
+                result = tokenizer.encode(documents, answers)
             except MemoryError:
                 raise SystemExit(1) from None
             except Exception as error:  # tokenizers raises a bare Exception for text that it has no id for

@@ -16,26 +16,30 @@ import numpy as np
 
 from attnres_parallel.runtime.errors import InputError, RunError, require
 from attnres_train.data.index import DTYPES, HEADER, MAGIC
-from attnres_train.data.metadata import Metadata, metadata_path
+from attnres_train.data.metadata import Metadata
 from attnres_train.data.tokenizer import TokenBatch, Tokenizer
 from attnres_train.files.disk import staging
+from attnres_train.files.remote import is_url
 
 _INDEX_CHUNK_DOCUMENTS = 2**16
+ENDINGS = (".bin", ".meta.json", ".idx", ".mask")
 
 
 class DatasetPaths(NamedTuple):
-    """The three files of a prepared dataset."""
+    """The files of a prepared dataset. Only one with answers has a mask."""
 
     bin: Path
     metadata: Path
     idx: Path
+    mask: Path
 
 
 def dataset_paths(prefix: str) -> DatasetPaths:
-    return DatasetPaths(Path(f"{prefix}.bin"), metadata_path(prefix), Path(f"{prefix}.idx"))
+    return DatasetPaths(*(Path(prefix + ending) for ending in ENDINGS))
 
 
 def check_prefix(prefix: str) -> None:
+    require(not is_url(prefix), f"--out {prefix} is a URL. Prepare into a folder, and then copy the files there.")
     require(
         prefix.rpartition("/")[2] not in ("", ".", ".."),
         f"--out {prefix!r} names a folder. Add a name for the files, as in {Path(prefix, 'corpus')}.",
@@ -55,12 +59,22 @@ class DatasetWriter:
         self._index = files.enter_context(staged.idx.open("wb"))
         self._index.seek(HEADER.size)  # its counts are known last
         self._digest = hashlib.sha256()
+        self._files = files
+        self._mask: BinaryIO | None = None  # from the first answer on
+        self.scored_tokens = 0
         self._max_token_id = 0
         self._text_bytes = 0
         self.documents = 0
         self.tokens = 0
 
     def append(self, batch: TokenBatch) -> None:
+        if batch.is_scored is not None and not self._mask:
+            self._mask = self._files.enter_context(self._staged.mask.open("wb"))
+            self._mask.writelines(b"\1" * len(chunk) for chunk in _chunks(self.tokens))
+        is_scored = np.ones(len(batch.ids), bool) if batch.is_scored is None else batch.is_scored
+        if self._mask:
+            self._mask.write(is_scored.data)
+        self.scored_tokens += int(is_scored.sum())
         self._bin.write(batch.ids.data)
         self._digest.update(batch.ids.data)
         self._index.write(batch.lengths.astype("<i4").data)
@@ -71,6 +85,11 @@ class DatasetWriter:
 
     def commit(self) -> Metadata:
         self._finish_index()
+        mask_checksum = ""
+        if self._mask:
+            _flush_to_disk(self._mask)
+            with self._staged.mask.open("rb") as mask:
+                mask_checksum = f"sha256:{hashlib.file_digest(mask, 'sha256').hexdigest()}"
         metadata = Metadata(
             tokenizer=self._tokenizer.name,
             vocab_size=self._tokenizer.vocab_size,
@@ -81,14 +100,18 @@ class DatasetWriter:
             text_bytes=self._text_bytes,
             checksum=f"sha256:{self._digest.hexdigest()}",
             tokenizer_fingerprint=self._tokenizer.fingerprint,
+            mask_checksum=mask_checksum,
         )
         with self._staged.metadata.open("wb") as metadata_file:
             metadata_file.write(metadata.to_json().encode())
             for file in (self._bin, self._index, metadata_file):
                 _flush_to_disk(file)
 
-        # Three renames are not atomic. With the index gone first and back last, no mixture can be opened.
+        # Several renames are not atomic. With the index gone first and back last, no mixture can be opened.
         self._final.idx.unlink(missing_ok=True)
+        self._final.mask.unlink(missing_ok=True)
+        if self._mask:
+            self._staged.mask.replace(self._final.mask)
         self._staged.bin.replace(self._final.bin)
         self._staged.metadata.replace(self._final.metadata)
         self._staged.idx.replace(self._final.idx)

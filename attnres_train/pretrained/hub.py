@@ -49,10 +49,6 @@ def files_in(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
 
 
-def kept_beside(checkpoint: Path) -> Path:
-    return checkpoint.absolute().parent.parent / KEPT
-
-
 def keep_companions(folder: Path | None, run_dir: Path) -> None:
     """So that an export has them when the folder has gone. What an earlier attempt kept goes."""
     kept = run_dir / KEPT

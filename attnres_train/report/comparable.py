@@ -49,8 +49,11 @@ def _on_one_validation_set(runs: Sequence[Run], notes: list[str]) -> list[Run]:
 
 def _held_out_by(run: Run) -> str:
     """For runs of release 0.1, which logged no `val_set`."""
+    named = [value for key, value in run.config.items() if key.startswith(("data.val_sets.", "data.sources."))]
     return repr(
-        run.config.get("data.val_paths") or [run.config.get(f"data.{key}") for key in ("paths", "val_fraction")]
+        named
+        or run.config.get("data.val_paths")
+        or [run.config.get(f"data.{key}") for key in ("paths", "val_fraction")]
     )
 
 

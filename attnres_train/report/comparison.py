@@ -9,6 +9,7 @@ from attnres_train.report.comparable import comparable
 from attnres_train.report.experiments import Experiment, group_runs, prenorm_twin
 from attnres_train.report.runs import TAIL_SHARE, Run
 from attnres_train.report.scaling import Scaling, fit_scaling
+from attnres_train.report.sweeps import Arm, Sweep, find_sweeps
 
 FORMAT_VERSION = 1
 LOSSES = {"val_loss": "validation loss", "loss": "training loss"}
@@ -34,6 +35,7 @@ class Comparison:
     gaps: dict[Experiment, Gap]
     scaling: Scaling
     notes: list[str]
+    sweeps: list[Sweep]
 
 
 def compare(runs: Sequence[Run]) -> Comparison:
@@ -46,7 +48,9 @@ def compare(runs: Sequence[Run]) -> Comparison:
     )
     gaps = {each: gap for each in experiments if (gap := _gap(each, prenorm_twin(each, experiments), metric))}
     notes += [*_run_notes(runs, metric), *_experiment_notes(experiments)]
-    return Comparison(experiments, metric, gaps, fit_scaling(experiments, metric), notes)
+    return Comparison(
+        experiments, metric, gaps, fit_scaling(experiments, metric), notes, find_sweeps(experiments, metric)
+    )
 
 
 def as_json(comparison: Comparison) -> dict[str, Any]:
@@ -67,8 +71,16 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
             for fit in comparison.scaling.fits
         ],
         "multipliers": [asdict(multiplier) for multiplier in comparison.scaling.multipliers],
+        "sweeps": [{"key": sweep.key, "arms": list(map(_arm_json, sweep.arms))} for sweep in comparison.sweeps],
         "notes": comparison.notes + comparison.scaling.notes,
     }
+
+
+def _arm_json(arm: Arm) -> dict[str, Any]:
+    trials = [
+        {"value": each.value, "experiment": each.experiment.number, "loss": asdict(each.loss)} for each in arm.trials
+    ]
+    return {"label": arm.label, "trials": trials, "best": trials[arm.trials.index(arm.best)], "flags": arm.flags}
 
 
 def _experiment_json(experiment: Experiment, gap: Gap | None) -> dict[str, Any]:

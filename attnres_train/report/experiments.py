@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from attnres_train.config.typed import flatten
 from attnres_train.report.runs import Run
 from attnres_train.schema.incidental import is_incidental
 
@@ -68,7 +69,7 @@ def group_runs(runs: Sequence[Run]) -> list[Experiment]:
     keys = [_NAME, *(key for key, items in values.items() if len(set(items)) > 1 and key != _NAME)]
     seeds = grouped(runs, lambda run: tuple((key, relevant[run][key]) for key in keys if key in relevant[run]))
     order = sorted(seeds, key=lambda s: (_natural(_size(s)), (_NAME, "prenorm") not in s, _natural(s)))
-    labels = _labels(order)
+    labels = labels_of(order)
     schemes = _schemes(order)
     return [Experiment(i, labels[s], schemes[s], s, seeds[s]) for i, s in enumerate(order, start=1)]
 
@@ -84,7 +85,7 @@ def prenorm_twin(experiment: Experiment, experiments: Sequence[Experiment]) -> E
 
 
 def size_labels(experiments: Sequence[Experiment]) -> dict[Settings, str]:
-    return _labels(list(grouped(experiments, lambda experiment: experiment.size)))
+    return labels_of(list(grouped(experiments, lambda experiment: experiment.size)))
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
@@ -98,7 +99,17 @@ def _relevant(config: dict[str, Any]) -> dict[str, str]:
     ignored = {"run.seed", *([] if config[_NAME] == "block" else [_BLOCK_SIZE])}
     if config[_NAME] == "prenorm":  # it has no options
         ignored |= {key for key in config if key.startswith("residual.") and key != _NAME}
-    return {k: _text(v) for k, v in config.items() if k not in ignored and not is_incidental(k)}
+    if config.get("train.tokens"):  # from which the steps follow
+        ignored.add("train.steps")
+    settings = {k: _text(v) for k, v in config.items() if k not in ignored and not is_incidental(k) and v != {}}
+    if earlier := config.get("history.earlier"):
+        changes = (
+            f"{key}={_text(value)} until step {each['until_step']}"
+            for each in earlier
+            for key, value in flatten(each["keys"]).items()
+        )
+        settings["history.earlier"] = "; ".join(changes)
+    return settings
 
 
 def _text(value: Any) -> str:
@@ -123,7 +134,7 @@ def _natural(settings: Settings) -> list[tuple[str, float, str]]:
     return [(key, number(text), text) for key, text in settings]
 
 
-def _labels(all_settings: Sequence[Settings]) -> dict[Settings, str]:
+def labels_of(all_settings: Sequence[Settings]) -> dict[Settings, str]:
     """Every key that differs. Where those are many, as on a ladder of sizes, only enough to tell them apart."""
 
     def label(settings: Settings, keys: Sequence[str]) -> str:
@@ -146,7 +157,7 @@ def _schemes(all_settings: Sequence[Settings]) -> dict[Settings, str]:
 
     families = grouped(all_settings, options)
     schemes: dict[Settings, str] = {}
-    for family, name in _labels(list(families)).items():
+    for family, name in labels_of(list(families)).items():
         ladders = _block_ladders(families[family])
         for ladder in ladders:
             block_sizes = "/".join(dict.fromkeys(map(_block_size, ladder)))

@@ -28,7 +28,7 @@ class Style:
 
 
 @dataclass(frozen=True)
-class _Curve:
+class Curve:
     """A metric along an axis, over several seeds."""
 
     x: Floats
@@ -61,13 +61,11 @@ def loss_curves(styles: dict[Experiment, Style], metric: str) -> Figure | None:
     for axes, name in zip(grid, names, strict=True):
         ends = []
         for experiment, style in styles.items():
-            bundles = [(experiment.finished, "-"), *(([run], "--") for run in experiment.runs if not run.finished)]
-            for seeds, dashes in bundles:
-                if curve := _curve(seeds, name, metric):
-                    _draw_curve(axes, curve, style.colour, dashes)
-                    legend[style.label] = Line2D([], [], color=style.colour)
-                    curves.append((curve, dashes == "-"))
-                    ends += [curve.x[-1]] if dashes == "-" else []
+            for curve, dashes in curves_of(experiment, name, metric):
+                draw_curve(axes, curve, style.colour, dashes)
+                legend[style.label] = Line2D([], [], color=style.colour)
+                curves.append((curve, dashes == "-"))
+                ends += [curve.x[-1]] if dashes == "-" else []
         if ends and 0 < 5 * min(ends) < max(ends):
             axes.set(xscale="log", xlim=(_EARLY_SHARE / 2 * min(ends), 1.2 * max(ends)))
         axes.set_xlabel(_AXES[name])
@@ -83,6 +81,12 @@ def loss_curves(styles: dict[Experiment, Style], metric: str) -> Figure | None:
     return figure
 
 
+def curves_of(experiment: Experiment, name: str, metric: str) -> list[tuple[Curve, str]]:
+    """With their line styles: one for the finished seeds, and a dashed one for each other run."""
+    bundles = [(experiment.finished, "-"), *(([run], "--") for run in experiment.runs if not run.finished)]
+    return [(curve, dashes) for seeds, dashes in bundles if (curve := _curve(seeds, name, metric))]
+
+
 def gap_curves(styles: dict[Experiment, Style], metric: str) -> Figure | None:
     """Schemes differ by hundredths of a nat, which the curves themselves barely show."""
     gaps = {each: gap for each in styles if (gap := _gap(each, prenorm_twin(each, list(styles)), metric))}
@@ -91,7 +95,7 @@ def gap_curves(styles: dict[Experiment, Style], metric: str) -> Figure | None:
     figure = Figure(figsize=(9, 4), layout="constrained")
     axes = figure.subplots()
     for experiment, gap in gaps.items():
-        _draw_curve(axes, gap, styles[experiment].colour, "-")
+        draw_curve(axes, gap, styles[experiment].colour, "-")
     axes.axhline(0, color="black", linewidth=0.8)
     axes.set(xlabel="tokens", ylabel=f"{LOSSES[metric]} less PreNorm's, nats")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -101,7 +105,7 @@ def gap_curves(styles: dict[Experiment, Style], metric: str) -> Figure | None:
     return figure
 
 
-def _gap(experiment: Experiment, twin: Experiment | None, metric: str) -> _Curve | None:
+def _gap(experiment: Experiment, twin: Experiment | None, metric: str) -> Curve | None:
     ours, theirs = (_curve(each.finished, "tokens", metric) if each else None for each in (experiment, twin))
     if not ours or not theirs:
         return None
@@ -109,10 +113,10 @@ def _gap(experiment: Experiment, twin: Experiment | None, metric: str) -> _Curve
     x, i, j = np.intersect1d(ours.x, theirs.x, return_indices=True)
     error = np.sqrt(ours.std[i] ** 2 / ours.runs + theirs.std[j] ** 2 / theirs.runs)
     has_spread = min(ours.runs, theirs.runs) > 1
-    return _Curve(x, ours.mean[i] - theirs.mean[j], error * has_spread, ours.runs) if len(x) else None
+    return Curve(x, ours.mean[i] - theirs.mean[j], error * has_spread, ours.runs) if len(x) else None
 
 
-def _curve(runs: Sequence[Run], name: str, metric: str) -> _Curve | None:
+def _curve(runs: Sequence[Run], name: str, metric: str) -> Curve | None:
     """The mean over the runs that log both. Thinning may have left them different steps, so it interpolates."""
     runs = [run for run in runs if name in run.metrics and np.isfinite([*run.metrics.get(metric, {}).values()]).any()]
     if not runs:
@@ -125,16 +129,16 @@ def _curve(runs: Sequence[Run], name: str, metric: str) -> _Curve | None:
         np.array([np.interp(steps, list(run.metrics[key]), list(run.metrics[key].values())) for run in runs])
         for key in (name, metric)
     )
-    return _Curve(x.mean(0), losses.mean(0), losses.std(0, ddof=min(1, len(runs) - 1)), len(runs)) if steps else None
+    return Curve(x.mean(0), losses.mean(0), losses.std(0, ddof=min(1, len(runs) - 1)), len(runs)) if steps else None
 
 
-def _draw_curve(axes: Axes, curve: _Curve, colour: str, dashes: str) -> None:
+def draw_curve(axes: Axes, curve: Curve, colour: str, dashes: str) -> None:
     marker = "." if len(curve.x) <= 8 else ""  # a single validation would otherwise be invisible
     axes.plot(curve.x, curve.mean, color=colour, linestyle=dashes, linewidth=1.2, marker=marker)
     axes.fill_between(curve.x, curve.mean - curve.std, curve.mean + curve.std, color=colour, alpha=0.2, linewidth=0)
 
 
-def _zoom_to_late_losses(axes: Axes, curves: Sequence[tuple[_Curve, bool]]) -> None:
+def _zoom_to_late_losses(axes: Axes, curves: Sequence[tuple[Curve, bool]]) -> None:
     """Every curve keeps a part in view: a finished one all that is late, an unfinished one its best."""
     any_finished = any(finished for _, finished in curves)
     shown = []

@@ -11,6 +11,7 @@ from attnres_train.monitor.drawing import as_png
 from attnres_train.report.comparison import Comparison
 from attnres_train.report.experiments import Experiment, grouped, size_labels
 from attnres_train.report.loss_plots import Style, final_losses, gap_curves, loss_curves, scaling_fits, styles_of
+from attnres_train.report.run_plots import over_time, sweep_plot
 
 _SEEDS = "the mean over finished seeds, with one standard deviation to each side"
 _CAPTIONS = {
@@ -18,6 +19,11 @@ _CAPTIONS = {
     "validation_loss": f"Validation loss: {_SEEDS}. The first fall is cut off.",
     "training_loss": f"Training loss of the logged steps, not smoothed: {_SEEDS}. The first fall is cut off.",
     "against_prenorm": "The mean loss less that of PreNorm with the same other settings, ± one standard error.",
+    "sweep": f"Final loss against the swept key: {_SEEDS}. A star marks each arm's best.",
+    "loss_by_source": f"Training and validation loss by source: {_SEEDS}.",
+    "gradient_norm": f"The gradient norm before clipping: {_SEEDS}.",
+    "expert_load": f"The busiest and the idlest expert of any layer, against an even share: {_SEEDS}.",
+    "task_scores": f"Task scores from training and from `attnres eval`: {_SEEDS}.",
     "scaling": f"The fits, on logarithmic axes. A point is {_SEEDS}.",
     "profiles": "Magnitudes and entropy by depth. For reads, the upper row ends with the output's read.",
     "depth_weights": "Depth weights. A row's sources are the embedding, the finished blocks, then any partial sum.",
@@ -40,11 +46,13 @@ class Pictures:
 
     final: list[Picture]
     curves: list[Picture]
+    sweeps: list[list[Picture]]  # for each of the comparison's
+    over_time: list[Picture]
     scaling: list[Picture]
     depth: dict[str, list[Picture]]  # by the label of a model size
 
     def __iter__(self) -> Iterator[Picture]:
-        for pictures in (self.final, self.curves, self.scaling, *self.depth.values()):
+        for pictures in (self.final, self.curves, *self.sweeps, self.over_time, self.scaling, *self.depth.values()):
             yield from pictures
 
 
@@ -62,6 +70,14 @@ def draw(comparison: Comparison) -> Pictures:
         curves=_picture("validation_loss", loss_curves(styles, "val_loss"))
         + _picture("training_loss", loss_curves(styles, "loss"))
         + _picture("against_prenorm", gap_curves(styles, comparison.metric)),
+        sweeps=[
+            _picture("sweep", sweep_plot(each, comparison.metric), f"_{number}")
+            for number, each in enumerate(comparison.sweeps, 1)
+        ],
+        over_time=_picture("loss_by_source", over_time(styles, ["data/loss/", "val_loss/"]))
+        + _picture("gradient_norm", over_time(styles, ["grad_norm"], "log"))
+        + _picture("expert_load", over_time(styles, ["expert_load_"]))
+        + _picture("task_scores", over_time(styles, ["eval/"])),
         scaling=_picture("scaling", scaling_fits(comparison, styles)),
         depth={label: pictures for label, pictures in depth.items() if pictures},
     )

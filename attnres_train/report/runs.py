@@ -19,10 +19,21 @@ from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.config.typed import flatten
 from attnres_train.monitor.depth_plots import MATRICES, PROFILES, as_arrays
 from attnres_train.monitor.drawing import Floats
-from attnres_train.monitor.run_folder import require_known_format
+from attnres_train.monitor.run_folder import require_known_format, task_scores
 
 TAIL_SHARE = 0.05  # of the steps. One step's training loss is too noisy to compare runs by.
-_METRICS = ("tokens", "flops", "seconds", "loss", "val_loss", "val_set")
+_METRICS = (
+    "tokens",
+    "flops",
+    "seconds",
+    "loss",
+    "val_loss",
+    "val_set",
+    "grad_norm",
+    "expert_load_min",
+    "expert_load_max",
+)
+FAMILIES = ("data/loss/", "val_loss/", "eval/")  # the beginnings of names that go on with a source or a task
 COSTS = ("tokens", "flops", "seconds")
 _WAY_OUT = "Restore the file, or leave this run out."
 
@@ -101,7 +112,11 @@ def _load_run(folder: Path, name: str) -> Run:
     step = max(rows[-1]["step"] if rows else 0, status_step if state == "finished" else 0)
     state = state or ("finished" if step == config.get("train.steps") else "unfinished")
 
-    metrics = {key: {row["step"]: _number(row, key, path) for row in rows if key in row} for key in _METRICS}
+    names = [*_METRICS, *sorted({key for row in rows for key in row if key.startswith(FAMILIES)})]
+    metrics = {key: {row["step"]: _number(row, key, path) for row in rows if key in row} for key in names}
+    for scored_step, scores in _read_scores(folder / "evals.jsonl", step).items():
+        for key, score in scores.items():
+            metrics[key] = dict(sorted((metrics.get(key, {}) | {scored_step: score}).items()))
     logged = {key: values for key, values in metrics.items() if values}
     require(not rows or "loss" in logged, f"{path} has no row with a loss. {_WAY_OUT}")
     inherited = _inherited(folder, config)
@@ -152,7 +167,7 @@ def _read_status(path: Path) -> tuple[str | None, int]:
             raise InputError(f"{path} is damaged. Delete it, and the run is judged by its last logged step.") from None
 
 
-def _read_log(path: Path) -> list[dict[str, Any]]:
+def _read_log(path: Path, restarts_void: bool = True) -> list[dict[str, Any]]:
     """The rows that count. A restart voids every row from its first step on, whether or not it gets as far again."""
     if not path.exists():
         return []
@@ -169,10 +184,22 @@ def _read_log(path: Path) -> list[dict[str, Any]]:
                     f"Line {number} of {path} is not a JSON object with a step, in UTF-8. Correct or delete the line.",
                 )
                 continue
-            while rows and rows[-1]["step"] >= row["step"]:
+            while restarts_void and rows and rows[-1]["step"] >= row["step"]:
                 rows.pop()
             rows.append(row)
     return rows
+
+
+def _read_scores(path: Path, last_step: int) -> dict[int, dict[str, float]]:
+    """`eval` adds rows in any order of steps. Of two for one step and task, the later counts."""
+    scores: dict[int, dict[str, float]] = {}
+    for row in _read_log(path, restarts_void=False):
+        try:
+            if row["step"] <= last_step:
+                scores.setdefault(row["step"], {}).update(task_scores(row))
+        except AttributeError:
+            raise InputError(f"Step {row['step']} of {path} does not hold scores by task. Delete that line.") from None
+    return scores
 
 
 def _number(row: dict[str, Any], key: str, path: Path) -> float:

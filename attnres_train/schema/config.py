@@ -15,8 +15,10 @@ from attnres_train.schema.sections import (
     CheckpointConfig,
     DiagnosticsConfig,
     EvalConfig,
+    HistoryConfig,
     LogConfig,
     ProfileConfig,
+    RecipeStage,
     RunConfig,
     TrainConfig,
     WandbConfig,
@@ -43,6 +45,10 @@ class Config:
     profile: ProfileConfig
     checkpoint: CheckpointConfig
     wandb: WandbConfig
+    history: HistoryConfig
+    stages: dict[str, RecipeStage] = FrozenDict()  # noqa: RUF009
+    """Later [stages of the recipe](recipes.md#stages), in order. Each has `after_tokens` or `first_step`, may have
+    `restart_schedule`, and has the keys that change."""
     callbacks: dict[str, Target] = FrozenDict()  # noqa: RUF009
     """Your own [callbacks](api.md#a-callback), which run in this order after each step."""
 

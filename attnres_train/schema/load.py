@@ -14,9 +14,12 @@ from omegaconf import OmegaConf
 from attnres_parallel.runtime.errors import require
 from attnres_train.config.compose import compose
 from attnres_train.config.overrides import GROUPS, MOST_RUNS, swept_words
-from attnres_train.config.typed import as_plain, build
+from attnres_train.config.typed import FrozenDict, as_plain, build
+from attnres_train.files.remote import is_url
 from attnres_train.schema.auto import MARK, source_section
 from attnres_train.schema.config import Config
+from attnres_train.schema.history import without_stale_history
+from attnres_train.schema.recipe import Recipe, cleared_by
 
 
 def load_config(
@@ -30,19 +33,35 @@ def load_config(
     if isinstance(values["model"], dict) and values["model"].get(MARK):
         values = compose(Config, overrides, folders, name, is_trusted, {"model": source_section(values)})
         del values["model"][MARK]
+    for key in cleared_by([word.lstrip("+").partition("=")[0] for word in overrides]):
+        section, name = key.split(".")
+        values[section][name] = None
     config = build(Config, values)
     require(
         config.model.family or not config.model.source,
         f"model.source={config.model.source} takes effect only with model=auto. Add that.",
     )
-    # A shell does not expand `~` after `=` or `[`.
-    paths, val_paths = (tuple(map(expanduser, each)) for each in (config.data.paths, config.data.val_paths))
-    origin = config.checkpoint.init_from
+    require(
+        not is_url(config.run.dir),
+        f"run.dir={config.run.dir} must be a folder that all nodes share. Give that URL as checkpoint.dir.",
+    )
+    return Recipe(without_stale_history(_with_home(config))).config
+
+
+def _with_home(config: Config) -> Config:
+    """A shell does not expand `~` after `=` or `[`."""
+    data = config.data
+    listed: Any = {key: tuple(map(expanduser, getattr(data, key))) for key in ("paths", "val_paths")}
+    for key in ("sources", "val_sets"):
+        listed[key] = FrozenDict({name: expanduser(entry) for name, entry in getattr(data, key).items()})
+    places: Any = {
+        key: expanduser(name) for key in ("init_from", "fork_from", "dir") if (name := getattr(config.checkpoint, key))
+    }
     return replace(
         config,
         run=replace(config.run, dir=expanduser(config.run.dir)),
-        data=replace(config.data, paths=paths, val_paths=val_paths),
-        checkpoint=replace(config.checkpoint, init_from=origin and expanduser(origin)),
+        data=replace(data, **listed),
+        checkpoint=replace(config.checkpoint, **places),
     )
 
 
@@ -61,6 +80,8 @@ def load_sweep(overrides: Sequence[str], folders: Sequence[str], name: str | Non
         label = "-".join(_label(word) for word, swept in zip(words, alternatives, strict=True) if swept)
         if label and not is_template:
             config = replace(config, run=replace(config.run, dir=f"{config.run.dir}/{label}"))
+        if label and config.checkpoint.dir:
+            config = replace(config, checkpoint=replace(config.checkpoint, dir=f"{config.checkpoint.dir}/{label}"))
         configs.append(config)
     ((folder, runs),) = Counter(config.run.dir for config in configs).most_common(1)
     require(

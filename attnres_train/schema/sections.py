@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
+from attnres_parallel.runtime.errors import require
 from attnres_parallel.runtime.world import DeviceChoice
-from attnres_train.config.typed import Count, Natural, Positive, Range, Width
+from attnres_train.config.typed import Count, FrozenDict, Natural, Positive, Range, Width
 from attnres_train.kernels.fast_paths import FastPath
 from attnres_train.kernels.limits import MOST_POSITIONS
 from attnres_train.model.architecture import Recompute
@@ -17,10 +18,18 @@ class TrainConfig:
 
     steps: Annotated[int, Range(1, 10**9)] = 200
     """The number of optimizer steps in the run, and the length of its learning-rate schedule."""
+    tokens: Count | None = None
+    """The run's length in [tokens](recipes.md#lengths-in-tokens), in place of `steps`; rounded up to a whole step."""
     stop_at: Count | None = None
     """Save and stop after this step, without changing the schedule."""
     global_batch: Width = 16
     """The number of sequences in a step: a multiple of `micro_batch` x the data-parallel size."""
+    start_batch: Width | None = None
+    """With a [batch ramp](recipes.md#a-batch-ramp), the number of sequences in the first step."""
+    batch_increment: Width | None = None
+    """The number of sequences by which the ramp rises at a time; by default `start_batch`."""
+    ramp_tokens: Count | None = None
+    """The number of tokens after which the ramp reaches `global_batch`."""
     micro_batch: Count = 2
     """The number of sequences in one forward and backward pass."""
     seq_len: Annotated[int, Range(1, MOST_POSITIONS)] = 128
@@ -40,6 +49,25 @@ class TrainConfig:
     """More [bad steps](recovery.md#bad-steps) in a row than this fail the run."""
     spike_sigmas: Positive | None = 6.0
     """A step is skipped if its loss lies this many standard deviations above the recent mean; null is off."""
+
+    def __post_init__(self) -> None:
+        require(
+            bool(self.start_batch) == bool(self.ramp_tokens) and (self.start_batch or not self.batch_increment),
+            "A batch ramp needs both train.start_batch and train.ramp_tokens. Set both, or none of its keys.",
+        )
+
+    def batch_after(self, tokens: int) -> tuple[int, float]:
+        """The global batch of the step that follows so many tokens, and the count at which it next rises."""
+        if (
+            not (self.start_batch and self.ramp_tokens)
+            or tokens >= self.ramp_tokens
+            or self.start_batch >= self.global_batch
+        ):
+            return self.global_batch, math.inf
+        increment = self.batch_increment or self.start_batch
+        rises = -((self.start_batch - self.global_batch) // increment)
+        done = tokens * rises // self.ramp_tokens
+        return self.start_batch + done * increment, -(-(done + 1) * self.ramp_tokens // rises)
 
     @property
     def last_step(self) -> int:
@@ -85,6 +113,10 @@ class LogConfig:
     """The number of steps between logged rows; 0 is off. Each start's first and last steps are always logged."""
     peak_tflops: Positive | None = None
     """One GPU's peak TFLOP/s, for MFU. Known for A100, H100 and H200."""
+    by_layer: bool = True
+    """Measure [norms and routing by layer](monitoring.md#by-layer) at every `every` steps."""
+    tensorboard: bool = False
+    """Also log to `tensorboard/` in the run folder. It needs the `tensorboard` extra."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +127,14 @@ class EvalConfig:
     """Steps between validations; 0 is off. Otherwise the last step is validated too."""
     batches: Annotated[int, Range(1, 2**16)] = 8
     """The number of global batches in a validation, shared among the held-out sources. They are the same each time."""
+
+    tasks: tuple[str, ...] = ()
+    """[lm-evaluation-harness tasks](evaluate.md#during-training) to score during training, named as for `eval
+    --tasks`."""
+    tasks_every: Natural = 1000
+    """Steps between those scorings; 0 is off. The last step is always scored."""
+    tasks_limit: Count | None = None
+    """The number of examples to score of each task; by default all."""
 
     def batches_each(self, sources: int) -> int:
         return math.ceil(self.batches / sources)
@@ -133,7 +173,13 @@ class CheckpointConfig:
     """Write checkpoints asynchronously, while training goes on."""
     init_from: str | None = None
     """A run, checkpoint or [Hugging Face folder](export.md#starting-a-run-from-a-folder) whose weights a new run starts
-    from."""
+    from. It may also be a name on the Hugging Face Hub."""
+    fork_from: str | None = None
+    """A checkpoint of another run, which this `run.dir` [goes on from](recipes.md#a-cool-down) with
+    its step, optimizer state and place in the data."""
+    dir: str | None = None
+    """A folder or [URL](recipes.md#object-storage) for this run's checkpoints alone; by default `checkpoints/` in
+    `run.dir`."""
 
 
 @dataclass(frozen=True)
@@ -148,3 +194,46 @@ class WandbConfig:
     """The W&B user or team; by default `$WANDB_ENTITY`, or else that of the login."""
     name: str | None = None
     """The run's name in W&B; by default `$WANDB_NAME`, or else that of its folder."""
+    group: str | None = None
+    """The run's group in W&B; by default `$WANDB_RUN_GROUP`."""
+    tags: tuple[str, ...] = ()
+    """The run's tags in W&B; by default `$WANDB_TAGS`."""
+    notes: str | None = None
+    """The run's notes in W&B; by default `$WANDB_NOTES`."""
+
+
+@dataclass(frozen=True)
+class RecipeStage:
+    """Keys that change from some point of the run on. Those of earlier stages stay changed."""
+
+    first_step: Annotated[int, Range(2)] | None = None
+    after_tokens: Count | None = None
+    restart_schedule: bool = False
+    model: dict[str, Any] = FrozenDict()  # noqa: RUF009
+    optim: dict[str, Any] = FrozenDict()  # noqa: RUF009
+    parallel: dict[str, Any] = FrozenDict()  # noqa: RUF009
+    data: dict[str, Any] = FrozenDict()  # noqa: RUF009
+    train: dict[str, Any] = FrozenDict()  # noqa: RUF009
+    eval: dict[str, Any] = FrozenDict()  # noqa: RUF009
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        return {section: keys for section, keys in vars(self).items() if isinstance(keys, dict) and keys}
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """The values that some keys had until a restart changed them."""
+
+    until_step: Count
+    keys: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class HistoryConfig:
+    """What lets a run's saved configuration repeat the whole run. The trainer writes it."""
+
+    earlier: tuple[Earlier, ...] = ()
+    """The values that keys had [until a restart changed them](recipes.md#repeating-a-run), oldest first."""
+    checksum: str | None = None
+    """Of the other keys. If you change those, the history no longer applies."""

@@ -1,13 +1,13 @@
 """Our own callbacks, in the order in which they run."""
 
+import math
 import statistics
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
-from attnres_parallel.runtime.groups import Groups
 from attnres_train.checkpoint.progress import Progress
-from attnres_train.checkpoint.saver import Saver
 from attnres_train.checkpoint.storage import Manifest
 from attnres_train.config.typed import as_plain
 from attnres_train.data.batch import Batch
@@ -15,10 +15,14 @@ from attnres_train.data.corpus import Corpus
 from attnres_train.data.loader import validation_batches
 from attnres_train.monitor.hardware import peak_memory_bytes
 from attnres_train.monitor.monitor import Monitor
-from attnres_train.schema.config import Config
+from attnres_train.monitor.run_folder import task_scores
 from attnres_train.training.callback import Callback
 from attnres_train.training.diagnostics import diagnose
 from attnres_train.training.engine import Engine
+from attnres_train.training.interval import Interval, interval_metrics
+from attnres_train.training.layers import Figures, LayerProbe, joined
+from attnres_train.training.leg import Leg
+from attnres_train.training.sources import planned_epochs
 
 
 @dataclass
@@ -31,6 +35,8 @@ class Step:
     gradient_norms: list[float] | None  # by sublayer, on steps that are to be diagnosed
     is_planned_end: bool
     stop_reason: str | None  # a request to stop now, when time may be short
+    is_measured: bool = False  # by layer
+    ends_leg: bool = False  # the next step needs another engine
     has_news: bool = False  # a callback has logged something, so the step gets a row
 
     @property
@@ -68,11 +74,13 @@ class Validate(Periodic):
 
     may_be_slow: ClassVar = True
 
-    def __init__(self, engine: Engine, corpus: Corpus, rows: range) -> None:
+    def __init__(self, engine: Engine, corpus: Corpus) -> None:
         self._engine = engine
         config = engine.config
+        rows = engine.rows(config.train.global_batch)
         sources = corpus.validation if config.eval.every else {}
         self._set = corpus.validation_id
+        self._is_named = bool(config.data.val_sets)
         self._sizes = {name: samples.tokens for name, samples in sources.items()}
         with engine.groups.control.together():
             self._batches = {
@@ -90,10 +98,10 @@ class Validate(Periodic):
         losses = {}
         for name, batches in self._batches.items():
             loss_sums, tokens = zip(*map(self._engine.evaluate, batches), strict=True)
-            losses[name] = sum(loss_sums) / sum(tokens)
+            losses[name] = sum(loss_sums) / sum(tokens) if sum(tokens) else math.nan
         step.metrics["val_loss"] = statistics.fmean(losses.values(), self._sizes.values())
         step.metrics["val_set"] = self._set
-        if len(losses) > 1:
+        if len(losses) > 1 or self._is_named:
             step.metrics.update({f"val_loss/{name}": loss for name, loss in losses.items()})
 
 
@@ -119,26 +127,89 @@ class Diagnose(Periodic):
             self.monitor.report_depth({"step": step.progress.step, "gradient_norm": step.gradient_norms} | figures)
 
 
+class Scorer(Protocol):
+    """Runs `eval.tasks`. All ranks call it together. It needs inference, which lies above this package."""
+
+    def check(self, leg: Leg) -> None:
+        """Raises InputError for tasks that cannot be run in this leg or a later one."""
+
+    def score(self, leg: Leg, progress: Progress) -> dict[str, Any]:
+        """A row for `evals.jsonl` on the first rank. Empty on the others, and if the tasks have failed."""
+
+
 @dataclass(frozen=True)
-class Report(Periodic):
-    """Logs the step's metrics."""
+class ScoreTasks(Periodic):
+    """Adds the scores of `eval.tasks` to the step's metrics."""
 
-    may_be_slow: ClassVar = False
-
+    may_be_slow: ClassVar = True
+    scorer: Scorer
+    leg: Leg
     monitor: Monitor | None  # on the first rank
-    groups: Groups
-    every: int
-    first_step: int  # of this start
 
     def is_due(self, step: Step) -> bool:
-        is_an_end = step.progress.step == self.first_step or step.is_last
-        has_news = step.has_news or step.was_skipped or "val_loss" in step.metrics or step.gradient_norms is not None
-        return is_an_end or has_news or step.is_multiple_of(self.every)
+        keys = self.leg.config.eval
+        is_time = step.is_multiple_of(keys.tasks_every) and not step.stop_reason
+        return bool(keys.tasks) and (step.is_planned_end or is_time)
 
     def run(self, step: Step) -> None:
-        step.metrics["memory_gib"] = self.groups.control.largest(peak_memory_bytes(self.groups.device)) / 2**30
+        row = self.scorer.score(self.leg, step.progress)
+        step.has_news = True
+        if row and self.monitor:
+            step.metrics |= task_scores(row)
+            self.monitor.report_scores(row)
+
+
+@dataclass
+class Report(Periodic):
+    """Logs the step's metrics, with what the ranks have summed since the last row."""
+
+    may_be_slow: ClassVar = False
+    monitor: Monitor | None  # on the first rank
+    leg: Leg
+    first_step: int  # of this leg
+
+    def __post_init__(self) -> None:
+        self.probe = LayerProbe(self.leg.engine)
+        self.interval = Interval(pipeline_rank=self.leg.engine.groups.pp.rank())
+        self._planned_epochs = planned_epochs(self.leg.recipe, self.leg.corpus) if self.monitor else []
+
+    def is_due(self, step: Step) -> bool:
+        is_an_end = step.progress.step == self.first_step or step.is_last or step.ends_leg
+        has_news = step.has_news or step.was_skipped or "val_loss" in step.metrics or step.gradient_norms is not None
+        return is_an_end or has_news or step.is_multiple_of(self.leg.config.log.every)
+
+    def run(self, step: Step) -> None:
+        groups = self.leg.engine.groups
+        step.metrics["memory_gib"] = groups.control.largest(peak_memory_bytes(groups.device)) / 2**30
+        by_layer = (self.probe.squares(), self.probe.routing()) if step.is_measured else ({}, {})
+        everyone = groups.control.gather_on_first_rank((self.interval, *by_layer))
+        self.interval = Interval(self.interval.link_share, self.interval.pipeline_rank)
         if self.monitor:
-            self.monitor.report(step.metrics)
+            self._report(self.monitor, step, *zip(*everyone, strict=True))
+
+    def _report(
+        self,
+        monitor: Monitor,
+        step: Step,
+        intervals: Sequence[Interval],
+        squares: Sequence[Figures],
+        routings: Sequence[Figures],
+    ) -> None:
+        number = step.progress.step
+        used = {source.name: source.used(step.progress.data) for source in self.leg.corpus.sources}
+        for name, (tokens, epochs) in used.items():
+            step.metrics |= {f"data/tokens/{name}": tokens, f"data/epochs/{name}": epochs}
+        step.metrics |= interval_metrics(intervals)
+        layers = joined(squares, routings)
+        monitor.report(step.metrics, layers)
+
+        alerts = monitor.alerts
+        alerts.check_routers(
+            number, layers.get("idle_experts", {}), self.leg.config, self.leg.recipe.at(number).step_tokens
+        )
+        alerts.check_ranks(number, [each.times() for each in intervals])
+        for (name, (_, epochs)), planned in zip(used.items(), self._planned_epochs, strict=True):
+            alerts.check_source(number, name, epochs, planned)
 
 
 @dataclass
@@ -147,26 +218,24 @@ class Save(Periodic):
 
     may_be_slow: ClassVar = True
 
-    saver: Saver
-    config: Config
-    data: list[dict[str, Any]]
+    leg: Leg
     _is_owed: bool = False
     _saved_step: int = 0
 
     def is_due(self, step: Step) -> bool:
         # Weights that have just given a bad step must not push a good checkpoint out, so the save is put off.
-        checkpoint = self.config.checkpoint
+        checkpoint = self.leg.config.checkpoint
         self._is_owed |= step.is_multiple_of(checkpoint.every) or step.is_multiple_of(checkpoint.keep_every)
-        return step.is_last or (self._is_owed and not step.was_skipped)
+        return step.is_last or step.ends_leg or (self._is_owed and not step.was_skipped)
 
     def run(self, step: Step) -> None:
         if step.progress.step == self._saved_step:
             return
         self._is_owed = False
         self._saved_step = step.progress.step
-        checkpoint = self.config.checkpoint
+        checkpoint = self.leg.config.checkpoint
         keep = 0 if step.was_skipped else checkpoint.keep  # 0 keeps all
-        manifest = Manifest(step.progress, as_plain(self.config), self.data, chunks=[])
-        self.saver.start(manifest, keep, checkpoint.keep_every, step.is_last)
-        if step.is_last or not checkpoint.background:
-            self.saver.wait()
+        manifest = Manifest(step.progress, as_plain(self.leg.recipe.config), self.leg.corpus.description(), chunks=[])
+        self.leg.saver.start(manifest, keep, checkpoint.keep_every, step.is_last)
+        if step.is_last or step.ends_leg or not checkpoint.background:
+            self.leg.saver.wait()

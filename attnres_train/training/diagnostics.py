@@ -36,8 +36,8 @@ def diagnose(engine: Engine, batch: Batch) -> tuple[dict[str, Any], float | None
     """The figures by depth, which only rank 0 gets, and the largest attention logit."""
     samples: Samples = defaultdict(list)
     microbatches = engine.split(batch)
-    stats = engine.new_stats()
-    engine.run_forward(partial(_probe_stage, engine, microbatches, samples, stats))
+    stats = engine.new_stats(microbatches)
+    engine.run_forward(partial(_probe_stage, engine, microbatches, samples, stats), len(microbatches))
     largest_logit = stats.reduce_logits()
 
     own = {key: torch.stack(values).mean(0).cpu() for key, values in samples.items()}
@@ -94,8 +94,8 @@ def _probe_stage(
         samples["output", sublayer].append(output.float().square().mean())
         return output
 
-    state = stage.run(state, batch.tokens, partial(scheme.advance_by, connect, run=run))
+    state = stage.run(state, batch.tokens[:, 0], partial(scheme.advance_by, connect, run=run))
     if stage.head:
         connect(state, scheme.sublayers)
-    stats.add(aux, None)
+    stats.add(aux)
     return state, None

@@ -1,6 +1,6 @@
 """One rank's share of the model and optimizer, and the steps that all ranks take together."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import cast
@@ -18,6 +18,7 @@ from attnres_parallel.params.sharding import ParameterStore, Shard, ShardedParam
 from attnres_parallel.pipeline.check import check_programs
 from attnres_parallel.pipeline.executor import Executor, Progress, StageFunction
 from attnres_parallel.pipeline.p2p import P2PCommunicator
+from attnres_parallel.pipeline.program import Action
 from attnres_parallel.pipeline.state import DepthState
 from attnres_parallel.runtime.collectives import all_reduce
 from attnres_parallel.runtime.graphs import GraphPool, Replay
@@ -29,7 +30,8 @@ from attnres_train.kernels.documents import Documents
 from attnres_train.model.attention.softmax import SoftmaxAttention
 from attnres_train.model.backend.choice import make_backend
 from attnres_train.model.builder import Builder
-from attnres_train.model.moe.router import Router, sequence_aux_loss
+from attnres_train.model.moe.router import Router, Routing, sequence_aux_loss
+from attnres_train.model.mtp.module import ahead
 from attnres_train.model.stage import DecoderStage, Microbatch, StageHooks, StageOutput
 from attnres_train.model.sublayer import AuxOutputs, Sequences
 from attnres_train.optim.optimizer import Optimizer
@@ -48,6 +50,9 @@ class StepResult:
     expert_load: tuple[float, float] | None  # the idlest and the busiest expert, against an even share
     largest_logit: float | None  # of attention; measured only for QK-clip
     pipeline_bytes: int
+    z_loss: float = 0  # of the head, before its weight
+    router_z_loss: float = 0  # likewise, and summed over the layers
+    mtp_loss: float = 0  # the mean over the further depths
 
 
 class Engine:
@@ -56,6 +61,7 @@ class Engine:
     def __init__(self, config: Config, layout: Layout, groups: Groups) -> None:
         self.config = config
         self.groups = groups
+        self._replicas = layout.dp
         self.dtype: torch.dtype = getattr(torch, config.train.dtype_on(groups.device.type))
         self.pipeline = Pipeline(config, layout, groups.device.type, groups.ep_within.size())
         plan = self.pipeline.plan
@@ -75,14 +81,11 @@ class Engine:
         self.routers = [module for module in self.stages.modules() if isinstance(module, Router)]
         self._attentions = [module for module in self.stages.modules() if isinstance(module, SoftmaxAttention)]
 
-        training = self.pipeline.training_programs(self.pipeline.microbatches)
-        evaluation = self.pipeline.evaluation_programs()
-        check_programs(plan, training)
-        check_programs(plan, evaluation)
-        self._training = training[rank]
-        self._evaluation = evaluation[rank]
+        self._programs: dict[int, tuple[list[Action], list[Action]]] = {}
+        self._programs_for(self.pipeline.microbatches)
         self._p2p = P2PCommunicator(groups, self.pipeline.message_shape, self.dtype)
-        self._stats = self.new_stats()
+        self.stats: StepStats  # of the last `compute_gradients`
+        self.row_losses: list[float] = []  # this rank's share of the nats in each of its sequences, likewise
 
         self.optimizer_shards: Sequence[OptimizerShard]
         self.reducer: GradientReducer | ZeroEngine
@@ -104,9 +107,8 @@ class Engine:
             self.optimizer_shards, config.optim, config.residual.query_lr_multiplier, self.dtype, groups.device
         )
 
-        pool = GraphPool(groups.device) if "cuda_graphs" in fast_paths else None
-        self._replay_passes: Replay[StepStats] = Replay(pool)
-        self._replay_update: Replay[None] = Replay(pool)
+        self._has_graphs = "cuda_graphs" in fast_paths
+        self._replay_steps_of(config.train.global_batch // layout.dp)
 
     def initialise(self) -> None:
         for owned in self.optimizer_shards:
@@ -115,23 +117,33 @@ class Engine:
 
     def compute_gradients(self, batch: Batch) -> StepResult:
         """`batch` is this data-parallel rank's rows. Nothing that a checkpoint holds changes."""
-        tokens, labels = self._own_positions(batch)
-        scored_tokens = self._scored_tokens(labels).clamp(min=1)
+        model = self.config.model
+        if len(batch.tokens) != self._replayed_rows:
+            self._replay_steps_of(len(batch.tokens))
+        tokens, labels = self._own_positions(batch, model.mtp_layers)
+        scored = self._scored_tokens(labels).clamp(min=1)
+        scales = scored.reciprocal()
+        if model.mtp_layers:
+            scales[1:] *= model.mtp_weight / model.mtp_layers
         bytes_before = self._p2p.bytes_sent
         passes = partial(self._run_passes, self._sequences(batch))
-        stats = self._stats = self._replay_passes(passes, tokens, labels, scored_tokens.reciprocal())
+        stats = self.stats = self._replay_passes(passes, tokens, labels, scales)
 
-        sent = stats.loss_sum.new_full((), self._p2p.bytes_sent - bytes_before)
-        shares = torch.stack([stats.loss_sum / scored_tokens, stats.aux_loss, sent])
-        loss, aux_loss, all_sent = all_reduce(shares, self.groups.world).tolist()
+        losses, squares = stats.loss_sums.sum((0, 3)) / scored
+        sent = losses.new_full((), self._p2p.bytes_sent - bytes_before)
+        further = losses[1:].sum() / max(1, model.mtp_layers)
+        shares = torch.stack([losses[0], stats.aux_loss, sent, squares[0], stats.router_z_loss, further])
+        numbers = torch.cat([all_reduce(shares, self.groups.world), stats.loss_sums[:, 0, 0].flatten()]).tolist()
+        loss, aux_loss, all_sent, *optional = numbers[: len(shares)]
+        self.row_losses = numbers[len(shares) :]
         load = stats.reduce_expert_counts()
         logit = stats.reduce_logits() if self.config.optim.qk_clip else None
-        return StepResult(loss, self.reducer.norm(), aux_loss, load, logit, int(all_sent))
+        return StepResult(loss, self.reducer.norm(), aux_loss, load, logit, int(all_sent), *optional)
 
     def update(self, lr: float, grad_norm: float, earlier_updates: int) -> None:
         """Applies what `compute_gradients` found."""
         numbers = self.optimizer.step_numbers(lr, grad_norm, earlier_updates)
-        self._replay_update(self._run_update, numbers, self._stats.counts, self._stats.logits)
+        self._replay_update(self._run_update, numbers, self.stats.counts, self.stats.logits)
         if self.config.parallel.overlap:
             self.weights.all_gather_params_later()
         else:
@@ -141,31 +153,33 @@ class Engine:
     def evaluate(self, batch: Batch) -> tuple[float, int]:
         """The job's loss sum, and its number of scored tokens."""
         microbatches = self.split(batch)
-        stats = self.new_stats()
+        stats = self.new_stats(microbatches)
         tokens = self._scored_tokens(torch.cat([microbatch.labels for microbatch in microbatches]))
-        self.run_forward(partial(self._run_stage, microbatches, stats, False))
-        return all_reduce(stats.loss_sum, self.groups.world).item(), int(tokens)
+        self.run_forward(partial(self._run_stage, microbatches, stats, False), len(microbatches))
+        return all_reduce(stats.loss_sums[:, 0].sum(), self.groups.world).item(), int(tokens)
 
     @torch.no_grad()
-    def run_forward(self, stage_function: StageFunction) -> None:
+    def run_forward(self, stage_function: StageFunction, microbatches: int) -> None:
         self.weights.complete()
         self.backend.begin_passes()
-        self._executor.run(self._evaluation, stage_function)
+        self._executor.run(self._programs_for(microbatches)[1], stage_function)
 
     def stage(self, index: int) -> DecoderStage:
         return cast(DecoderStage, self.stages[str(index)])
 
-    def new_stats(self) -> StepStats:
-        return StepStats(self.config, self.groups, self.routers, self._attentions)
+    def new_stats(self, microbatches: list[Microbatch]) -> StepStats:
+        return StepStats(self.config, self.groups, self.routers, self._attentions, microbatches)
 
     def own_rows(self, whole: Batch) -> Batch:
         """This data-parallel rank's part of a global batch."""
-        groups = self.groups
-        rows = rows_of(groups.data_rank, groups.tp_cp_dp.size() // groups.tp_cp.size(), len(whole.tokens))
+        rows = self.rows(len(whole.tokens))
         return Batch(*(part[rows.start : rows.stop] for part in whole))
 
+    def rows(self, global_batch: int) -> range:
+        return rows_of(self.groups.data_rank, self._replicas, global_batch)
+
     def split(self, batch: Batch) -> list[Microbatch]:
-        return self._microbatches(self._sequences(batch), *self._own_positions(batch))
+        return self._microbatches(self._sequences(batch), *self._own_positions(batch, 0))
 
     def shards(self, with_copies: bool) -> list[Shard]:
         """Views of all that a checkpoint holds. After writing to them, call `weights.all_gather_params`."""
@@ -182,10 +196,32 @@ class Engine:
             rows *= self.groups.tp.size()
         return 2 * rows * weight.parameter.numel()
 
-    def _own_positions(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """This context-parallel rank's tokens and labels, on the device."""
+    def _programs_for(self, microbatches: int) -> tuple[list[Action], list[Action]]:
+        """This rank's, for training and for evaluation."""
+        if microbatches not in self._programs:
+            training = self.pipeline.training_programs(microbatches)
+            evaluation = self.pipeline.evaluation_programs(microbatches)
+            check_programs(self.pipeline.plan, training)
+            check_programs(self.pipeline.plan, evaluation)
+            self._programs[microbatches] = training[self.groups.pp.rank()], evaluation[self.groups.pp.rank()]
+        return self._programs[microbatches]
+
+    def _replay_steps_of(self, rows: int) -> None:
+        """Graphs serve one size of batch, so a ramp records them anew."""
+        pool = GraphPool(self.groups.device) if self._has_graphs else None
+        self._replayed_rows = rows
+        self._replay_passes: Replay[StepStats] = Replay(pool)
+        self._replay_update: Replay[None] = Replay(pool)
+
+    def _own_positions(self, batch: Batch, depths: int) -> tuple[Tensor, Tensor]:
+        """This context-parallel rank's tokens and labels, on the device, as a `Microbatch` has them."""
+        tokens = ahead(batch.tokens, depths, 0)
+        labels = ahead(batch.labels, depths, UNSCORED)
+        if depths and self.config.data.separate_documents:
+            documents = ahead(batch.starts.cumsum(1), depths, 0)
+            labels = labels.where(documents == documents[:, :1], UNSCORED)
         context = self.groups.cp
-        tokens, labels = (rows.chunk(context.size(), dim=1)[context.rank()] for rows in batch[:2])
+        tokens, labels = (rows.chunk(context.size(), dim=2)[context.rank()] for rows in (tokens, labels))
         return tokens.to(self.groups.device), labels.to(self.groups.device)
 
     def _sequences(self, batch: Batch) -> list[Sequences]:
@@ -196,23 +232,25 @@ class Engine:
         ]
 
     def _microbatches(
-        self, sequences: list[Sequences], tokens: Tensor, labels: Tensor, loss_scale: Tensor | None = None
+        self, sequences: list[Sequences], tokens: Tensor, labels: Tensor, loss_scales: Tensor | None = None
     ) -> list[Microbatch]:
         size = self.config.train.micro_batch
         parts = zip(tokens.split(size), labels.split(size), sequences, strict=True)
-        return [Microbatch(*part, loss_scale) for part in parts]
+        return [Microbatch(*part, loss_scales) for part in parts]
 
     def _scored_tokens(self, labels: Tensor) -> Tensor:
-        return all_reduce((labels != UNSCORED).sum(), self.groups.dp_cp)
+        """At each depth."""
+        return all_reduce((labels != UNSCORED).sum((0, 2)), self.groups.dp_cp)
 
-    def _run_passes(self, sequences: list[Sequences], tokens: Tensor, labels: Tensor, loss_scale: Tensor) -> StepStats:
+    def _run_passes(self, sequences: list[Sequences], tokens: Tensor, labels: Tensor, loss_scales: Tensor) -> StepStats:
         """A step's forward and backward passes, with the reduction of their gradients."""
-        microbatches = self._microbatches(sequences, tokens, labels, loss_scale)
-        stats = self.new_stats()
+        microbatches = self._microbatches(sequences, tokens, labels, loss_scales)
+        stats = self.new_stats(microbatches)
+        training, _ = self._programs_for(len(microbatches))
         wants_logits = self.config.optim.qk_clip is not None
         self.backend.begin_passes()
         with self.reducer.accumulating(len(microbatches)):
-            self._executor.run(self._training, partial(self._run_stage, microbatches, stats, wants_logits))
+            self._executor.run(training, partial(self._run_stage, microbatches, stats, wants_logits))
         return stats
 
     def _run_update(self, numbers: Tensor, expert_counts: Tensor, largest_logits: Tensor) -> None:
@@ -238,16 +276,23 @@ class Engine:
         """Each term is divided once, by a count over the whole job. Gradients are then only ever summed."""
         batch = microbatches[microbatch]
         aux = AuxOutputs(wants_logits)
-        train = self.config.train
         output: StageOutput = self.stage(stage)(state, batch, aux, StageHooks(self.weights.wait_for, progress))
-        if batch.loss_scale is None:
-            stats.add(aux, output.loss_sum)
+        stats.add(aux)
+        stats.add_losses(microbatch, output.losses)
+        if batch.loss_scales is None:
             return output.state, None
-        routings = list(aux.routings.values())
-        moe = self.config.model.moe
-        balance_loss = sequence_aux_loss(routings, moe.top_k, train.seq_len, self.groups.tp_cp) if routings else None
-        stats.add(aux, output.loss_sum, balance_loss)
-        terms = [] if output.loss_sum is None else [output.loss_sum * batch.loss_scale]
-        if balance_loss is not None:
-            terms.append(balance_loss * (moe.balance_weight / train.global_batch))
+        terms = [output.losses.objective * batch.loss_scales[0]] if output.losses else []
+        if routings := list(aux.routings.values()):
+            terms += self._router_terms(routings, stats, len(microbatches) * len(batch.tokens) * self._replicas)
         return output.state, sum(terms[1:], terms[0]) if terms else None
+
+    def _router_terms(self, routings: list[Routing], stats: StepStats, global_batch: int) -> Iterator[Tensor]:
+        moe = self.config.model.moe
+        length = self.config.train.seq_len
+        balance_loss = sequence_aux_loss(routings, moe.top_k, length, self.groups.tp_cp)
+        stats.aux_loss.add_(balance_loss.detach(), alpha=1 / global_batch)
+        yield balance_loss * (moe.balance_weight / global_batch)
+        if squares := [routing.z_loss for routing in routings if routing.z_loss is not None]:
+            z_loss = torch.stack(squares).sum() / (global_batch * length)
+            stats.router_z_loss.add_(z_loss.detach())
+            yield z_loss * moe.z_loss

@@ -1,22 +1,26 @@
 """`checkpoint.init_from`: a new run takes another model's weights, and nothing else."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from attnres_parallel.params.initialise import initialise
 from attnres_parallel.params.sharding import Shard
 from attnres_parallel.runtime.errors import ON_ALL_RANKS, InputError, require
-from attnres_train.checkpoint.folder import FOLDER, find_checkpoint, load, newest_first
+from attnres_train.checkpoint.folder import load, read_manifest
+from attnres_train.checkpoint.places import find_checkpoint, folder_of, newest_first
 from attnres_train.checkpoint.storage import MODEL_KINDS, DamagedCheckpointError, Manifest
+from attnres_train.checkpoint.trained import Trained
 from attnres_train.config.typed import build
 from attnres_train.data.corpus import Corpus
+from attnres_train.files.remote import AnyPath, any_path
 from attnres_train.huggingface.importer import ModelFolder
 from attnres_train.huggingface.settings import as_overrides, block_size
+from attnres_train.model.mtp.spec import is_predictors
 from attnres_train.pretrained.description import Description
-from attnres_train.pretrained.hub import keep_companions, kept_beside, locate
+from attnres_train.pretrained.hub import keep_companions, locate
 from attnres_train.residual.config import ResidualConfig
 from attnres_train.residual.scheme import scheme_for
 from attnres_train.residual.schemes.prenorm import PreNorm
@@ -29,22 +33,19 @@ log = logging.getLogger(__name__)
 _KEY = "checkpoint.init_from"
 
 
-def with_like_sum(config: Config) -> Config:
-    """Settles `residual.like_sum` as the run's own checkpoints have it, or else as its first weights need it."""
-    if config.residual.like_sum is not None or not block_size(config.residual) or not _needs_like_sum(config):
+def with_like_sum(config: Config, earlier: Manifest | None = None) -> Config:
+    """Settles `residual.like_sum` as the checkpoint that the run goes on from has it, or as its first weights need."""
+    if config.residual.like_sum is not None or not block_size(config.residual):
         return config
-    return replace(config, residual=replace(config.residual, like_sum=True))
+    is_needed = earlier.config["residual"].get("like_sum") if earlier else _needs_like_sum(config)
+    return replace(config, residual=replace(config.residual, like_sum=True)) if is_needed else config
 
 
 def _needs_like_sum(config: Config) -> bool:
-    for checkpoint in newest_first(Path(config.run.dir, FOLDER)):
-        with suppress(DamagedCheckpointError):
-            return bool(Manifest.read(checkpoint).config["residual"].get("like_sum"))
-    if not (origin := config.checkpoint.init_from) or newest_first(Path(config.run.dir, FOLDER)):
+    if not (origin := config.checkpoint.init_from):
         return False
-    if found := find_checkpoint(Path(origin)):
-        with _naming(origin):
-            residual = Manifest.read(found).config["residual"]
+    if found := find_checkpoint(any_path(origin)):
+        residual = _manifest_of(found, origin).config["residual"]
         is_prenorm = residual["name"] == "prenorm"
         inherited = residual.get("like_sum")
     else:
@@ -61,11 +62,11 @@ def _averages(residual: ResidualConfig) -> bool:
 
 def check_init_from(config: Config, corpus: Corpus) -> None:
     """What one process can tell beforehand. A run that has a checkpoint of its own ignores the key."""
-    if not (origin := config.checkpoint.init_from) or newest_first(Path(config.run.dir, FOLDER)):
+    if not (origin := config.checkpoint.init_from) or config.checkpoint.fork_from or newest_first(folder_of(config)):
         return
     config = with_like_sum(config)
-    if checkpoint := find_checkpoint(Path(origin)):
-        check_can_start_from(Manifest.read(checkpoint), config, corpus)
+    if checkpoint := find_checkpoint(any_path(origin)):
+        check_can_start_from(_manifest_of(checkpoint, origin), config, corpus)
     else:
         _checked_folder(config, corpus, origin)
 
@@ -92,14 +93,23 @@ def _naming(origin: str | None) -> Iterator[None]:
         raise InputError(f"{_KEY}={origin}: {error}. Name an earlier checkpoint.") from None
 
 
+def _manifest_of(checkpoint: AnyPath, origin: str) -> Manifest:
+    with _naming(origin):
+        return Manifest.read(checkpoint)
+
+
 def take_weights(engine: Engine, corpus: Corpus, origin: str) -> dict[str, float] | None:
     """Returns what they cost, if that is known. The optimizer's state, the step and the data start afresh."""
     control = engine.groups.control
     checkpoint = folder = None
     with control.together():
         if control.rank == 0:  # which alone downloads
-            checkpoint = find_checkpoint(Path(origin))
-            folder = kept_beside(checkpoint) if checkpoint else _checked_folder(engine.config, corpus, origin)
+            checkpoint = find_checkpoint(any_path(origin))
+            folder = (
+                Trained(checkpoint, _manifest_of(checkpoint, origin), origin).companions
+                if checkpoint
+                else _checked_folder(engine.config, corpus, origin)
+            )
             keep_companions(folder, Path(engine.config.run.dir))
     checkpoint, folder = control.from_rank(0, (checkpoint, folder))
     assert folder
@@ -112,12 +122,14 @@ def take_weights(engine: Engine, corpus: Corpus, origin: str) -> dict[str, float
     return inherited
 
 
-def _take_checkpoint(engine: Engine, corpus: Corpus, path: Path) -> dict[str, float] | None:
+def _take_checkpoint(engine: Engine, corpus: Corpus, path: AnyPath) -> dict[str, float] | None:
     config, control = engine.config, engine.groups.control
     with _naming(config.checkpoint.init_from):
+        manifest = read_manifest(path, control)
         with control.together():
-            shards = _shards_to_fill(engine, leaves_prenorm(Manifest.read(path), config))
-        manifest = load(path, shards, lambda manifest: check_can_start_from(manifest, config, corpus), control)
+            check_can_start_from(manifest, config, corpus)
+            shards = _shards_to_fill(engine, leaves_prenorm(manifest, config), {each.name for each in manifest.chunks})
+        load(path, manifest, shards, control)
     log.info(f"  with the weights of {path}")
     for source in corpus.sources:
         if seen := manifest.progress.data.drawn.get(source.key):
@@ -145,11 +157,12 @@ def _take_model_folder(engine: Engine, path: Path) -> None:
     log.info(f"  with the weights of {config.checkpoint.init_from}")
 
 
-def _shards_to_fill(engine: Engine, changes_scheme: bool) -> list[Shard]:
-    """If a PreNorm model goes on with another scheme, the new weights get their first values here, and are left out."""
+def _shards_to_fill(engine: Engine, changes_scheme: bool, stored: Collection[str] = ()) -> list[Shard]:
+    """The weights of a new scheme, and predictors that are not `stored`, get their first values here instead."""
     config = engine.config
     residual = config.residual
-    new: set[str] = set()
+    shards = [shard for shard in engine.shards(with_copies=True) if shard.name.startswith(MODEL_KINDS)]
+    new = {shard.name.partition("/")[2] for shard in shards if is_predictors(shard.name) and shard.name not in stored}
     if changes_scheme:
         if (_averages(residual) and residual.like_sum) or residual.name == "denseformer":
             log.info("  from PreNorm, with the same function")
@@ -162,5 +175,4 @@ def _shards_to_fill(engine: Engine, changes_scheme: bool) -> list[Shard]:
             new |= {f"{config.model.read_name(read)}.{name}" for name in names}
     for owned in engine.optimizer_shards:
         initialise(owned, config.run.seed, new)
-    shards = engine.shards(with_copies=True)
-    return [shard for shard in shards if shard.name.startswith(MODEL_KINDS) and shard.name.partition("/")[2] not in new]
+    return [shard for shard in shards if shard.name.partition("/")[2] not in new]

@@ -16,6 +16,8 @@ from attnres_parallel.runtime.world import joined, world_size
 from attnres_train.config.typed import as_plain, flatten
 from attnres_train.monitor.console import describe_layout, describe_model, start_logging
 from attnres_train.schema.config import Config
+from attnres_train.schema.recipe import Recipe
+from attnres_train.schema.sections import RunConfig
 from attnres_train.training.device import (
     describe_device,
     usable_device,
@@ -36,25 +38,28 @@ class Job:
         self._groups: dict[tuple[object, ...], Groups] = {}
 
     def begin(self, config: Config) -> tuple[Layout, Groups]:
-        """All ranks call this together, once for each run."""
+        """All ranks call this together, once for each run or stage of one."""
         layout = config.layout(world_size())
-        sizes = config.parallel
         log.info(f"{describe_model(config)}\n{describe_layout(layout)}\n{describe_device(config, self.device)}")
         set_compiler(inductor if config.train.compiles_on(self.device.type) else None)
+        return layout, self.groups_for(layout, config.run)
+
+    def groups_for(self, layout: Layout, run: RunConfig) -> Groups:
+        sizes = layout.config
         key = (sizes.tp, sizes.cp, sizes.ep, sizes.pp, layout.placement[-1])
         if key not in self._groups:  # NCCL's buffers would pile up over a sweep
             self._groups[key] = make_groups(layout, self.device)
-            if config.run.check_links:
-                self.watchdog.expect_progress_within(config.run.timeout_seconds)
+            if run.check_links:
+                self.watchdog.expect_progress_within(run.timeout_seconds)
                 check_links(self._groups[key])
-                self.watchdog.expect_progress_within(config.run.slow_timeout_seconds)
-        return layout, self._groups[key]
+                self.watchdog.expect_progress_within(run.slow_timeout_seconds)
+        return self._groups[key]
 
 
 @contextmanager
 def join_job(configs: Sequence[Config]) -> Iterator[Job]:
     """For one run, or for the runs of a sweep."""
-    device = usable_device(configs)
+    device = usable_device([each for config in configs for each in Recipe(config).configs()])
     torch.set_float32_matmul_precision("highest")  # some containers turn TF32 on through the environment
     patience = configs[0].run.slow_timeout_seconds
     with joined(device, patience):

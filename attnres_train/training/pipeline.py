@@ -126,9 +126,9 @@ class Pipeline:
         programs = make_programs(self.plan, self.training_orders(microbatches), self.flops_per_token, overlaps)
         return [with_replica_exchanges(program, overlaps) for program in programs]
 
-    def evaluation_programs(self) -> list[list[Action]]:
+    def evaluation_programs(self, microbatches: int) -> list[list[Action]]:
         stages = [[stage.index for stage in self.plan.stages_on(rank)] for rank in range(self.plan.ranks)]
-        orders = [evaluation_order(own, self.microbatches) for own in stages]
+        orders = [evaluation_order(own, microbatches) for own in stages]
         return make_programs(self.plan, orders, self.flops_per_token, self._layout.overlaps)
 
     def step_bytes(self, tensors: list[int], element_bytes: int) -> list[int]:

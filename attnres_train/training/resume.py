@@ -9,22 +9,13 @@ from attnres_train.checkpoint.storage import Manifest, UnusableCheckpointError
 from attnres_train.config.typed import as_plain, defaults, flatten
 from attnres_train.data.corpus import Corpus, same_tokens
 from attnres_train.schema.config import Config
+from attnres_train.schema.incidental import TRAINING_KEYS
+from attnres_train.schema.recipe import Recipe
 
-# The keys of these two sections that do not change what the weights mean.
-_TRAINING_KEYS = (
-    "model.moe.bias_rate",
-    "model.moe.balance_weight",
-    "model.source",
-    "model.family",
-    "model.backend",
-    "model.fp8",
-    "residual.kernels",
-    "residual.query_lr_multiplier",
-)
 _REORDERS = "a change would repeat some samples and drop others"
 _FIXED = {
     "run.seed": _REORDERS,
-    "train.seq_len": _REORDERS,
+    "train.seq_len": f"{_REORDERS} (a new entry in `stages` can change it)",
     **dict.fromkeys(["optim.name", "optim._target_"], "one optimizer cannot use the other's state"),
 }
 _NEW_RUN = "start a new run in another run.dir, from these weights with checkpoint.init_from"
@@ -34,30 +25,37 @@ def changed_keys(manifest: Manifest, config: Config) -> dict[str, tuple[Any, Any
     """The old and new value of each. A key that is newer than the checkpoint had its default."""
     old = flatten(json.loads(json.dumps(defaults(Config)))) | flatten(manifest.config)
     new = flatten(as_plain(config))
-    old, new = ({key: value for key, value in each.items() if value != {}} for each in (old, new))
+    old, new = (
+        {key: value for key, value in each.items() if value != {} and not key.startswith("history.")}
+        for each in (old, new)
+    )
     return {key: (old.get(key), new.get(key)) for key in new | old if old.get(key) != new.get(key)}
 
 
-def check_resumable(manifest: Manifest, config: Config, data: list[dict[str, Any]]) -> None:
+def check_resumable(manifest: Manifest, config: Config, checkpoint: str) -> None:
+    """`checkpoint` says which one it is."""
     progress = manifest.progress
-    checkpoint = f"the checkpoint of step {progress.step} in {config.run.dir}"
-    _require_same_model(manifest, config, checkpoint, _TRAINING_KEYS)
+    _require_same_model(manifest, config, checkpoint, TRAINING_KEYS)
     for key, (old, new) in changed_keys(manifest, config).items():
         require(
             key not in _FIXED,
             f"{key}={new}, but {checkpoint} has {key}={old}, and {_FIXED.get(key)}. Set it back, or {_NEW_RUN}.",
         )
-    if not config.data.allow_changes:
-        _require_old_sources(manifest, config, data, checkpoint)
     # Because the checkpoints written from then on record the window, the same command goes back only once.
     for first, last in config.data.skip_steps:
         if first <= progress.step and [first, last] not in progress.data.skipped:
             raise UnusableCheckpointError(
                 f"step {progress.step} was trained on what data.skip_steps=[[{first},{last}]] leaves out"
             )
+
+
+def check_long_enough(manifest: Manifest, recipe: Recipe, checkpoint: str) -> None:
+    train = recipe.config.train
+    step = manifest.progress.step
     require(
-        config.train.steps >= progress.step,
-        f"train.steps={config.train.steps} lies before {checkpoint}. Raise it, or use another run.dir.",
+        train.tokens > recipe.at(step - 1).tokens_after(step - 1) if train.tokens else train.steps >= step,
+        f"{f'train.tokens={train.tokens}' if train.tokens else f'train.steps={train.steps}'} lies before {checkpoint}. "
+        "Raise it, or use another run.dir.",
     )
 
 
@@ -65,8 +63,9 @@ def check_can_start_from(manifest: Manifest, config: Config, corpus: Corpus) -> 
     """Longer contexts go with a larger rotary base."""
     sections = ("model.rope_", "residual.") if leaves_prenorm(manifest, config) else "model.rope_"
     free = [
-        *_TRAINING_KEYS,
+        *TRAINING_KEYS,
         "model.init_std",
+        "model.mtp_layers",
         *(key for key in changed_keys(manifest, config) if key.startswith(sections)),
     ]
     checkpoint = f"checkpoint.init_from={config.checkpoint.init_from}"
@@ -90,14 +89,15 @@ def _require_same_model(manifest: Manifest, config: Config, checkpoint: str, fre
         )
 
 
-def _require_old_sources(manifest: Manifest, config: Config, data: list[dict[str, Any]], checkpoint: str) -> None:
+def check_same_sources(manifest: Manifest, config: Config, data: list[dict[str, Any]], checkpoint: str) -> None:
     """By content, so that the files may move. New sources are no danger: they start at their beginning."""
     now = config.data
-    for old in manifest.data:
+    paths, val_paths = ([entry for _, entry in named] for named in (now.training, now.validation))
+    for old in () if now.allow_changes else manifest.data:
         require(
             any(same_tokens(old, new) for new in data),
-            f"data.paths={list(now.paths)} with data.val_fraction={now.val_fraction} and data.val_paths="
-            f"{list(now.val_paths)} no longer gives the training tokens that {old['entry']}.bin gave for {checkpoint}. "
+            f"data.paths={paths} with data.val_fraction={now.val_fraction} and data.val_paths="
+            f"{val_paths} no longer gives the training tokens that {old['entry']}.bin gave for {checkpoint}. "
             "Restore the files and keys, or set data.allow_changes=true: a changed source then starts anew, "
             "and may repeat samples.",
         )

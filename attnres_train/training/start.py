@@ -1,40 +1,133 @@
-"""Gives an engine its first state: from the run's own checkpoint, from another model's weights, or from the seed."""
+"""Gives a run its first state: from its own checkpoint, another run's, a model's weights, or the seed."""
 
 import logging
+from functools import partial
 from pathlib import Path
 
-from attnres_train.checkpoint.folder import Checkpoints
+from attnres_parallel.runtime.errors import InputError, require
+from attnres_train.checkpoint.folder import Checkpoints, load, read_manifest
+from attnres_train.checkpoint.places import find_checkpoint, folder_of, newest_first
 from attnres_train.checkpoint.progress import Progress
+from attnres_train.checkpoint.storage import Manifest, UnusableCheckpointError
+from attnres_train.checkpoint.trained import Trained
+from attnres_train.config.typed import build
 from attnres_train.data.corpus import Corpus
+from attnres_train.files.remote import AnyPath, any_path
+from attnres_train.pretrained.hub import keep_companions
+from attnres_train.schema.config import Config
 from attnres_train.schema.cost import training_flops_per_token
+from attnres_train.schema.history import with_history
+from attnres_train.schema.recipe import Recipe
 from attnres_train.training.engine import Engine
-from attnres_train.training.init_from import take_weights
-from attnres_train.training.resume import changed_keys, check_resumable
+from attnres_train.training.init_from import take_weights, with_like_sum
+from attnres_train.training.job import Job
+from attnres_train.training.leg import Leg
+from attnres_train.training.resume import changed_keys, check_long_enough, check_resumable, check_same_sources
+from attnres_train.training.sources import announce
 
 log = logging.getLogger(__name__)
 
 
-def resume_or_start(engine: Engine, corpus: Corpus) -> Progress:
-    config = engine.config
-    data = corpus.description()
-    checkpoints = Checkpoints(Path(config.run.dir), engine.groups.control)
-    shards = engine.shards(with_copies=True)
-    if manifest := checkpoints.load_newest(shards, lambda manifest: check_resumable(manifest, config, data)):
-        log.info(f"Resuming {config.run.dir} after step {manifest.progress.step}")
-        for key, (old, new) in changed_keys(manifest, config).items():
-            log.info(f"  {key} changes from {old} to {new}")
-            if key.startswith("optim.") or key in ("train.steps", "train.global_batch"):
-                manifest.progress.recent_losses = []  # the loss may now jump, and that is no spike
-        for source in corpus.sources:
-            if source.key not in {old["key"] for old in manifest.data}:
-                log.info(f"  {source.entry} joins, at its sample {manifest.progress.data.drawn.get(source.key, 0)}")
-        progress = manifest.progress
-        progress.flops = progress.flops or float(progress.tokens * training_flops_per_token(config))
-        engine.weights.all_gather_params()
-        return progress
-
+def resume_or_start(job: Job, config: Config) -> tuple[Leg, Progress]:
+    control = job.control
+    checkpoints = Checkpoints(Path(config.run.dir), control, config.checkpoint.dir)
+    if resumed := checkpoints.load_newest(partial(_go_on_from, job, config, config.run.dir)):
+        return resumed
+    if config.checkpoint.fork_from:
+        return _fork(job, config)
+    with control.together():
+        settled = with_like_sum(config) if control.rank == 0 else config
+    leg = Leg(job, Recipe(control.from_rank(0, settled)), 1)
+    announce(leg.recipe, leg.corpus)
     log.info(f"Starting a new run in {config.run.dir}")
-    if config.checkpoint.init_from:
-        return Progress(inherited=take_weights(engine, corpus, config.checkpoint.init_from))
+    return leg, first_weights(leg.engine, leg.corpus)
+
+
+def first_weights(engine: Engine, corpus: Corpus) -> Progress:
+    if origin := engine.config.checkpoint.init_from:
+        return Progress(inherited=take_weights(engine, corpus, origin))
     engine.initialise()
     return Progress()
+
+
+def next_leg(job: Job, recipe: Recipe, step: int) -> Leg:
+    """With the state that the run has just saved, after `step`."""
+    path = folder_of(recipe.config) / f"step_{step:08d}"
+    leg = Leg(job, recipe, step + 1)
+    _fill(leg, path, read_manifest(path, job.control))
+    return leg
+
+
+def check_fork_from(config: Config) -> Trained | None:
+    """The checkpoint to fork from, unless the run has one of its own."""
+    if not (origin := config.checkpoint.fork_from) or newest_first(folder_of(config)):
+        return None
+    key = f"checkpoint.fork_from={origin}"
+    path = find_checkpoint(any_path(origin))
+    if path is None:
+        raise InputError(f"{key} is neither a checkpoint nor a run with one. Correct the path.")
+    try:
+        trunk = Trained(path, Manifest.read(path), origin)
+        require(not trunk.manifest.averaged, f"{key} is an average, with no optimizer state. Use checkpoint.init_from.")
+        recipe = _recipe_after(trunk.manifest, config, key)
+    except UnusableCheckpointError as error:
+        raise InputError(f"{key}: {error}. Name an earlier checkpoint.") from None
+    step = trunk.manifest.progress.step
+    require(
+        recipe.config.train.steps > step,
+        f"{key} is at step {step}, so this run has no step left. Raise train.steps or train.tokens: both count from "
+        f"the "
+        "start of that run.",
+    )
+    return trunk
+
+
+def _fork(job: Job, config: Config) -> tuple[Leg, Progress]:
+    origin = str(config.checkpoint.fork_from)
+    path = None
+    with job.control.together():
+        if job.control.rank == 0 and (trunk := check_fork_from(config)):
+            keep_companions(trunk.companions, Path(config.run.dir))
+            path = trunk.path
+    path = job.control.from_rank(0, path)
+    assert path
+    try:
+        return _go_on_from(job, config, origin, path)
+    except UnusableCheckpointError as error:
+        raise InputError(f"checkpoint.fork_from={origin}: {error}. Name an earlier checkpoint.") from None
+
+
+def _go_on_from(job: Job, config: Config, origin: str, path: AnyPath) -> tuple[Leg, Progress]:
+    manifest = read_manifest(path, job.control)
+    progress = manifest.progress
+    checkpoint = f"the checkpoint of step {progress.step} in {origin}"
+    with job.control.together():
+        recipe = _recipe_after(manifest, config, checkpoint)
+    leg = Leg(job, recipe, progress.step + 1)
+    with job.control.together():
+        check_same_sources(manifest, config, leg.corpus.description(), checkpoint)
+    _fill(leg, path, manifest)
+
+    announce(recipe, leg.corpus)
+    log.info(f"{'Resuming' if origin == config.run.dir else 'Forking'} {origin} after step {progress.step}")
+    for key, (old, new) in changed_keys(manifest, recipe.config).items():
+        log.info(f"  {key} changes from {old} to {new}")
+    for source in leg.corpus.sources:
+        if source.key not in {old["key"] for old in manifest.data}:
+            log.info(f"  {source.entry} joins, at its sample {progress.data.drawn.get(source.counter, 0)}")
+    progress.flops = progress.flops or float(progress.tokens * training_flops_per_token(config))
+    return leg, progress
+
+
+def _recipe_after(manifest: Manifest, config: Config, checkpoint: str) -> Recipe:
+    config = with_like_sum(config, manifest)
+    check_resumable(manifest, config, checkpoint)
+    progress = manifest.progress
+    recipe = Recipe(with_history(config, build(Config, manifest.config), progress.step, progress.data.skipped))
+    check_long_enough(manifest, recipe, checkpoint)
+    return recipe
+
+
+def _fill(leg: Leg, path: AnyPath, manifest: Manifest) -> None:
+    load(path, manifest, leg.engine.shards(with_copies=True), leg.engine.groups.control)
+    leg.engine.weights.all_gather_params()

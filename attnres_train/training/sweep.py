@@ -1,6 +1,5 @@
 """Trains the runs of a sweep one after another, in one job."""
 
-import gc
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,37 +9,38 @@ import torch
 
 from attnres_parallel.runtime.errors import ON_ALL_RANKS, InputError, RunError
 from attnres_train.config.typed import as_plain, flatten
-from attnres_train.data.corpus import Corpus
 from attnres_train.monitor.run_folder import read_status
 from attnres_train.schema.config import Config
 from attnres_train.schema.incidental import is_incidental
 from attnres_train.schema.load import load_config
+from attnres_train.schema.sections import HistoryConfig
+from attnres_train.training.callbacks import Scorer
 from attnres_train.training.job import Job
+from attnres_train.training.leg import release_memory
 from attnres_train.training.stopping import StopRequests
 from attnres_train.training.trainer import start_and_train
 
 log = logging.getLogger(__name__)
 
 
-def run_sweep(job: Job, runs: Sequence[tuple[Config, Corpus]], stops: StopRequests) -> None:
+def run_sweep(job: Job, runs: Sequence[Config], stops: StopRequests, scorer: Scorer) -> None:
     """A run that fails does not hold up the others."""
     failed = []
-    for number, (config, corpus) in enumerate(runs, 1):
+    for number, config in enumerate(runs, 1):
         is_finished = job.control.from_rank(0, job.control.rank == 0 and _is_finished(config))
         log.info(f"\nRun {number} of {len(runs)}: {config.run.dir}{' is finished' if is_finished else ''}")
         if is_finished:
             continue
         try:
-            reason = start_and_train(job, config, corpus, stops).stop_reason
+            reason = start_and_train(job, config, stops, scorer).stop_reason
             if reason and not reason.startswith("callback"):  # which means its own run alone
                 log.info("The sweep stops here. The same command goes on with it.")
                 break
         except RunError as error:
             log.warning(f"This run failed: {error}", extra=ON_ALL_RANKS)
             failed.append(config.run.dir)
-        gc.collect()
         if job.device.type == "cuda":
-            torch.cuda.empty_cache()
+            release_memory(job.device)
             torch.cuda.reset_peak_memory_stats()
     if failed:
         raise RunError(f"{len(failed)} of {len(runs)} runs failed, as their status.json explains: {', '.join(failed)}")
@@ -61,4 +61,5 @@ def _is_finished(config: Config) -> bool:
 
 
 def _what_is_trained(config: Config) -> dict[str, object]:
+    config = replace(config, history=HistoryConfig())
     return {key: value for key, value in flatten(as_plain(config)).items() if not is_incidental(key)}

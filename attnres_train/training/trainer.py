@@ -1,10 +1,12 @@
 """The training loop."""
 
 import logging
+import math
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
@@ -12,26 +14,20 @@ from typing import NamedTuple
 import torch
 from torch.profiler import record_function
 
-from attnres_parallel.runtime.errors import InputError, RunError, require
-from attnres_train.checkpoint.folder import Checkpoints
-from attnres_train.checkpoint.saver import Saver
-from attnres_train.data.batch import Batch
-from attnres_train.data.corpus import Corpus
-from attnres_train.data.loader import Loader, rows_of
-from attnres_train.data.position import DataPosition
+from attnres_parallel.runtime.errors import InputError, RunError
+from attnres_train.data.loader import Drawn
 from attnres_train.monitor.lock import claimed
 from attnres_train.monitor.monitor import Monitor
 from attnres_train.monitor.profiler import traced_if_chosen
 from attnres_train.monitor.run_folder import record_failure
 from attnres_train.schema.config import Config
 from attnres_train.training.bad_steps import accept_step
-from attnres_train.training.callbacks import Diagnose, Report, Save, Step, Validate
+from attnres_train.training.callbacks import Diagnose, Report, Save, Scorer, ScoreTasks, Step, Validate
 from attnres_train.training.diagnostics import gradient_norms
-from attnres_train.training.engine import Engine
-from attnres_train.training.init_from import with_like_sum
 from attnres_train.training.job import Job
 from attnres_train.training.metrics import StepMetrics
-from attnres_train.training.start import resume_or_start
+from attnres_train.training.sources import loader_for
+from attnres_train.training.start import next_leg, resume_or_start
 from attnres_train.training.stopping import StopRequests, stop_file
 from attnres_train.training.user_callbacks import CallbackError, UserCallbacks
 
@@ -46,42 +42,28 @@ class Outcome(NamedTuple):
     metrics: dict[str, float]  # of its last step; empty if it had none left to take
 
 
-def open_corpus(config: Config) -> Corpus:
-    return Corpus(config.data, config.train.seq_len, config.model.vocab_size)
-
-
-def start_and_train(job: Job, config: Config, corpus: Corpus, stops: StopRequests) -> Outcome:
+def start_and_train(job: Job, config: Config, stops: StopRequests, scorer: Scorer) -> Outcome:
     folder = Path(config.run.dir)
     job.watchdog.expect_progress_within(config.run.slow_timeout_seconds)
-    _require_same_data(job, corpus)
     with claimed(folder, job.control):
         job.watchdog.on_failure = partial(record_failure, folder)
-        with job.control.together():
-            settled = with_like_sum(config) if job.control.rank == 0 else config
-        config = job.control.from_rank(0, settled)
-        trainer = Trainer(job, config, corpus, stops)
+        trainer = Trainer(job, config, stops, scorer)
         reason = trainer.run()
     job.watchdog.on_failure = lambda _: None
     return Outcome(trainer.step, reason, dict(trainer.metrics))
 
 
 class Trainer:
-    """Takes one run from its start, or its newest checkpoint, to its end."""
+    """Takes one run from its start, or its newest checkpoint, through its stages to its end."""
 
-    def __init__(self, job: Job, config: Config, corpus: Corpus, stops: StopRequests) -> None:
+    def __init__(self, job: Job, config: Config, stops: StopRequests, scorer: Scorer) -> None:
         self.job = job
-        self.config = config
-        self.corpus = corpus
         self.stops = stops
-        layout, groups = job.begin(config)
-        self._loader = Loader(corpus.sources, config.data, config.train.global_batch, config.run.seed)
-        self._loader.announce(config.train.steps)
-        self.engine = Engine(config, layout, groups)
-        self.progress = resume_or_start(self.engine, corpus)
-        self._rows = rows_of(groups.data_rank, layout.dp, config.train.global_batch)
-        self._metrics = StepMetrics(self.engine)
-        checkpoints = Checkpoints(Path(config.run.dir), job.background_control)
-        self._saver = Saver(checkpoints, self.engine.shards(with_copies=False), job.control)
+        self._scorer = scorer
+        self._leg, self.progress = resume_or_start(job, config)
+        self.recipe = self._leg.recipe
+        self.config = self._leg.config  # of the current stage
+        scorer.check(self._leg)
         self._users = UserCallbacks(config, self.progress.callbacks, job.control)
         self.latest: Step | None = None
         self._stop_request: str | None = None
@@ -113,14 +95,12 @@ class Trainer:
 
     def run(self) -> str | None:
         with self.job.control.together():
-            monitor = Monitor(self.config, self.progress) if self.job.control.rank == 0 else None
+            monitor = Monitor(self.recipe, self.progress) if self.job.control.rank == 0 else None
         try:
-            stop_reason = self._loop(monitor)
+            self._users.on_start(self)
+            stop_reason = self._run_legs(monitor)
             self._users.on_end(self)
         except (InputError, RunError) as error:  # raised by all ranks together; the watchdog sees to the others
-            self.be_patient()
-            with suppress(RunError):
-                self._saver.wait()
             if monitor:
                 monitor.fail(self.progress.step, str(error))
             raise
@@ -131,31 +111,69 @@ class Trainer:
                 monitor.end(self.progress.step, stop_reason)
         return stop_reason
 
-    def _loop(self, monitor: Monitor | None) -> str | None:
-        config, progress, control = self.config, self.progress, self.job.control
-        save = Save(self._saver, config, self.corpus.description())
-        measuring = [Validate(self.engine, self.corpus, self._rows), Diagnose(self.engine, monitor)]
-        recording = [Report(monitor, self.engine.groups, config.log.every, progress.step + 1), save]
-        batches = self._loader.batches(self._rows, progress.step + 1, progress.data)
-        self._users.on_start(self)
-        while progress.step < config.train.last_step:
+    def _run_legs(self, monitor: Monitor | None) -> str | None:
+        while self.step < self.recipe.config.train.last_step:
+            if self.recipe.at(self.step + 1).config is not self.config:
+                self._begin_next_leg()
+            try:
+                last = self._run_leg(monitor)
+            except (InputError, RunError):
+                self.be_patient()
+                with suppress(RunError):
+                    self._leg.saver.wait()
+                raise
+            if last.stop_reason:
+                return last.stop_reason
+        return None
+
+    def _begin_next_leg(self) -> None:
+        before, following = (self.recipe.at(step).stage for step in (self.step, self.step + 1))
+        names = list(self.recipe.config.stages)
+        is_stage = before < following <= len(names)
+        log.info(f"Step {self.step + 1} begins {f'stages.{names[following - 1]}' if is_stage else 'with other keys'}")
+        self.be_patient()
+        del self._leg  # two would not fit
+        self._leg = next_leg(self.job, self.recipe, self.step)
+        self.config = self._leg.config
+
+    def _run_leg(self, monitor: Monitor | None) -> Step:
+        """Returns its last step."""
+        leg, config, control = self._leg, self.config, self.job.control
+        save = Save(leg)
+        report = Report(monitor, leg, self.step + 1)
+        measuring = [
+            Validate(leg.engine, leg.corpus),
+            Diagnose(leg.engine, monitor),
+            ScoreTasks(self._scorer, leg, monitor),
+        ]
+        metrics = StepMetrics(leg.engine)
+        batches = self._batches()
+        while True:
             started = time.perf_counter()
             with self._saving_on(InputError, save), control.together():  # the data is at fault
-                batch, position = next(batches)
-            with traced_if_chosen(config, progress.step + 1, control.rank):
-                step = self.latest = self._take_step(batch, position, started)
+                drawn = next(batches)
+                report.interval.seconds["data"] += time.perf_counter() - started
+            with traced_if_chosen(config, self.step + 1, control.rank):
+                step = self.latest = self._take_step(drawn, started, metrics, report)
             for callback in measuring:
                 callback.after_step(self)
             if config.callbacks:
                 with self._saving_on(CallbackError, save):
                     self._run_users_callbacks(step)
-            for callback in recording:
-                callback.after_step(self)
-            if step.is_last:
-                return step.stop_reason
+            report.after_step(self)
+            with report.interval.timing("save"):
+                save.after_step(self)
+            if step.is_last or step.ends_leg:
+                return step
             self.job.watchdog.expect_progress_within(config.run.timeout_seconds)
-            self._saver.check()
-        return None
+            leg.saver.check()
+
+    def _batches(self) -> Iterator[Drawn]:
+        for stretch in self.recipe.from_step(self.step + 1):
+            loader = loader_for(stretch, self._leg.corpus)
+            batches = loader.batches(self._leg.engine.rows(stretch.batch), self.step + 1, self.progress.data)
+            with closing(batches):
+                yield from islice(batches, stretch.last - self.step)
 
     @contextmanager
     def _saving_on(self, fault: type[Exception], save: Save) -> Iterator[None]:
@@ -163,7 +181,7 @@ class Trainer:
         try:
             yield
         except fault:
-            if self.latest:
+            if self.latest and self.recipe.at(self.step).config is self.config:  # or the leg before has saved it
                 self.be_patient()
                 save.run(self.latest)
             raise
@@ -176,48 +194,45 @@ class Trainer:
         if (asking := control.largest(control.rank if self._stop_request else -1)) >= 0:
             step.stop_reason = control.from_rank(asking, self._stop_request)
 
-    def _take_step(self, batch: Batch, position: DataPosition, started: float) -> Step:
-        config, progress, engine = self.config, self.progress, self.engine
+    def _take_step(self, drawn: Drawn, started: float, metrics: StepMetrics, report: Report) -> Step:
+        config, progress, engine = self.config, self.progress, self._leg.engine
+        interval = report.interval
         number = progress.step + 1
-        lr = config.optim.learning_rate(progress.step + 1, config.train.steps)
-        with record_function("gradients"):
-            result = engine.compute_gradients(batch)
+        stretch = self.recipe.at(number)
+        is_planned_end = number == self.recipe.config.train.last_step
+        is_logged = is_planned_end or number == report.first_step or number % (config.log.every or math.inf) == 0
+        is_measured = is_logged and config.log.by_layer
+        with record_function("gradients"), interval.timing_passes(engine.groups.device if is_logged else None):
+            result = engine.compute_gradients(drawn.batch)
 
         stop_reason = self.stops.agree(config.run, self.job.control)
-        is_planned_end = number == config.train.last_step
         every = config.diagnostics.every
         is_diagnosed = every and (is_planned_end or (number % every == 0 and not stop_reason))
         norms = gradient_norms(engine) if is_diagnosed else None
-
-        if position.shares != progress.data.shares:  # another mixture has another loss, which is no spike
+        # Another mixture or rate has another loss, which is no spike.
+        if drawn.position.shares != progress.data.shares or self.recipe.may_jump_at(number):
             progress.recent_losses = []
-        if accept_step(result.loss, result.grad_norm, progress, config.train):
-            with record_function("update"):
-                engine.update(lr, result.grad_norm, progress.updates)
-            progress.updates += 1
-        if engine.groups.device.type == "cuda":
-            torch.cuda.synchronize()  # or the update would run on the callbacks' time
+        with interval.timing("update"), report.probe.around_update() if is_measured else nullcontext():
+            if accept_step(result.loss, result.grad_norm, progress, config.train):
+                with record_function("update"):
+                    engine.update(stretch.learning_rate(number), result.grad_norm, progress.updates)
+                progress.updates += 1
+                interval.add_losses(drawn, engine, self._leg.corpus)
+            if engine.groups.device.type == "cuda":
+                torch.cuda.synchronize()  # or the update would run on the callbacks' time
 
         seconds = time.perf_counter() - started
+        interval.steps += 1
+        interval.seconds["step"] += seconds
         progress.step = number
-        progress.data = position
-        progress.tokens += config.train.global_batch * config.train.seq_len
+        progress.data = drawn.position
+        progress.tokens += stretch.step_tokens
         progress.seconds += seconds
-        flops = self._metrics.flops_of(batch)
+        flops = metrics.flops_of(drawn.batch)
         progress.flops += flops
-        metrics = self._metrics.of(progress, result, lr, flops, seconds)
-        return Step(progress, batch, metrics, norms, is_planned_end, stop_reason)
+        row = metrics.of(progress, result, stretch, flops, seconds)
+        ends_leg = self.recipe.at(number + 1).config is not config
+        return Step(progress, drawn.batch, row, norms, is_planned_end, stop_reason, is_measured, ends_leg)
 
     def be_patient(self) -> None:
         self.job.watchdog.expect_progress_within(self.config.run.slow_timeout_seconds)
-
-
-def _require_same_data(job: Job, corpus: Corpus) -> None:
-    """With a stale copy on one node, one stage would score another's tokens against the wrong labels."""
-    first = job.control.from_rank(0, corpus.fingerprints)
-    with job.control.together():
-        for entry, fingerprint in corpus.fingerprints.items():
-            require(
-                fingerprint == first[entry],
-                f"{entry}.bin holds other tokens on rank {job.control.rank} than on rank 0. Copy it there again.",
-            )

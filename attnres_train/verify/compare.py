@@ -66,7 +66,7 @@ def compare_with_one_process(config: Config, layout: Layout, groups: Groups) -> 
     )
     totals = {
         name: abs(getattr(result, name) - wanted) / wanted
-        for name in ("loss", "grad_norm", "aux_loss")
+        for name in ("loss", "grad_norm", "aux_loss", "z_loss", "router_z_loss", "mtp_loss")
         if (wanted := getattr(expected.result, name))
     }
     engine.update(LR, result.grad_norm, EARLIER_UPDATES)

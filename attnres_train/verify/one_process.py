@@ -82,16 +82,23 @@ def _draw_without_ties(engine: Engine, generator: torch.Generator) -> Batch:
     tied = torch.zeros(len(batch.tokens), dtype=torch.bool)
 
     def find_ties(router: Router, inputs: tuple[Tensor, int], _: Any) -> None:
-        scores = router.logits(inputs[0]).sigmoid()
-        top_k = router.config.top_k
-        ranked = torch.stack([scores, scores + router.bias]).sort(descending=True).values
-        gaps = -ranked[..., top_k - 1 : top_k + 1].diff()
-        tied.logical_or_((gaps < _TIE).any(-1).reshape(-1, len(tied)).any(0).cpu())
+        moe = router.config
+        logits = router.logits(inputs[0]).detach()
+        scores = logits.sigmoid() if moe.score == "sigmoid" else logits.softmax(-1)
+        steered = scores + router.bias
+        is_tied = _is_tied(scores, moe.top_k)
+        if moe.top_groups < moe.groups:
+            merits = steered.unflatten(-1, (moe.groups, -1)).topk(2).values.sum(-1)
+            is_tied |= _is_tied(merits, moe.top_groups)
+            is_left_out = merits < merits.topk(moe.top_groups).values[:, -1:]
+            steered = steered.masked_fill(is_left_out.repeat_interleave(moe.experts // moe.groups, -1), -torch.inf)
+        tied.logical_or_((is_tied | _is_tied(steered, moe.top_k)).reshape(-1, len(tied)).any(0).cpu())
 
     hooks = [router.register_forward_hook(find_ties) for router in engine.routers]
     for _ in range(_REDRAWS):
         tied.zero_()
-        engine.evaluate(batch)
+        # Only training runs the layers of multi-token prediction.
+        (engine.compute_gradients if engine.config.model.mtp_layers else engine.evaluate)(batch)
         if not tied.any():
             break
         fresh = draw_batch(engine.config, generator)
@@ -99,3 +106,8 @@ def _draw_without_ties(engine: Engine, generator: torch.Generator) -> Batch:
     for hook in hooks:
         hook.remove()
     return batch
+
+
+def _is_tied(scores: Tensor, chosen: int) -> Tensor:
+    """For each row, whether the last that is chosen is nearly level with the first that is not."""
+    return (-scores.sort(descending=True).values[:, chosen - 1 : chosen + 1].diff() < _TIE).any(-1)

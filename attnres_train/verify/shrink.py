@@ -38,6 +38,7 @@ def shrink(config: Config, layout: Layout) -> Config:
         parallel=replace(parallel, cuts=tuple(pipeline.plan.cuts)),
         train=replace(
             train,
+            steps=1,
             dtype="float32",
             fast_paths=train.fast_paths and tuple(path for path in train.fast_paths if path != "cuda_graphs"),
             seq_len=math.lcm(20, parallel.tp * parallel.cp, 2 * parallel.cp if lanes > 1 else 1),

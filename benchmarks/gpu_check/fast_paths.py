@@ -112,7 +112,7 @@ def _loss_errors(dtype: torch.dtype, device: torch.device) -> dict[str, float]:
 
     def chunked(rows: Tensor, head: Tensor) -> Tensor:
         linear = Linear(default=AccumulatingGemm())
-        return chunked_cross_entropy_sum(rows, head, labels, scale, linear, dist.new_group([0]), 128)
+        return chunked_cross_entropy_sum(rows, head, labels, scale, linear, dist.new_group([0]), 128).objective
 
     def exact(rows: Tensor, head: Tensor) -> Tensor:
         return cross_entropy(rows @ head.T, labels, ignore_index=-13, reduction="sum")

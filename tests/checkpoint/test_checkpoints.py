@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from attnres_parallel.runtime.errors import InputError
 from attnres_train.checkpoint import folder as folder_module
 from attnres_train.checkpoint.folder import Checkpoints
+from attnres_train.checkpoint.places import find_checkpoint
 from attnres_train.checkpoint.progress import Progress
 from attnres_train.checkpoint.storage import Manifest
 from attnres_train.commands.main import main
@@ -90,7 +91,7 @@ def save_noise(config, folder):
 def load(config, folder):
     with engine_for(config) as engine:
         try:
-            Checkpoints(folder, engine.groups.control).load_newest(engine.shards(with_copies=True), lambda _: None)
+            load(path := find_checkpoint(folder), Manifest.read(path), engine.shards(True), engine.groups.control)
         except InputError as error:
             return str(error)
         for shard in engine.shards(with_copies=True):

@@ -18,7 +18,7 @@ from attnres_train.data.order import sample_at, source_at
 from attnres_train.data.position import DataPosition
 from attnres_train.data.token_file import TokenFile
 from attnres_train.schema.load import load_config
-from attnres_train.training.trainer import open_corpus
+from attnres_train.training.sources import open_corpus
 from small import small_config
 
 
@@ -55,7 +55,7 @@ def first_tokens(config, steps, step=1, position=None, ranks=1):
         for rank in range(ranks)
     ]
     taken = list(islice(zip(*loaders, strict=True), steps))
-    return [[int(row[0]) for batch, _ in parts for row in batch.tokens] for parts in taken], taken[-1][0][1]
+    return [[int(row[0]) for batch, *_ in parts for row in batch.tokens] for parts in taken], taken[-1][0][1]
 
 
 @pytest.mark.parametrize("samples", [1, 2, 3, 17, 64, 1000])

@@ -18,7 +18,7 @@ from attnres_train.config.typed import as_plain
 from attnres_train.data.load_tokenizer import load_tokenizer
 from attnres_train.data.tokenizer import BYTE_SPELLINGS
 from attnres_train.huggingface.tokenizer import tokenizer_files
-from attnres_train.training.trainer import open_corpus
+from attnres_train.training.sources import open_corpus
 from preparing import jsonl, run, save, stored_ids
 from ranks import outcome_of, run_ranks
 from small import SMALL, small_config

@@ -24,7 +24,7 @@ from attnres_train.pretrained.description import Description
 from attnres_train.schema.cost import part_costs
 from attnres_train.schema.load import load_config
 from attnres_train.training.init_from import with_like_sum
-from attnres_train.training.start import resume_or_start
+from attnres_train.training.start import first_weights
 from exported import (
     TOKENS,
     changed,
@@ -65,7 +65,7 @@ def look(config, run_dir=None, is_moved=False, batch=TOKENS):
     with engine_for(config := with_like_sum(config)) as engine:
         for shard in engine.shards(with_copies=True):
             shard.values.fill_(torch.nan)
-        resume_or_start(engine, NO_DATA)
+        first_weights(engine, NO_DATA)
         if is_moved:
             perturb(engine)
         if run_dir:
@@ -79,10 +79,10 @@ def look(config, run_dir=None, is_moved=False, batch=TOKENS):
 
 def their_step(model, config, folder, batch=TOKENS):
     """The loss, and the gradients under our names."""
-    loss = torch.nn.functional.cross_entropy(model(batch.tokens).logits.mT, batch.labels)
+    loss = torch.nn.functional.cross_entropy(model(batch.tokens).logits.flatten(0, 1), batch.labels.flatten())
     loss.backward()
     for parameter in model.parameters():
-        parameter.data = parameter.grad
+        parameter.data = parameter.grad.float()
     model.save_pretrained(folder)
     stored = ModelFolder(folder, config)
     shapes = {name: shape for entry in stored._entries for name, shape in entry.parts.items() if "weight/" in name}
@@ -142,7 +142,7 @@ def test_the_real_smollm2(tmp_path):
     batch = TOKENS._replace(tokens=windows[:, :-1], labels=windows[:, 1:])
     config = config_for(name, f"model.source={name}")
     config = replace(config, run=replace(config.run, dir=str(tmp_path / "run")))
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float64)  # its float32 is 1.3e-5 off
     expected = their_step(model, config, tmp_path / "gradients", batch)
     for scheme in ("prenorm", "block", "full"):
         ((loss, gradients, _),) = run_ranks(1, look, changed(config, f"residual.name={scheme}"), None, False, batch)
@@ -159,7 +159,9 @@ def test_generate_takes_a_folder(variant, tmp_path):
     ids = model.generate(torch.tensor([list(b"some words")]), max_new_tokens=8, suppress_tokens=list(range(257, 264)))
     words = ["generate", tmp_path, "--prompt", "some words", "--max-tokens", 8, "--temperature", 0, "--chunk", 4]
     outcome = run_command(2, *words)[0]
-    assert outcome.stdout == bytes(token for token in ids[0, 10:].tolist() if token != 256).decode(errors="replace"), outcome.stderr
+    assert outcome.stdout == bytes(token for token in ids[0, 10:].tolist() if token != 256).decode(errors="replace"), (
+        outcome.stderr
+    )
 
 
 def test_a_run_needs_its_origin_only_once_and_hands_on_its_files(corpus, tmp_path):

@@ -20,7 +20,7 @@ from attnres_train.huggingface.importer import ModelFolder
 from attnres_train.pretrained.description import Description
 from attnres_train.schema.load import load_config
 from attnres_train.training.init_from import with_like_sum
-from attnres_train.training.start import resume_or_start
+from attnres_train.training.start import first_weights
 from exported import (
     MODELS,
     changed,
@@ -47,7 +47,7 @@ def start(config, origin, with_logits=False):
     with engine_for(with_like_sum(replace(config, run=run, checkpoint=checkpoint))) as engine:
         for shard in engine.shards(with_copies=True):
             shard.values.fill_(torch.nan)
-        resume_or_start(engine, NO_DATA)
+        first_weights(engine, NO_DATA)
         return logits_of(engine) if with_logits else weights_of(engine)
 
 

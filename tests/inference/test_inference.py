@@ -34,7 +34,7 @@ def training_logits(config, groups):
     finish = stage.scheme.finish
     stage.scheme.finish = lambda state: heads_input.append(finish(state)) or heads_input[0]
     with torch.no_grad():
-        stage(DepthState(), Microbatch(TOKENS, TOKENS, Sequences(len(TOKENS))), AuxOutputs())
+        stage(DepthState(), Microbatch.of(TOKENS, TOKENS, Sequences(len(TOKENS))), AuxOutputs())
         logits = (heads_input[0] @ stage.head.weight.T).unflatten(0, (-1, len(TOKENS))).transpose(0, 1)
     return {shard.name: shard.values for shard in engine.shards(with_copies=True)}, logits
 

@@ -41,7 +41,11 @@ def posts_of(config):
         postings, groups, pipeline = record_step(engine), engine.groups, engine.pipeline
         links = {getattr(groups, name).group_name: link for link, name in LINKS.items()}
         posts = [(links.get(post.communicator), post.operation, size, len(run)) for post, size, run in postings.posted]
-        passes = [each for each in engine._training if isinstance(each, Compute) and each.kind is not Pass.WEIGHTS]
+        passes = [
+            each
+            for each in engine._programs_for(engine.pipeline.microbatches)[0]
+            if isinstance(each, Compute) and each.kind is not Pass.WEIGHTS
+        ]
         steps = [step for each in passes for step in pipeline.outlines[each.stage][each.kind is Pass.BACKWARD]]
         return posts, [step for step in steps if isinstance(step, Start)], first_fault(postings, groups.control)
 

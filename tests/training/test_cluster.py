@@ -155,7 +155,7 @@ def test_a_run_records_what_its_first_weights_cost(train, tmp_path):
 
 def test_very_negative_router_logits_are_normalised_exactly():
     logits = torch.tensor([[[-200.0, -201.0, -300.0, -300.0]]])
-    _, weights, _, favoured, shares = router._route(
+    _, weights, _, favoured, shares, _ = router._route(
         logits, torch.tensor([1.0, 1, 0, 0]), MoEConfig(4), False, torch.float32
     )
     assert sorted(weights[0].tolist()) == pytest.approx(logits[0, 0, :2].softmax(0).flip(0).tolist())

@@ -135,7 +135,7 @@ def rescale_a_chunked_loss(config):
     with engine_for(config) as engine:
         rows, weight = torch.randn(8, 4, requires_grad=True), torch.randn(5, 4, requires_grad=True)
         labels, scale = torch.arange(8) % 5, torch.tensor(0.5)
-        loss = chunked_cross_entropy_sum(rows, weight, labels, scale, Linear(), engine.groups.tp, 3)
+        loss = chunked_cross_entropy_sum(rows, weight, labels, scale, Linear(), engine.groups.tp, 3).objective
         with pytest.raises(RuntimeError, match="not the scale"):
             loss.backward()
 

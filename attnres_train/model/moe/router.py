@@ -26,6 +26,8 @@ class Routing(NamedTuple):
     counts: Tensor  # [E], integers
     favoured: Tensor  # [B, E]: the counts that there would be without the bias
     shares: Tensor  # [B, E]: the sums of the normalised scores
+    entropy: Tensor  # of those scores, summed over the tokens; without gradient
+    z_loss: Tensor | None = None  # the sum over the tokens, if it has a weight
 
 
 class Router(nn.Module):
@@ -43,7 +45,8 @@ class Router(nn.Module):
     def forward(self, hidden_states: Tensor, sequences: int) -> Routing:
         """Changes nothing, so that neither evaluation nor recomputation can move the bias."""
         logits = self.logits(hidden_states).view(-1, sequences, self.config.experts)
-        return Routing(*_route(logits, self.bias, self.config, self.chooses_shared, hidden_states.dtype))
+        routing = Routing(*_route(logits, self.bias, self.config, self.chooses_shared, hidden_states.dtype))
+        return routing._replace(z_loss=_z_loss(logits)) if self.config.z_loss else routing
 
     def choose(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         """The choices and their weights alone, for inference."""
@@ -77,13 +80,20 @@ def _route(logits: Tensor, bias: Tensor, moe: MoEConfig, with_shared: bool, dtyp
         weights = pad(weights, (0, 1), value=1.0)
     counts = _count(choices, len(bias) + with_shared).sum(0)
     favoured = _count(favourites, len(bias))
+    shares = _normalised(logits, moe)
     return (
         choices.flatten(0, 1).short(),
         weights.flatten(0, 1).to(dtype),
         counts,
         favoured,
-        _normalised(logits, moe).sum(0),
+        shares.sum(0),
+        torch.special.entr(shares.detach()).sum(),
     )
+
+
+@fusable()
+def _z_loss(logits: Tensor) -> Tensor:
+    return logits.logsumexp(-1).square().sum()
 
 
 @fusable()

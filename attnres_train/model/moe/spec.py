@@ -54,6 +54,8 @@ class MoEConfig:
     """How far aux-loss-free load balancing moves an expert's bias in a step; 0 is off."""
     balance_weight: NonNegative = 1e-4
     """The coefficient of the sequence-wise load-balancing aux loss; 0 is off."""
+    z_loss: NonNegative = 0.0
+    """The weight of each router's [z-loss](recipes.md#z-loss); 0 is off, and 1e-3 is usual."""
 
 
 class MoESpec(SublayerSpec):

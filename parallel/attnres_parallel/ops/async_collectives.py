@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.profiler import record_function
 
 from attnres_parallel.ops.wgrad import WgradQueue
 from attnres_parallel.runtime.graphs import between_graphs
+from attnres_parallel.runtime.waits import waiting_for
 
 T = TypeVar("T")
 RowFunction = Callable[[Tensor], Tensor]  # treats each row by itself
@@ -32,7 +32,7 @@ class Transfer:
         if overlaps:
             between_graphs(partial(self._post, collective), output, given)
         else:
-            with record_function("wait for an exchange"):
+            with waiting_for("an exchange"):
                 collective(output, given)
 
     def wait(self) -> Tensor:
@@ -46,7 +46,7 @@ class Transfer:
         self._work: dist.Work = collective(output, given, async_op=True)
 
     def _wait(self) -> None:
-        with record_function("wait for an exchange"):
+        with waiting_for("an exchange"):
             self._work.wait()
         del self._work
 

@@ -16,9 +16,16 @@ from attnres_parallel.runtime.collectives import all_gather_sequence, all_reduce
 from attnres_parallel.runtime.fusion import fusable
 
 
-def cross_entropy_sum(logits: Tensor, labels: Tensor, group: ProcessGroup) -> Tensor:
-    """[T, V] and [T] -> the sum over the tokens, in float32."""
-    return _CrossEntropy.apply(logits, labels, group)
+class Scored(NamedTuple):
+    """The result of scoring tokens, in float32."""
+
+    objective: Tensor  # the sum to minimise
+    by_token: Tensor  # [2, T], without gradient: the loss, and the squared log of the softmax's denominator
+
+
+def cross_entropy_sum(logits: Tensor, labels: Tensor, group: ProcessGroup, factors: Tensor | None = None) -> Scored:
+    """Of [T, V] and [T]. `factors` weigh `by_token` in the objective, which by default is the sum of the losses."""
+    return Scored(*_CrossEntropy.apply(logits, labels, group, factors))
 
 
 def chunked_cross_entropy_sum(
@@ -29,13 +36,14 @@ def chunked_cross_entropy_sum(
     linear: Linear,
     group: ProcessGroup,
     chunk: int,
-) -> Tensor:
+    factors: Tensor | None = None,
+) -> Scored:
     """The head's product and the loss together, holding the logits of only `chunk` tokens at a time.
 
-    Each chunk's gradients are taken before its logits are dropped, so they need the loss's own gradient ahead of the
-    backward pass. That is `scale`, or None if no backward pass follows.
+    Each chunk's gradients are taken before its logits are dropped, so they need the objective's own gradient ahead of
+    the backward pass. That is `scale`, or None if no backward pass follows.
     """
-    return _ChunkedCrossEntropy.apply(hidden_states, weight, labels, scale, linear, group, chunk)
+    return Scored(*_ChunkedCrossEntropy.apply(hidden_states, weight, labels, scale, linear, group, chunk, factors))
 
 
 class _Softmax(NamedTuple):
@@ -58,17 +66,19 @@ class _CrossEntropy(torch.autograd.Function):
     """The vocabulary-parallel loss of logits that are held whole."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, labels: Tensor, group: ProcessGroup) -> Tensor:
+    def forward(
+        ctx: Any, logits: Tensor, labels: Tensor, group: ProcessGroup, factors: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         softmax = _Softmax.of(logits, labels, group)
-        ctx.save_for_backward(logits, labels, softmax.largest, softmax.total)
+        ctx.save_for_backward(logits, labels, softmax.largest, softmax.total, factors)
         ctx.first_word = _first_word(logits, group)
-        return _loss_sum(*softmax, labels)
+        return _result(ctx, softmax, labels, factors)
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None, None]:
-        logits, labels, largest, total = ctx.saved_tensors
-        _overwrite_with_gradient(logits, labels, ctx.first_word, largest, total, scale)
-        return logits.detach(), None, None
+    def backward(ctx: Any, scale: Tensor, _: None) -> tuple[Tensor, None, None, None]:
+        logits, labels, largest, total, factors = ctx.saved_tensors
+        _overwrite_with_gradient(logits, labels, ctx.first_word, largest, total, scale, factors)
+        return logits.detach(), None, None, None
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -84,19 +94,25 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         linear: Linear,
         group: ProcessGroup,
         chunk: int,
-    ) -> Tensor:
+        factors: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
         gemm = linear.gemm(weight)
-        chunks = zip(all_gather_sequence(hidden_states, group).split(chunk), labels.split(chunk), strict=True)
+        all_states = all_gather_sequence(hidden_states, group)
         softmaxes: list[_Softmax] = []
         input_gradients: list[Tensor] = []
 
         def score(weight_gradient: Tensor | None) -> None:
-            for own_states, own_labels in chunks:
+            for first in range(0, len(labels), chunk):
+                own_states = all_states[first : first + chunk]
+                own_labels = labels[first : first + chunk]
                 logits = gemm.forward(own_states, weight, None)
                 softmaxes.append(_Softmax.of(logits, own_labels, group))
                 if weight_gradient is not None and scale is not None:
                     largest, total, _ = softmaxes[-1]
-                    _overwrite_with_gradient(logits, own_labels, _first_word(logits, group), largest, total, scale)
+                    own_factors = None if factors is None else factors[:, first : first + chunk].contiguous()
+                    _overwrite_with_gradient(
+                        logits, own_labels, _first_word(logits, group), largest, total, scale, own_factors
+                    )
                     input_gradients.append(gemm.input_gradient(logits, weight, None))
                     gemm.accumulate(weight_gradient, logits, own_states, None)
                 del logits  # or two chunks' would be held at once
@@ -106,14 +122,13 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         else:
             weight_gradient = linear.queue.run_now(weight, score)
             ctx.save_for_backward(reduce_scatter_sequence(torch.cat(input_gradients), group), weight_gradient, scale)
-        largest, total, chosen = map(torch.cat, zip(*softmaxes, strict=True))
-        return _loss_sum(largest, total, chosen, labels)
+        return _result(ctx, _Softmax(*map(torch.cat, zip(*softmaxes, strict=True))), labels, factors)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, gradient: Tensor, _: None) -> tuple[Tensor | None, ...]:
         input_gradient, weight_gradient, scale = ctx.saved_tensors
         torch._assert_async(gradient == scale, "the loss's gradient is not the scale that its chunks were given")
-        return input_gradient, weight_gradient, None, None, None, None, None
+        return input_gradient, weight_gradient, None, None, None, None, None, None
 
 
 def _first_word(logits: Tensor, group: ProcessGroup) -> int:
@@ -132,16 +147,39 @@ def _row_statistics(logits: Tensor, labels: Tensor, first_word: int) -> tuple[Te
     return largest.squeeze(1), total.squeeze(1), chosen
 
 
+def _result(ctx: Any, softmax: _Softmax, labels: Tensor, factors: Tensor | None) -> tuple[Tensor, Tensor]:
+    objective, by_token = _losses(*softmax, labels, factors)
+    ctx.mark_non_differentiable(by_token)
+    ctx.set_materialize_grads(False)
+    return objective, by_token
+
+
 @fusable()
-def _loss_sum(largest: Tensor, total: Tensor, chosen: Tensor, labels: Tensor) -> Tensor:
-    return (total.log() + (largest - chosen)).where(labels >= 0, 0.0).sum()
+def _losses(
+    largest: Tensor, total: Tensor, chosen: Tensor, labels: Tensor, factors: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    log_total = total.log()
+    by_token = torch.stack([log_total + (largest - chosen), (log_total + largest).square()]).where(labels >= 0, 0.0)
+    return (by_token[0] if factors is None else by_token * factors).sum(), by_token
 
 
 @fusable()
 def _overwrite_with_gradient(
-    logits: Tensor, labels: Tensor, first_word: int, largest: Tensor, total: Tensor, scale: Tensor
+    logits: Tensor,
+    labels: Tensor,
+    first_word: int,
+    largest: Tensor,
+    total: Tensor,
+    scale: Tensor,
+    factors: Tensor | None,
 ) -> None:
     # In place throughout, so that the uncompiled form needs little more memory.
     softmax = logits.float().sub_(largest.unsqueeze(1)).exp_().div_(total.unsqueeze(1))
     is_label = torch.arange(logits.shape[1], device=logits.device) == (labels - first_word).unsqueeze(1)
-    logits.copy_(softmax.sub_(is_label.to(torch.int8)).mul_((scale * (labels >= 0)).unsqueeze(1)))
+    scales = (scale * (labels >= 0)).unsqueeze(1)
+    if factors is None:
+        logits.copy_(softmax.sub_(is_label.to(torch.int8)).mul_(scales))
+        return
+    of_loss, of_square = factors.unsqueeze(2)
+    softmax.mul_(of_loss + 2 * of_square * (total.log() + largest).unsqueeze(1))
+    logits.copy_(softmax.addcmul_(is_label, -of_loss).mul_(scales))

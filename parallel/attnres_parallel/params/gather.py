@@ -5,11 +5,11 @@ from functools import partial
 
 import torch.distributed as dist
 from torch import nn
-from torch.profiler import record_function
 
 from attnres_parallel.params.buffer import Bucket, ParamAndGradBuffer
 from attnres_parallel.params.sharding import Shard, ShardedParameter
 from attnres_parallel.runtime.graphs import between_graphs
+from attnres_parallel.runtime.waits import waiting_for
 
 
 class ParamGatherer:
@@ -68,5 +68,5 @@ class ParamGatherer:
     def _wait(self, buckets: Sequence[Bucket]) -> None:
         for bucket in buckets:
             if bucket in self._gathers:
-                with record_function("wait for weights"):
+                with waiting_for("weights"):
                     self._gathers.pop(bucket).wait()

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.profiler import record_function
 
 from attnres_parallel.params.buffer import Bucket, ParamAndGradBuffer
 from attnres_parallel.params.optimizer_shard import OptimizerShard
@@ -16,6 +15,7 @@ from attnres_parallel.runtime.collectives import all_reduce
 from attnres_parallel.runtime.fusion import fusable
 from attnres_parallel.runtime.graphs import between_graphs
 from attnres_parallel.runtime.groups import Groups
+from attnres_parallel.runtime.waits import waiting_for
 
 _NORM_ELEMENTS = 2**25  # at a time, since the uncompiled form copies them
 
@@ -127,7 +127,7 @@ class GradientReducer:
         progress.started = True
 
     def _finish(self) -> None:
-        with record_function("wait for gradient reduction"):
+        with waiting_for("gradient reduction"):
             while self._reductions:
                 self._reductions.pop().wait()
         for buffer in self._buffers:

@@ -6,12 +6,12 @@ from functools import partial
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.profiler import record_function
 
 from attnres_parallel.pipeline.orders import Compute
 from attnres_parallel.pipeline.program import Message
 from attnres_parallel.runtime.graphs import between_graphs
 from attnres_parallel.runtime.groups import Groups
+from attnres_parallel.runtime.waits import waiting_for
 
 
 class P2PCommunicator:
@@ -91,7 +91,7 @@ class P2PCommunicator:
         for _ in range(count):
             transfer = self._transfers[consumer].popleft()
             assert transfer is not None
-            with record_function("wait for a hop"):
+            with waiting_for("a hop"):
                 transfer.wait()
 
     def _channel(self, message: Message) -> dist.ProcessGroup:

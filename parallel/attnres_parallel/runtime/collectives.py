@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from attnres_parallel.runtime import mcore
+from attnres_parallel.runtime.waits import waiting_for
 
 
 def all_gather_sequence(tokens: Tensor, group: ProcessGroup | None) -> Tensor:
@@ -33,5 +34,6 @@ def all_to_all(
 def all_reduce(tensor: Tensor, group: ProcessGroup, op: Any = dist.ReduceOp.SUM) -> Tensor:
     """In place. A group of one rank is never used, so that NCCL spends no memory on it."""
     if group.size() > 1:
-        dist.all_reduce(tensor, op, group)
+        with waiting_for("a sum"):
+            dist.all_reduce(tensor, op, group)
     return tensor

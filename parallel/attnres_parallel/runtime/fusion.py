@@ -6,7 +6,8 @@ eager, so no graph can break, and every layer shares the same few compilations.
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, wraps
 from importlib.util import find_spec
 from typing import Any, TypeVar, cast
@@ -32,6 +33,16 @@ def set_compiler(compiler: Compiler | None, sizes_vary: bool = False) -> None:
     global _compiler, _sizes_vary
     _compiler = compiler
     _sizes_vary = sizes_vary
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    earlier = _compiler, _sizes_vary
+    set_compiler(None)
+    try:
+        yield
+    finally:
+        set_compiler(*earlier)
 
 
 def require_compiler(device: torch.device) -> None:

@@ -1,0 +1,17 @@
+"""Describes one depth of multi-token prediction, apart from the two sublayers that it repeats."""
+
+from attnres_train.model.architecture import Architecture
+from attnres_train.model.shapes import ParameterSpec, gain
+
+PREFIX = "mtp."  # of its tensors' names
+
+
+def predictor_parameters(model: Architecture) -> dict[str, ParameterSpec]:
+    norms = ("hidden_norm", "embedding_norm", "attention.norm", "mlp.norm", "norm")
+    projection = ParameterSpec({"projection": (model.hidden, 2 * model.hidden)})
+    return {"projection": projection} | {name.replace(".", "_"): gain(name, model.hidden) for name in norms}
+
+
+def is_predictors(tensor: str) -> bool:
+    """By a checkpoint's name for it, such as `weight/mtp.0.norm`. Only training uses those."""
+    return tensor.partition("/")[2].startswith(PREFIX)

@@ -1,0 +1,127 @@
+"""Signs that a run is going wrong. Each warning names the layer, rank or source, and a way out."""
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from attnres_train.schema.config import Config
+
+T = TypeVar("T")
+
+IDLE_LOAD = 0.1  # of an even share
+FEWEST_TOKENS = 16  # that an expert can expect in a step, for its idleness to be more than chance
+DOMINANT_WEIGHT = 0.75
+NEARLY_AN_EPOCH = 0.9
+SLOWER = 1.25  # than the ranks that do the same work
+NOTICEABLE_SHARE = 0.1  # of a step
+NOTICEABLE_SECONDS = 0.05
+ROWS_IN_A_ROW = 3  # timings are noisy
+QUIET_STEPS = 1000  # before the same warning comes again
+
+
+class RankTimes(NamedTuple):
+    """One rank's seconds a step."""
+
+    host: str
+    pipeline_rank: int
+    step: float
+    data: float
+    compute: float
+
+    @property
+    def busy(self) -> float:
+        return self.data + self.compute
+
+
+class Alerts:
+    """Judges what is logged, and passes each warning's title and text to `warn`."""
+
+    def __init__(self, warn: Callable[[str, str], None]) -> None:
+        self._warn = warn
+        self._warned_at: dict[tuple[str, object], int] = {}
+        self._streaks: dict[str, dict[int, int]] = {}
+        self._repeating: set[str] = set()
+
+    def check_routers(self, step: int, idle: Mapping[str, float], config: Config, tokens: int) -> None:
+        """`idle` counts each layer's idle experts, in a step of so many tokens."""
+        moe = config.model.moe
+        if not idle or moe.top_k == moe.experts or tokens * moe.top_k < FEWEST_TOKENS * moe.experts:
+            return
+        collapsed = [layer for layer, count in idle.items() if count >= min(moe.experts / 2, moe.experts - moe.top_k)]
+        if layers := self._new("router", collapsed, step):
+            self._warn(
+                "A router has collapsed",
+                f"At step {step} the router has collapsed in {', '.join(layers)}: up to "
+                f"{max(idle[layer] for layer in layers):.0f} of {moe.experts} experts get under {IDLE_LOAD:.0%} of an "
+                f"even share. If that lasts, raise model.moe.bias_rate={moe.bias_rate} or "
+                f"model.moe.balance_weight={moe.balance_weight}, or warm up for longer.",
+            )
+
+    def check_depth(self, step: int, weights: Sequence[Sequence[float]], config: Config) -> None:
+        """`weights` has each read's mean weight of each source. With under three sources, one may well dominate."""
+        for first, kind in enumerate(("attention", "MLP")):
+            reads = {layer: own for layer, own in enumerate(weights[first:-1:2]) if len(own) >= 3}
+            shares = {layer: max(own) / sum(own) for layer, own in reads.items() if sum(own) > 0}
+            narrow = [layer for layer, share in shares.items() if share >= DOMINANT_WEIGHT]
+            if narrow and 2 * len(narrow) >= len(reads) and self._new("depth", [first], step):
+                worst = max(narrow, key=shares.__getitem__)
+                source = max(range(len(reads[worst])), key=reads[worst].__getitem__)
+                self._warn(
+                    "Depth weights have collapsed",
+                    f"At step {step} the depth weights have collapsed onto one source in the {kind} of layer(s) "
+                    f"{', '.join(map(str, narrow))}: layer {worst} gives {shares[worst]:.0%} to "
+                    f"{f'its source {source}' if source else 'the embedding'}. Such a model may gain nothing over "
+                    f"PreNorm. Lower residual.query_lr_multiplier={config.residual.query_lr_multiplier}, say to a "
+                    f"fifth.",
+                )
+
+    def check_source(self, step: int, name: str, epochs: float, planned: float) -> None:
+        if NEARLY_AN_EPOCH <= epochs < planned and planned > 1 and name not in self._repeating:
+            self._repeating.add(name)
+            self._warn(
+                "A source is about to repeat",
+                f"At step {step} the source {name} {'is about to repeat' if epochs < 1 else 'is repeating'}: "
+                f"{epochs:.2f} epochs are used, of {planned:.2f} in the whole run. If that is not meant, lower its "
+                "weight in data.weights, or add a source.",
+            )
+
+    def check_ranks(self, step: int, ranks: Sequence[RankTimes]) -> None:
+        noticeable = max(NOTICEABLE_SECONDS, NOTICEABLE_SHARE * ranks[0].step)
+        by_stage: dict[int, list[float]] = {}
+        for own in ranks:
+            by_stage.setdefault(own.pipeline_rank, []).append(own.compute)
+        usual = {stage: statistics.median_low(times) for stage, times in by_stage.items()}
+        if len(usual) == len(ranks):  # no rank has a twin, and stages differ by design
+            usual = dict.fromkeys(usual, SLOWER * statistics.median_low(usual.values()))
+
+        def is_slow(own: RankTimes) -> bool:
+            return own.compute > max(SLOWER * usual[own.pipeline_rank], usual[own.pipeline_rank] + noticeable)
+
+        for rank in self._lasting("straggler", [rank for rank, own in enumerate(ranks) if is_slow(own)], step)[:1]:
+            own = ranks[rank]
+            self._warn(
+                "A rank is slow",
+                f"At step {step} rank {rank} on {own.host} is a straggler: it computes for {own.compute:.2f} s a step, "
+                f"where {usual[own.pipeline_rank]:.2f} s is usual. Check its GPU's clocks and other processes there, "
+                f"or "
+                "resume without that node. With parallel.ep, popular experts do this too.",
+            )
+        for rank in self._lasting("loader", [rank for rank, own in enumerate(ranks) if own.data > noticeable], step)[
+            :1
+        ]:
+            own = ranks[rank]
+            self._warn(
+                "The data loader is stalled",
+                f"At step {step} the data loader of rank {rank} on {own.host} is stalled: it waits {own.data:.2f} s of "
+                f"a step's {own.step:.2f} s. Check that file system, or copy the data to a faster one and resume.",
+            )
+
+    def _lasting(self, kind: str, ranks: list[int], step: int) -> list[int]:
+        """Those that have been among `ranks` for some rows, and have had no warning of late."""
+        self._streaks[kind] = streaks = {rank: self._streaks.get(kind, {}).get(rank, 0) + 1 for rank in ranks}
+        return self._new(kind, [rank for rank in ranks if streaks[rank] >= ROWS_IN_A_ROW], step)
+
+    def _new(self, kind: str, subjects: Sequence[T], step: int) -> list[T]:
+        new = [each for each in subjects if step >= self._warned_at.get((kind, each), -QUIET_STEPS) + QUIET_STEPS]
+        self._warned_at |= {(kind, each): step for each in new}
+        return new

@@ -1,0 +1,78 @@
+"""A recipe's stages and batch sizes side by side, and what they cost together."""
+
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from attnres_train.monitor.console import format_bytes
+from attnres_train.planning.memory import fits, peak_memory
+from attnres_train.planning.setup import Cluster, Setup
+from attnres_train.planning.summary import table
+from attnres_train.planning.timing import simulate_step
+from attnres_train.schema.cost import training_flops_per_token
+from attnres_train.schema.recipe import Recipe, Stretch
+
+
+def summarise_stages(recipe: Recipe, cluster: Cluster) -> list[dict[str, Any]]:
+    """A ramp is simulated at its smallest and largest batch, and its other steps lie on the line between."""
+    names = ["first", *recipe.config.stages]
+    rows = []
+    for _, group in groupby(recipe.stretches, key=lambda each: id(each.config)):
+        stretches = list(group)
+        first, last = stretches[0], stretches[-1]
+        setups = {each.batch: Setup(each.at_its_batch, cluster) for each in (first, last)}
+        seconds = {batch: simulate_step(setup).seconds for batch, setup in setups.items()}
+        memory = peak_memory(setups[last.batch])
+        tokens = last.tokens_after(last.last) - first.tokens_before
+        rows.append(
+            {
+                "name": names[first.stage] if first.stage < len(names) else "earlier",
+                "steps": [first.first, last.last],
+                "tokens": tokens,
+                "flops": tokens * training_flops_per_token(first.config),
+                "seq_len": first.config.train.seq_len,
+                "global_batch": list(seconds),
+                "lr": [first.learning_rate(first.first), last.learning_rate(last.last)],
+                "estimated_memory": round(max(rank.total for rank in memory)),
+                "fits": all(fits(rank, setups[last.batch]) for rank in memory),
+                "simulated_seconds": sum(_seconds(each, seconds) for each in stretches),
+            }
+        )
+    return rows
+
+
+def whole_budget(stages: list[dict[str, Any]], cluster: Cluster) -> dict[str, float]:
+    seconds = sum(stage["simulated_seconds"] for stage in stages)
+    flops = sum(stage["flops"] for stage in stages) / seconds / cluster.world
+    return {
+        "days": seconds / 86400,
+        "gpu_hours": seconds * cluster.world / 3600,
+        "tflops_per_gpu": flops / 1e12,
+        "mfu": flops / cluster.peak_flops,
+    }
+
+
+def stages_as_text(stages: list[dict[str, Any]]) -> str:
+    def span(values: list[float], form: str = "") -> str:
+        return " to ".join(format(value, form) for value in values)
+
+    rows = [
+        [
+            stage["name"],
+            span(stage["steps"]),
+            f"{stage['tokens']:.4g}",
+            stage["seq_len"],
+            span(stage["global_batch"]),
+            span(stage["lr"], ".2g"),
+            format_bytes(stage["estimated_memory"]),
+            f"{stage['simulated_seconds'] / 86400:.3g}",
+        ]
+        for stage in stages
+    ]
+    header = ["stage", "steps", "tokens", "seq_len", "batch", "lr", "memory", "days"]
+    return "\n".join(["The recipe (memory is estimated, and days are simulated):", *table(header, rows)])
+
+
+def _seconds(stretch: Stretch, by_batch: dict[int, float]) -> float:
+    return stretch.steps * float(np.interp(stretch.batch, list(by_batch), list(by_batch.values())))

@@ -1,0 +1,74 @@
+"""What a sweep was for: the best value of each swept key in each arm, and how far that can be trusted."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from attnres_train.report.experiments import Experiment, Settings, Spread, grouped, labels_of
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One value of the swept key."""
+
+    value: float | None  # None in an arm that lacks the key, as PreNorm lacks the options of AttnRes
+    experiment: Experiment
+    loss: Spread
+
+
+@dataclass(frozen=True)
+class Arm:
+    """Experiments that differ only in the swept key."""
+
+    label: str
+    trials: list[Trial]  # by rising value
+    values: list[float]  # all that have finished, also those that diverged
+
+    @property
+    def best(self) -> Trial:
+        return min(self.trials, key=lambda trial: trial.loss.mean)
+
+    @property
+    def flags(self) -> list[str]:
+        flags = ["one seed"] * (self.best.loss.count == 1)
+        if len(self.values) > 1 and self.best.value in (min(self.values), max(self.values)):
+            flags.append("at the edge of the grid")
+        return flags + ["not swept"] * (len(self.values) < 2)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """The arms of one numeric key."""
+
+    key: str
+    arms: list[Arm]
+
+
+def find_sweeps(experiments: Sequence[Experiment], metric: str) -> list[Sweep]:
+    """A key is swept if two experiments differ in nothing else."""
+    keys = dict.fromkeys(key for each in experiments for key, text in each.settings if _number(text) is not None)
+    sweeps = (Sweep(key, _arms(experiments, key, metric)) for key in keys)
+    return [sweep for sweep in sweeps if any(len(arm.values) > 1 for arm in sweep.arms)]
+
+
+def _arms(experiments: Sequence[Experiment], key: str, metric: str) -> list[Arm]:
+    def others(experiment: Experiment) -> Settings:
+        return tuple(item for item in experiment.settings if item[0] != key)
+
+    groups = grouped((each for each in experiments if each.finished), others)
+    labels = labels_of(list(groups))
+    arms = []
+    for settings, members in groups.items():
+        values = {each: _number(dict(each.settings).get(key, "")) for each in members}
+        trials = [Trial(value, each, loss) for each, value in values.items() if (loss := each.final(metric))]
+        if trials:
+            trials.sort(key=lambda trial: -math.inf if trial.value is None else trial.value)
+            arms.append(Arm(labels[settings], trials, [value for value in values.values() if value is not None]))
+    return arms
+
+
+def _number(text: str) -> float | None:
+    with suppress(ValueError):
+        return float(text) if math.isfinite(float(text)) else None
+    return None

@@ -1,0 +1,50 @@
+"""What is built for the steps that share one configuration. A stage of the recipe builds it anew."""
+
+import gc
+from pathlib import Path
+
+import torch
+
+from attnres_parallel.runtime.errors import require
+from attnres_train.checkpoint.folder import Checkpoints
+from attnres_train.checkpoint.saver import Saver
+from attnres_train.data.corpus import Corpus
+from attnres_train.schema.recipe import Recipe
+from attnres_train.training.engine import Engine
+from attnres_train.training.job import Job
+from attnres_train.training.sources import open_corpus
+
+
+class Leg:
+    """The data, the engine and the saver with which a run takes `step`. The engine's weights are not yet set."""
+
+    def __init__(self, job: Job, recipe: Recipe, step: int) -> None:
+        release_memory(job.device)  # of the leg before
+        self.recipe = recipe
+        self.config = config = recipe.at(step).config
+        with job.control.together():
+            recipe.check_layout(job.control.group.size(), step)
+            self.corpus = open_corpus(config, recipe)
+        _require_same_data(job, self.corpus)
+        self.engine = Engine(config, *job.begin(config))
+        checkpoints = Checkpoints(
+            Path(config.run.dir), job.background_control, config.checkpoint.dir, recipe.stage_ends
+        )
+        self.saver = Saver(checkpoints, self.engine.shards(with_copies=False), job.control)
+
+
+def release_memory(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def _require_same_data(job: Job, corpus: Corpus) -> None:
+    """With a stale copy on one node, one stage would score another's tokens against the wrong labels."""
+    first = job.control.from_rank(0, corpus.fingerprints)
+    with job.control.together():
+        for entry, fingerprint in corpus.fingerprints.items():
+            require(
+                fingerprint == first[entry],
+                f"{entry}.bin holds other tokens on rank {job.control.rank} than on rank 0. Copy it there again.",
+            )

@@ -1,0 +1,79 @@
+"""Opens a run's data for each of its stages, and says how much of it the run will use."""
+
+import logging
+from dataclasses import replace
+
+from attnres_parallel.runtime.errors import ON_ALL_RANKS, require
+from attnres_train.data.corpus import Corpus
+from attnres_train.data.loader import Loader
+from attnres_train.schema.config import Config
+from attnres_train.schema.recipe import Recipe, Stretch
+
+log = logging.getLogger(__name__)
+
+MANY_EPOCHS = 4
+
+
+def open_corpus(config: Config, recipe: Recipe | None = None) -> Corpus:
+    """`config` is that of one of the recipe's stages."""
+    return Corpus(config.data, config.train.seq_len, config.model.vocab_size, (recipe or Recipe(config)).lengths)
+
+
+def checked_against_data(config: Config) -> Config:
+    """Opens the data of every stage, so that none fails weeks later. Data with loss masks keeps its documents apart."""
+    recipe = Recipe(config)
+    corpus = open_corpus(recipe.at(1).config, recipe)
+    masked = [file.prefix for file in corpus.files if file.mask]
+    if any(file.mask for source in corpus.sources for file in source.files):
+        config = replace(config, data=replace(config.data, separate_documents=True))
+    stages = Recipe(config).configs()
+    require(
+        not masked or all(each.data.separate_documents for each in stages[-1 - len(config.stages) :]),
+        f"{''.join(masked[:1])} has a loss mask, so attention must stay within its documents. "
+        "Set data.separate_documents=true, in every stage.",
+    )
+    for each in {each.train.seq_len: each for each in stages if each.train.seq_len != stages[0].train.seq_len}.values():
+        open_corpus(each, recipe)
+    return config
+
+
+def loader_for(stretch: Stretch, corpus: Corpus) -> Loader:
+    config = stretch.config
+    return Loader(corpus.sources, config.data, stretch.batch, config.run.seed, stretch.first, stretch.tokens_before)
+
+
+def planned_epochs(recipe: Recipe, corpus: Corpus) -> list[float]:
+    """Of each source, over the whole run. Stretches that had other sources do not count."""
+    epochs = [0.0] * len(corpus.sources)
+    numbers = {source.entry: number for number, source in enumerate(corpus.sources)}
+    for stretch in recipe.stretches:
+        entries = [entry for _, entry in stretch.config.data.training]
+        if stretch.first <= recipe.config.train.steps and set(entries) <= numbers.keys():
+            own = (
+                list(range(len(entries)))
+                if entries == [each.entry for each in corpus.sources]
+                else [numbers[entry] for entry in entries]
+            )
+            loader = replace(loader_for(stretch, corpus), sources=[corpus.sources[number] for number in own])
+            last = min(stretch.last, recipe.config.train.steps)
+            for number, tokens in zip(own, loader.planned_tokens(last, stretch.config.train.seq_len), strict=True):
+                samples = corpus.sources[number].samples
+                epochs[number] += tokens / (len(samples) * samples.length)
+    return epochs
+
+
+def announce(recipe: Recipe, corpus: Corpus) -> None:
+    for source, epochs in zip(corpus.sources, planned_epochs(recipe, corpus), strict=True):
+        log.info(f"Data: {source.entry}, {len(source.samples):,} samples, {epochs:.2f} epochs")
+        if epochs > MANY_EPOCHS:
+            log.warning(
+                f"warning: the run repeats {source.entry} {epochs:,.1f} times, and beyond about {MANY_EPOCHS} a model "
+                "gains little from it. Add data, lower its weight, or shorten the run.",
+                extra=ON_ALL_RANKS,
+            )
+        if cut := source.samples.cut_documents:
+            log.warning(
+                f"warning: {cut:,} documents of {source.entry} are longer than train.seq_len={source.samples.length}, "
+                "and lose their ends. Raise it, or shorten them.",
+                extra=ON_ALL_RANKS,
+            )
