@@ -17,7 +17,7 @@ train: .venv/installed runs/data/stdlib.idx
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
 		-m attnres_train train experiment=quickstart $(ARGS)
 
-test: .venv/installed-dev
+test: .venv/installed-dev | .venv/seaweedfs
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/lint-imports --no-logo
@@ -64,6 +64,14 @@ runs/data/stdlib.idx: | .venv/installed
 	@echo "Installing into .venv, with the test tools"
 	$(INSTALL) '.[dev]'
 	touch .venv/installed $@
+
+# An S3 server, for the test of object storage.
+.venv/seaweedfs: | $(BIN)/pip
+	@if command -v micromamba >/dev/null; then \
+		micromamba create --yes --quiet --prefix "$(CURDIR)/$@" --override-channels --channel conda-forge seaweedfs=4.18; \
+	else \
+		echo "There is no micromamba to install SeaweedFS with. Without its weed on PATH, one test is skipped."; \
+	fi
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.12")'

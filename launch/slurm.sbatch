@@ -29,7 +29,7 @@ export MASTER_ADDR=${MASTER_ADDR:-$(scontrol show hostnames "$SLURM_JOB_NODELIST
 
 say() { echo "slurm.sbatch: $*" >&2; }
 
-job=$SLURM_JOB_ID
+job=${SLURM_JOB_ID:-}
 if [[ -n ${SLURM_ARRAY_TASK_ID:-} ]]; then
     job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID # one task's own id is also the whole array's
     set -- "$@" --member "$SLURM_ARRAY_TASK_ID"

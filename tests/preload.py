@@ -5,6 +5,7 @@ import gc
 import pytest  # noqa: F401
 
 import attnres_train.commands.main
+import attnres_train.evaluation.during_training
 import attnres_train.training.sweep
 import attnres_train.verify.compare  # noqa: F401
 from attnres_train.schema.load import load_config

@@ -53,15 +53,18 @@ def run_ranks(world, function, *args, timeout=120):
     return results
 
 
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
 def has_ended(process):
     return process.exitcode is not None
 
 
 @contextlib.contextmanager
 def started_ranks(world, function, *args):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    (port,) = free_ports(1)
     processes = [_context.Process(target=_rank_main, args=(rank, world, port, function, args)) for rank in range(world)]
     try:
         for process in processes:

@@ -178,28 +178,54 @@ def read_names(config):
     return [*(f"layers.{layer}.{part}" for layer in layers for part in ("attention", "mlp")), "output"]
 
 
+def sublayer(x, w, name, layer, seen, config):
+    """That of the model's `layer`, with the weights of `name`."""
+    model = config.model
+    if name.endswith("attention"):
+        kind = (layer == model.layers - 1 and model.last_attention) or model.attention[layer % len(model.attention)]
+        mix = {"gqa": gqa, "swa": swa, "mla": mla, "kda": kda}[kind]
+        return mix(x, w, name, model, seen.documents, seen.largest_logits.setdefault(name, [])) @ w[f"{name}.out"].T
+    if not model.moe.experts or layer < model.moe.dense_layers:
+        return swiglu(x, w, name)
+    output, aux_loss, seen.counts[f"{name}.router"] = mixture(x, w, name, model.moe)
+    seen.aux_loss = seen.aux_loss + aux_loss
+    seen.router_z_loss = seen.router_z_loss + (x @ w[f"{name}.router"].T).logsumexp(-1).square().mean()
+    return output
+
+
 def forward(w, batch, config):
     model, embedding = config.model, w["embedding"][batch.tokens]
-    documents = batch.starts.cumsum(1) * config.data.separate_documents
-    kinds = [model.attention[layer % len(model.attention)] for layer in range(model.layers)]
-    kinds[-1] = model.last_attention or kinds[-1]
-    seen = SimpleNamespace(embedding=embedding, reads=[], outputs=[], aux_loss=0, counts={}, largest_logits={})
+    seen = SimpleNamespace(embedding=embedding, reads=[], outputs=[], counts={}, largest_logits={})
+    seen.aux_loss = seen.router_z_loss = 0
+    seen.documents = batch.starts.cumsum(1) * config.data.separate_documents
     for number, name in enumerate(read_names(config)):
         seen.reads.append(read(embedding, seen.outputs, w, config))
         x = rms_norm(seen.reads[-1], w[f"{name}.norm"], model.norm_eps)
-        if name == "output":
-            seen.logits = x @ w["embedding" if model.tie_embeddings else "head"].T
-        elif name.endswith("attention"):
-            mix = {"gqa": gqa, "swa": swa, "mla": mla, "kda": kda}[kinds[number // 2]]
-            mixed = mix(x, w, name, model, documents, seen.largest_logits.setdefault(name, []))
-            seen.outputs.append(mixed @ w[f"{name}.out"].T)
-        elif model.moe.experts and number // 2 >= model.moe.dense_layers:
-            output, aux_loss, seen.counts[f"{name}.router"] = mixture(x, w, name, model.moe)
-            seen.outputs.append(output)
-            seen.aux_loss = seen.aux_loss + aux_loss
-        else:
-            seen.outputs.append(swiglu(x, w, name))
+        if name != "output":
+            seen.outputs.append(sublayer(x, w, name, number // 2, seen, config))
+    seen.final, seen.logits = x, x @ w["embedding" if model.tie_embeddings else "head"].T
     return seen
+
+
+def cross_entropy(logits, labels):
+    scored = labels >= 0
+    return -logits.log_softmax(-1)[scored].gather(1, labels[scored, None]).sum() / max(1, scored.sum())
+
+
+def further_losses(w, batch, seen, config):
+    """DeepSeek-V3's equations 21 to 24. Past a sequence's end the token is 0, and nothing is scored."""
+    model, x, eps = config.model, seen.final, config.model.norm_eps
+    for ahead in range(1, model.mtp_layers + 1):
+        name = f"mtp.{ahead - 1}"
+        tokens, labels, documents = (rows.roll(-ahead, 1) for rows in (batch.tokens, batch.labels, seen.documents))
+        tokens[:, -ahead:], labels[:, -ahead:] = 0, -1
+        embedded = rms_norm(w["embedding"][tokens], w[f"{name}.embedding_norm"], eps)
+        x = torch.cat([embedded, rms_norm(x, w[f"{name}.hidden_norm"], eps)], -1) @ w[f"{name}.projection"].T
+        for part in (f"{name}.attention", f"{name}.mlp"):
+            x = x + sublayer(rms_norm(x, w[f"{part}.norm"], eps), w, part, model.layers - 1, seen, config)
+        x = rms_norm(x, w[f"{name}.norm"], eps)
+        logits = x @ w["embedding" if model.tie_embeddings else "head"].T
+        yield cross_entropy(logits, labels.where(documents == seen.documents, -1))
 
 
 def weights_in(state):
@@ -207,13 +233,27 @@ def weights_in(state):
     return {name.partition("/")[2]: tensor.double() for name, tensor in state.items() if name.startswith(kinds)}
 
 
-def loss_and_gradients(state, batch, config):
-    w = weights_in(state)
+def losses_and_gradients(state, batch, config):
+    """The terms of the objective before their weights, by the names that a step's result gives them."""
+    w, model = weights_in(state), config.model
     trained = {name: tensor.requires_grad_() for name, tensor in w.items() if not name.endswith("router_bias")}
     seen, scored = forward(w, batch, config), batch.labels >= 0
-    loss = -seen.logits.log_softmax(-1)[scored].gather(1, batch.labels[scored, None]).sum() / max(1, scored.sum())
-    gradients = torch.autograd.grad(loss + config.model.moe.balance_weight * seen.aux_loss, list(trained.values()))
-    return loss.item(), dict(zip(trained, gradients, strict=True))
+    further = list(further_losses(w, batch, seen, config))
+    terms = {
+        "loss": (cross_entropy(seen.logits, batch.labels), 1),
+        "z_loss": (seen.logits.logsumexp(-1)[scored].square().sum() / max(1, scored.sum()), model.z_loss),
+        "mtp_loss": (sum(further) / max(1, len(further)), model.mtp_weight),
+        "aux_loss": (seen.aux_loss, model.moe.balance_weight),
+        "router_z_loss": (seen.router_z_loss, model.moe.z_loss),
+    }
+    gradients = torch.autograd.grad(sum(term * weight for term, weight in terms.values()), list(trained.values()))
+    losses = {name: torch.as_tensor(term).item() for name, (term, _) in terms.items()}
+    return losses, dict(zip(trained, gradients, strict=True))
+
+
+def loss_and_gradients(state, batch, config):
+    losses, gradients = losses_and_gradients(state, batch, config)
+    return losses["loss"], gradients
 
 
 def newton_schulz(matrix):

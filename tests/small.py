@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from attnres_train.checkpoint.storage import Manifest
 from attnres_train.data.batch import UNSCORED, Batch
 from attnres_train.schema.load import load_config
 from attnres_train.training.engine import Engine
@@ -112,3 +113,8 @@ def metrics_of(run_dir):
 
 def status_of(run_dir):
     return json.loads((Path(run_dir) / "status.json").read_text())
+
+
+def last_chunks(run_dir, step=6):
+    """They hold a checksum of every tensor of that checkpoint."""
+    return Manifest.read(run_dir / "checkpoints" / f"step_{step:08d}").chunks

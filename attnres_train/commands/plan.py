@@ -92,7 +92,9 @@ def run(args: argparse.Namespace) -> None:
         best = []
         step = simulate_step(setup := Setup(config, cluster))
 
-    figures = summary.summarise(setup, step) | ({"best": summary.summarise_best(best)} if best else {})
+    figures = summary.summarise(setup, step)
+    if best:
+        figures["best"] = summary.summarise_best(best)
     too_large = [] if figures["fits"] else [("", max(rank["total"] for rank in figures["estimated_memory"]))]
     recipe = Recipe(setup.config)
     if len(recipe.stretches) > 1:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, cast
 
+import torch
 from torch import Tensor, nn
 from torch.profiler import record_function
 
@@ -78,14 +79,15 @@ class DecoderStage(nn.Module):
         state = self.run(state, batch.tokens[:, 0], advance, hooks)
         if not self.head:
             return StageOutput(state, None)
-        inputs = [self.scheme.finish(state)]
+        hidden_states = self.scheme.finish(state)
         if self.predictors and batch.tokens.shape[1] > 1:
             hooks.uses(self.predictors)
             with record_function("multi-token prediction"):
-                inputs += self.predictors(inputs[0], batch.tokens[:, 1:], batch.sequences, aux)
+                further = self.predictors(hidden_states, batch.tokens[:, 1:], batch.sequences, aux)
+                hidden_states = torch.cat([hidden_states, *further])
         hooks.uses(self.head)
         with record_function("head"):
-            return StageOutput(DepthState(), self.head(inputs, batch.labels, batch.loss_scales))
+            return StageOutput(DepthState(), self.head(hidden_states, batch.labels, batch.loss_scales))
 
     def run(
         self,

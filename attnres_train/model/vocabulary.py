@@ -1,6 +1,5 @@
 """The two ends of the model. Tensor parallelism splits both by vocabulary."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -55,17 +54,17 @@ class Head(nn.Module):
         self.weight = build.table("embedding" if tied else "head", build.model.vocab_size, split_axis=0, tied=tied)
         self.chunk = loss_chunk(build.model) if "chunked_loss" in build.fast_paths else None
 
-    def forward(self, inputs: Sequence[Tensor], labels: Tensor, loss_scales: Tensor | None) -> Losses:
+    def forward(self, hidden_states: Tensor, labels: Tensor, loss_scales: Tensor | None) -> Losses:
         """Scores the next token, and any further depths, in one product. `labels` are [sequences, depths, positions].
 
-        The objective's gradient must be the first of `loss_scales`, which has one for each depth.
+        `hidden_states` has the depths one after the other. The objective's gradient must be
+        the first of `loss_scales`, which has one for each depth.
         """
         # In the order in which tensor parallelism joins the ranks' tokens: [ranks, depths, positions, sequences].
         ordered = labels.unflatten(2, (self.group.size(), -1)).permute(2, 1, 3, 0)
         labels = ordered.flatten()
-        hidden_states = inputs[0] if len(inputs) == 1 else torch.cat(list(inputs))
         factors = None
-        if loss_scales is not None and (self.z_loss or len(inputs) > 1):
+        if loss_scales is not None and (self.z_loss or len(loss_scales) > 1):
             by_depth = torch.stack([loss_scales / loss_scales[0], torch.zeros_like(loss_scales)])
             by_depth[1, :1].fill_(self.z_loss)
             factors = by_depth[:, None, :, None, None].expand(2, *ordered.shape).flatten(1)

@@ -72,7 +72,7 @@ class Alerts:
                     f"{', '.join(map(str, narrow))}: layer {worst} gives {shares[worst]:.0%} to "
                     f"{f'its source {source}' if source else 'the embedding'}. Such a model may gain nothing over "
                     f"PreNorm. Lower residual.query_lr_multiplier={config.residual.query_lr_multiplier}, say to a "
-                    f"fifth.",
+                    "fifth.",
                 )
 
     def check_source(self, step: int, name: str, epochs: float, planned: float) -> None:
@@ -103,12 +103,10 @@ class Alerts:
                 "A rank is slow",
                 f"At step {step} rank {rank} on {own.host} is a straggler: it computes for {own.compute:.2f} s a step, "
                 f"where {usual[own.pipeline_rank]:.2f} s is usual. Check its GPU's clocks and other processes there, "
-                f"or "
-                "resume without that node. With parallel.ep, popular experts do this too.",
+                "or resume without that node. With parallel.ep, popular experts do this too.",
             )
-        for rank in self._lasting("loader", [rank for rank, own in enumerate(ranks) if own.data > noticeable], step)[
-            :1
-        ]:
+        waiting = [rank for rank, own in enumerate(ranks) if own.data > noticeable]
+        for rank in self._lasting("loader", waiting, step)[:1]:
             own = ranks[rank]
             self._warn(
                 "The data loader is stalled",

@@ -23,7 +23,8 @@ def sweep_plot(sweep: Sweep, metric: str) -> Figure:
         shade = colour(index)
         points = [(each.value, each.loss.mean, each.loss.std or 0) for each in arm.trials if each.value is not None]
         if points:
-            axes.errorbar(*zip(*points, strict=True), fmt="o-", color=shade, markersize=4, capsize=3)
+            swept, means, spreads = zip(*points, strict=True)
+            axes.errorbar(swept, means, spreads, fmt="o-", color=shade, markersize=4, capsize=3)
         if arm.best.value is None:
             axes.axhline(arm.best.loss.mean, color=shade, linestyle=":")
         else:

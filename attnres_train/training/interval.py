@@ -30,9 +30,7 @@ class Interval:
     pipeline_rank: int = 0
     host: str = field(default_factory=socket.gethostname)
     steps: int = 0
-    seconds: defaultdict[str, float] = field(
-        default_factory=_sums
-    )  # of `step`, its parts `data`, `passes`, `update`, and `save`
+    seconds: defaultdict[str, float] = field(default_factory=_sums)  # of `step`, `data`, `passes`, `update`, `save`
     nats: defaultdict[str, float] = field(default_factory=_sums)  # by source, of the steps that were applied
     tokens: defaultdict[str, float] = field(default_factory=_sums)  # the scored ones, likewise
 

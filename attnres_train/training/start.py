@@ -76,8 +76,7 @@ def check_fork_from(config: Config) -> Trained | None:
     require(
         recipe.config.train.steps > step,
         f"{key} is at step {step}, so this run has no step left. Raise train.steps or train.tokens: both count from "
-        f"the "
-        "start of that run.",
+        "the start of that run.",
     )
     return trunk
 

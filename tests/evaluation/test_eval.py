@@ -1,12 +1,10 @@
 """`attnres eval`: the loss against training's, and the real harness on tasks from local files."""
 
-import contextlib
 import json
 import math
 import os
 import re
 import shutil
-import socket
 import sys
 from dataclasses import replace
 from importlib.util import find_spec
@@ -23,7 +21,8 @@ from attnres_parallel.runtime.errors import InputError
 from attnres_train.checkpoint.trained import Trained
 from attnres_train.commands.main import main
 from attnres_train.config.compose import SHIPPED
-from ranks import run_command, run_ranks
+from harness_tasks import KINDS, keep_to, write_task
+from ranks import free_ports, run_command, run_ranks
 from small import metrics_of
 from trained_run import commands, logits_of, outcomes_of
 
@@ -142,46 +141,6 @@ def test_the_harness_has_the_papers_tasks_but_for_cmath():
     assert not [path for path in folder.iterdir() if "cmath" in path.name]
 
 
-QUESTIONS = [
-    {"question": "def wrap(text, width", "choices": ["=70", "zqx", ", self"], "answer": 0},
-    {
-        "question": "a much longer one, which the context cuts: 日本語 and self.",
-        "choices": ["e", "t", "é"],
-        "answer": 1,
-    },
-    {"question": "    ", "choices": [" ", "  ", "~"], "answer": 2},
-    {"question": "", "choices": ["if", "else", "    "], "answer": 2},
-]
-KINDS = {
-    "choice": {
-        "output_type": "multiple_choice",
-        "doc_to_choice": "choices",
-        "doc_to_target": "answer",
-        "metric_list": [{"metric": "acc"}, {"metric": "acc_norm"}],
-    },
-    "written": {
-        "output_type": "generate_until",
-        "doc_to_target": "{{choices[0]}}",
-        "generation_kwargs": {"until": ["e ", "\n"], "max_gen_toks": 6, "do_sample": False},
-        "metric_list": [{"metric": "exact_match"}],
-    },
-    "rolling": {
-        "output_type": "loglikelihood_rolling",
-        "doc_to_text": "",
-        "doc_to_target": "{{question}}.",
-        "metric_list": [{"metric": "bits_per_byte"}],
-    },
-}
-
-
-def write_task(folder, name, kind, **keys):
-    (data := folder / "questions.jsonl").write_text("".join(json.dumps(each) + "\n" for each in QUESTIONS))
-    task = {"task": name, "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(data)}}}
-    task |= {"test_split": "test", "doc_to_text": "{{question}}.", "target_delimiter": ""} | KINDS[kind] | keys
-    (folder / f"{name}.yaml").write_text(yaml.safe_dump(task))
-    return folder / f"{name}.yaml"
-
-
 def record_answers(kind):
     """What a class of model answers the harness, by method."""
     answers = {}
@@ -193,11 +152,6 @@ def record_answers(kind):
     for name in ("loglikelihood", "loglikelihood_rolling", "generate_until"):
         setattr(kind, name, recording(name))
     return answers
-
-
-def keep_to(folder):
-    os.environ.update(HF_HOME=str(folder / "cache"), HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
-    torch.utils.collect_env.get_pretty_env_info = str  # it runs pip, for a field that nobody reads
 
 
 def refuse_malformed_files(path):
@@ -253,11 +207,6 @@ def ours_and_theirs(run, tasks, folder, failing, ports):
     model = HFLM(str(folder / "export"), device="cpu", dtype="float32", max_length=32, trust_remote_code=True)
     report = simple_evaluate(model, tasks=list(KINDS))
     return failures, outcome, answers, expected, report["results"], format_scores(report)
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 def test_the_harness_scores_a_run_as_its_own_back_end_scores_the_export(trained_run, tmp_path):

@@ -20,7 +20,7 @@ def without_login(home):
     for name in [name for name in os.environ if name.startswith(("WANDB_API", "WANDB_MODE", "WANDB_IDENTITY"))]:
         del os.environ[name]
     # Were a login found after all, the client would talk to a closed port on this machine.
-    os.environ.update(WANDB_PROJECT="from-the-environment", WANDB_NAME="mine")
+    os.environ.update(WANDB_PROJECT="from-the-environment", WANDB_NAME="mine", WANDB_NOTES="from the environment")
     os.environ.update(HOME=str(home), NETRC=str(home / "none"), WANDB_BASE_URL="http://127.0.0.1:1")
 
 
@@ -58,7 +58,8 @@ def crash_at(step, home):
 
 def test_restarts_share_one_wandb_run_on_the_training_steps_axis(train, tmp_path):
     """One restart comes before the first checkpoint, and one goes back from step 8 to step 5."""
-    overrides = "train.steps=9 checkpoint.every=5 wandb.mode=offline"
+    overrides = "train.steps=9 checkpoint.every=5 wandb.mode=offline wandb.group=ours wandb.tags=[a,b]"
+    overrides += " data.val_fraction=0.98"
     outputs = [train(2, overrides, code=1, before=partial(crash_at, step, tmp_path)) for step in (3, 9)]
     assert "no login" in train(2, f"{overrides} wandb.mode=online", before=partial(without_login, tmp_path)).stdout
 
@@ -75,7 +76,10 @@ def test_restarts_share_one_wandb_run_on_the_training_steps_axis(train, tmp_path
         if record.HasField("history")
     ]
     assert [row["step"] for row in history if "loss" in row] == [1, 2, *range(1, 9), 6, 7, 8, 9]
-    assert [row["step"] for row in history if any(key.startswith("depth/") for key in row)] == [9]
+    assert [row["step"] for row in history if any(key.startswith("depth/mixing") for key in row)] == [9]
+    assert {"train/loss", "perf/seconds_left", "moe/load_max/layer_01", "data/loss/text"} <= history[-1].keys()
+    assert {(run.run_group, *run.tags, run.notes) for run in runs} == {("ours", "a", "b", "from the environment")}
+    assert {record.alert.title for record in records if record.HasField("alert")} == {"A source is about to repeat"}
     for logged, row in zip((row for row in history if "loss" in row), metrics_of(tmp_path / "run"), strict=True):
         assert {key: logged[key] for key in row} == row
 

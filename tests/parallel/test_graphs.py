@@ -34,7 +34,7 @@ def steps(config):
         (1, "", f"{HYBRID} model.qk_norm=false optim.qk_clip=0.5 train.global_batch=2"),
         (4, "", "parallel.pp=2 parallel.vpp=2 model.tie_embeddings=true train.recompute=full"),
         (2, "", "parallel.pp=2 parallel.schedule=zbv train.recompute=selective train.dtype=bfloat16 optim=adamw"),
-        (4, "", "parallel.tp=2 parallel.cp=2 train.global_batch=2 model.layers=2"),
+        (4, "", "parallel.tp=2 parallel.cp=2 train.global_batch=2 model.layers=2 model.mtp_layers=1 model.z_loss=0.1"),
         (
             1,
             "fused_experts,fused_max_logit,fused_wgrad,",
@@ -55,6 +55,7 @@ def test_replayed_steps_are_bit_equal_to_launched_ones(world, paths, overrides):
 
 def test_a_run_with_graphs_validates_saves_and_resumes_bit_for_bit(train, tmp_path):
     keys = "model.layers=2 train.global_batch=2 parallel.pp=2 diagnostics.every=2"
+    keys += " train.start_batch=1 train.ramp_tokens=64"
     train(2, f"{keys} train.fast_paths=[]", name="launched")
     for stop in (3, 6):
         train(2, f"{keys} train.fast_paths=[cuda_graphs] train.stop_at={stop}", before=simulate_graphs)

@@ -57,6 +57,7 @@ def posts_of(config):
         (4, "parallel.pp=2 parallel.schedule=zbv parallel.tp=2 parallel.ep=2 train.recompute=full"),
         (4, f"{HYBRID} parallel.cp=4 model.heads=2 train.global_batch=1"),
         (4, "parallel.pp=2 parallel.vpp=2 parallel.ep=2 model.tie_embeddings=true"),
+        (4, "parallel.pp=2 parallel.tp=2 parallel.ep=2 model.mtp_layers=1"),
     ],
 )
 def test_the_ranks_post_in_one_order_and_as_the_outline_says(world, overrides):
@@ -77,7 +78,8 @@ def test_the_ranks_post_in_one_order_and_as_the_outline_says(world, overrides):
 
 
 @pytest.mark.parametrize(
-    "overrides", ["", f"{HYBRID} parallel.tp=2 parallel.ep=2 model.vocab_size=65536 train.seq_len=128"]
+    "overrides",
+    ["", "model.mtp_layers=2", f"{HYBRID} parallel.tp=2 parallel.ep=2 model.vocab_size=65536 train.seq_len=128"],
 )
 def test_the_outline_has_the_models_arithmetic_and_weights(overrides):
     config = small_config(overrides)

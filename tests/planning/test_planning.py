@@ -145,6 +145,7 @@ def allocated_at_the_peak(config):
         (2, "parallel.pp=2 parallel.schedule=zbv"),
         (2, "parallel.pp=2 parallel.schedule=zbv train.recompute=full"),
         (2, "parallel.pp=2 residual=full train.recompute=full"),
+        (2, "parallel.pp=2 model.mtp_layers=1"),
         (2, "parallel.ep=2"),
         (2, "parallel.tp=2"),
         (2, "parallel.cp=2 parallel.ep=2 train.recompute=full"),

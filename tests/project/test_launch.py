@@ -164,3 +164,15 @@ def test_slurm_runs_the_launcher_in_a_container(tmp_path):
     words = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True, timeout=20).splitlines()
     assert {"--container-image=a.sqsh", f"--container-mounts={tmp_path}:{tmp_path}"} <= set(words)
     assert words[-2:] == ["/opt/attnres/launch/torchrun.sh", "run.dir=a b"]
+
+
+def test_a_task_of_a_job_array_trains_its_member_and_requeues_only_itself(tmp_path):
+    programs = {"srun": 'echo "${@: -2}"; exit 75', "squeue": "echo RUNNING", "scontrol": 'echo "$@"'}
+    for name, line in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\n{line}")
+        (tmp_path / name).chmod(0o755)
+    numbers = {"JOB_NUM_NODES": 1, "CPUS_ON_NODE": 4, "JOB_ID": 70, "ARRAY_JOB_ID": 70, "ARRAY_TASK_ID": 2}
+    environment = os.environ | {f"SLURM_{name}": str(number) for name, number in numbers.items()}
+    environment |= {"PATH": f"{tmp_path}:{os.environ['PATH']}", "MASTER_ADDR": "127.0.0.1", "LAUNCHER": str(LAUNCHER)}
+    command = ["bash", LAUNCHER.with_name("slurm.sbatch"), "--multirun", "run.seed=0,1,2"]
+    assert subprocess.check_output(command, env=environment, text=True, timeout=20) == "--member 2\nrequeue 70_2\n"

@@ -339,3 +339,20 @@ def test_validation_losses_on_different_data_are_not_compared(make_run, summary)
     }
     notes = " ".join(report["notes"])
     assert "c was validated on other data, so" in notes and "b was validated on other data before step 100" in notes
+
+
+def test_a_sweep_gives_each_arms_best_value_and_flags_what_is_unsure(make_run, summary, tmp_path):
+    for scheme, losses in {"block": (2.2, 2.0, 2.1), "prenorm": (2.3, 2.2, 2.05)}.items():
+        for lr, loss in zip((0.1, 0.2, 0.4), losses, strict=True):
+            for seed in range(1 + (scheme == "block")):
+                make_run(f"{scheme}-{lr}-{seed}", f"residual.name={scheme} optim.lr={lr} run.seed={seed}", loss)
+    (sweep,) = summary()["sweeps"]
+    found = {arm["best"]["value"]: (arm["best"]["loss"]["mean"], arm["flags"]) for arm in sweep["arms"]}
+    assert (sweep["key"], found) == ("optim.lr", {0.2: (2.0, []), 0.4: (2.05, ["one seed", "at the edge of the grid"])})
+
+    others = {"grad_norm": 1, "expert_load_max": 2, "data/loss/<web>": 3, "eval/mine/acc": 0.5}
+    make_run("explained", "optim.lr=0.8", rows=[row(step, 3, val_loss=3, **others) for step in (50, 100)])
+    assert main(["report", str(tmp_path / "runs"), "--out", str(tmp_path / "out")]) == 0
+    pictures = {path.stem for path in (tmp_path / "out").rglob("*.png")}
+    assert {"sweep_1", "loss_by_source", "gradient_norm", "expert_load", "task_scores"} <= pictures
+    assert "at the edge of the grid" in (tmp_path / "out" / "index.html").read_text()

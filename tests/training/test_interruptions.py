@@ -11,28 +11,14 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from attnres_parallel.runtime import watchdog
 from attnres_train.checkpoint import folder as folder_module
-from attnres_train.checkpoint.storage import Manifest
 from attnres_train.commands.main import main
 from attnres_train.monitor import lock
-from attnres_train.training import trainer
+from faults import at_step, signal_self
 from ranks import exit_codes, run_command, run_ranks, started_command, wait_until
-from small import metrics_of, status_of
+from small import last_chunks, metrics_of, status_of
 
 LAYOUT = "parallel.pp=2 parallel.vpp=2 model.layers=2 eval.every=0 diagnostics.every=0"
-
-
-def at_step(step, rank, action):
-    """Plants `action` in one rank, between that step's gradients and its update."""
-    watchdog.ROLL_CALL_SECONDS, accept = 2.5, trainer.accept_step
-
-    def planted(loss, grad_norm, progress, train):
-        if progress.step + 1 == step and os.environ["RANK"] == str(rank):
-            action()
-        return accept(loss, grad_norm, progress, train)
-
-    trainer.accept_step = planted
 
 
 def slow_saves(action=None):
@@ -48,17 +34,9 @@ def slow_saves(action=None):
     folder_module.write_shards = slow
 
 
-def signal_self(number):
-    os.kill(os.getpid(), number)
-
-
 def signal_one_rank_twice(number):
     at_step(2, 1, partial(signal_self, number))
     slow_saves(partial(signal_self, signal.SIGTERM))
-
-
-def last_chunks(run_dir, step=6):
-    return Manifest.read(run_dir / "checkpoints" / f"step_{step:08d}").chunks
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,174 @@
+"""The figures that explain a run, and the warnings that follow from them."""
+
+import json
+import math
+import os
+import re
+import struct
+import textwrap
+import time
+from functools import partial
+from pathlib import Path
+
+import pytest
+from tensorboardX.proto.event_pb2 import Event
+
+import reference
+from attnres_train.commands.main import main
+from attnres_train.data.samples import Samples
+from attnres_train.monitor.alerts import Alerts, RankTimes
+from attnres_train.schema.load import load_config
+from attnres_train.training import engine, layers
+from attnres_train.training.layers import LayerProbe, layer_of
+from ranks import run_ranks
+from small import engine_for, gradients_of, metrics_of, random_batch, small_config, state_of
+
+RESULTS = Path(__file__).parents[2] / "benchmarks" / "results" / "residuals"
+
+
+def rows_in(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def probed_step(config, largest_whole_span):
+    layers.LARGEST_WHOLE_SPAN = largest_whole_span
+    with engine_for(config) as own:
+        before, probe = state_of(own), LayerProbe(own)
+        result = own.compute_gradients(own.own_rows(random_batch(config)))
+        gradients = gradients_of(own)
+        with probe.around_update():
+            own.update(0.01, result.grad_norm, 0)
+        return before, gradients, state_of(own), probe.squares(), probe.routing()
+
+
+def norms_by_layer(tensors):
+    squares = {}
+    for name, tensor in tensors.items():
+        squares[layer_of(name)] = squares.get(layer_of(name), 0) + tensor.double().square().sum().item()
+    return {layer: math.sqrt(square) for layer, square in squares.items()}
+
+
+@pytest.mark.parametrize(
+    ("world", "overrides", "span", "tolerance"),
+    [
+        (4, "parallel.pp=2 parallel.tp=2 parallel.ep=2 model.tie_embeddings=true model.mtp_layers=1", 2**20, 1e-5),
+        (4, "parallel.cp=2 parallel.ep=2", 2**20, 1e-5),
+        (1, "model.hidden=128", 1000, 0.1),  # the update's norm is sampled
+    ],
+)
+def test_the_figures_by_layer_are_those_of_the_whole_tensors(world, overrides, span, tolerance):
+    config = small_config(overrides)
+    ranks = run_ranks(world, probed_step, config, span)
+    before, gradients, after = ranks[0][:3]
+    found = layers.joined([each[3] for each in ranks], [each[4] for each in ranks])
+    weights = {name: after[f"weight/{name}"] for name in gradients}
+    assert found["grad_norm"] == pytest.approx(norms_by_layer(gradients), rel=1e-5)
+    assert found["weight_norm"] == pytest.approx(norms_by_layer(weights), rel=1e-5)
+    changes = {name: weight - before[f"weight/{name}"] for name, weight in weights.items()}
+    assert found["update_norm"] == pytest.approx(norms_by_layer(changes), rel=tolerance)
+
+    moe = config.model.moe
+    counts = reference.forward(reference.weights_in(before), random_batch(config), config).counts
+    for name, count in counts.items():
+        layer, bias = layer_of(name), after[f"buffer/{name}_bias"]
+        loads = count / count.double().mean()
+        assert (found["load_min"][layer], found["load_max"][layer]) == pytest.approx((loads.min(), loads.max()))
+        assert found["bias_spread"][layer] == pytest.approx(bias.max() - bias.min())
+        assert 0.8 * math.log(moe.experts) < found["router_entropy"][layer] < math.log(moe.experts)
+    assert counts
+
+
+def scalars_in(folder):
+    """An event file is a row of records: a length, its checksum, a protocol buffer and its checksum."""
+    scalars = {}
+    for path in folder.iterdir():
+        data = path.read_bytes()
+        while data:
+            (length,) = struct.unpack("<Q", data[:8])
+            event, data = Event.FromString(data[12 : 12 + length]), data[16 + length :]
+            scalars |= {(event.step, value.tag): value.simple_value for value in event.summary.value}
+    return scalars
+
+
+def test_a_row_sums_up_the_steps_since_the_last(train, corpus, tmp_path):
+    assert main(["prepare", struct.__file__, os.__file__, "--out", str(tmp_path / "other"), "--workers", "1"]) == 0
+    keys = (
+        f"model.layers=2 eval.every=0 data.paths=[] data.sources={{a:{corpus},b:{tmp_path}/other}} data.weights=[3,1]"
+    )
+    train(1, keys, "each")
+    train(4, f"{keys} parallel.pp=2 log.every=3 log.tensorboard=true")
+    each, (_, _, last) = metrics_of(tmp_path / "each"), metrics_of(tmp_path / "run")
+    assert last["train/mean_loss"] == pytest.approx(sum(row["loss"] for row in each[3:]) / 3, rel=1e-5)
+    tokens = {name: last[f"data/tokens/{name}"] - each[2][f"data/tokens/{name}"] for name in "ab"}
+    nats = sum(last[f"data/loss/{name}"] * count for name, count in tokens.items())
+    assert sum(tokens.values()) == 3 * 64 and nats / (3 * 64) == pytest.approx(last["train/mean_loss"])
+    assert last["data/epochs/a"] == pytest.approx(
+        last["data/tokens/a"] / (0.99 * Path(textwrap.__file__).stat().st_size), rel=0.01
+    )
+    assert min(last[f"perf/{part}_seconds"] for part in ("data", "compute", "links", "update", "save")) > 0
+
+    scalars = scalars_in(tmp_path / "run" / "tensorboard")
+    by_layer = rows_in(tmp_path / "run" / "layers.jsonl")[-1]
+    assert scalars[6, "train/loss"] == scalars[6, "loss"] == pytest.approx(last["loss"])
+    assert scalars[6, "depth/grad_norm/layer_01"] == pytest.approx(by_layer["grad_norm"]["layer_01"])
+
+
+def slow_down(owner, method, rank):
+    original = getattr(owner, method)
+    if os.environ["RANK"] == str(rank):
+        setattr(owner, method, lambda *arguments: (time.sleep(0.15), original(*arguments))[1])
+
+
+@pytest.mark.parametrize(
+    ("slow", "warning"),
+    [((engine.Engine, "_run_stage", 1), "rank 1 on .* is a straggler"), ((Samples, "read", 1), "loader of rank 1 ")],
+)
+def test_a_slow_rank_is_named(train, tmp_path, slow, warning):
+    outcome = train(2, "model.layers=1 eval.every=0 diagnostics.every=0", before=partial(slow_down, *slow))
+    assert len(re.findall(warning, outcome.stdout)) == 1
+    assert metrics_of(tmp_path / "run")[-1]["perf/slowest_rank"] == 1
+
+
+def favour_two_experts_in_layer_2():
+    initialise = engine.Engine.initialise
+
+    def biased(own):
+        initialise(own)
+        for router in own.routers:
+            router.bias[:2] += router.name.startswith("layers.2.")
+
+    engine.Engine.initialise = biased
+
+
+def test_a_collapsed_router_and_a_source_that_repeats_are_named_once(train):
+    keys = "parallel.pp=2 train.global_batch=240 train.micro_batch=120 eval.every=0 diagnostics.every=0"
+    output = train(2, keys, before=favour_two_experts_in_layer_2).stdout
+    assert output.count("collapsed") == output.count("the router has collapsed in layer_02: up to 6 of 8 experts") == 1
+    assert output.count("the source text is about to repeat") == 1
+
+
+def warnings_of(check):
+    texts = []
+    check(Alerts(lambda _, text: texts.append(text)))
+    return texts
+
+
+def test_the_depth_warning_tells_the_arm_without_a_gain_from_that_with_one():
+    def warns(run):
+        row = rows_in(run / "diagnostics.jsonl")[-1]
+        return bool(warnings_of(lambda alerts: alerts.check_depth(1, row["depth_weights"], small_config())))
+
+    found = {}
+    for run in RESULTS.glob("block*"):
+        multiplier = load_config(name=str(run / "config.yaml")).residual.query_lr_multiplier
+        found.setdefault(multiplier, []).append(warns(run))
+    assert found == {1: [True] * 3, 0.2: [False] * 3}
+
+
+def test_uneven_stages_and_one_slow_row_are_no_stragglers():
+    def check(alerts):
+        for step, slow in enumerate([1, 1, 1, 3, 3, 1, 3]):
+            times = [(0, slow), (0, 1), (1, 2), (1, 2)]
+            alerts.check_ranks(step, [RankTimes("host", stage, 3, 0, compute) for stage, compute in times])
+
+    assert not warnings_of(check)
