@@ -44,7 +44,8 @@ def s3_server(folder):
         "-volume.max=16",
         "-volume.minFreeSpace=0",
         "-master.raftHashicorp",
-        "-master.electionTimeout=0.3s",
+        "-master.electionTimeout=1s",
+        "-master.heartbeatInterval=0.6s",
     ]
     command = [PROGRAM, "server", f"-dir={folder}", *flags, *map("-{}={}".format, names, ports)]
     with (

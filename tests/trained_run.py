@@ -29,7 +29,7 @@ def logits_of(run):
     """Inside a rank: a function from ids to their logits [S, V], by the trainer's own engine."""
     trained = Trained.at(str(run))
     with contextlib.redirect_stdout(None), engine_for(replace(trained.config, parallel=ParallelConfig())) as engine:
-        load(trained.path, engine.shards(with_copies=True), lambda manifest: None, engine.groups.control)
+        load(trained.path, trained.manifest, engine.shards(with_copies=True), engine.groups.control)
         engine.weights.all_gather_params()
         stage, heads_input = engine.stage(0), []
         finish = stage.scheme.finish

@@ -1,1 +1,1 @@
-"""Checkpoints: safetensors files and a JSON manifest, keyed by global names. See docs/checkpoints.md."""
+"""Checkpoints: safetensors files and a JSON manifest, keyed by global names. See docs/launching.md."""

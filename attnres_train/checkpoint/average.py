@@ -1,7 +1,6 @@
 """The mean of several checkpoints' weights, as a checkpoint without optimizer state. It takes a tensor at a time."""
 
 import shutil
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ import torch
 
 from attnres_parallel.params.sharding import Shard
 from attnres_parallel.runtime.errors import InputError, require
-from attnres_train.checkpoint.storage import MODEL_KINDS, Chunk, read_shards, write_shards
+from attnres_train.checkpoint.storage import MODEL_KINDS, Chunk, chunks_by_name, read_shards, write_shards
 from attnres_train.checkpoint.trained import Trained, reading
 from attnres_train.config.typed import as_plain, flatten
 from attnres_train.files.disk import require_writable, staging, sync, writing
@@ -74,11 +73,7 @@ def _means(checkpoints: Sequence[Trained]) -> Iterator[Shard]:
 
 
 def _by_name(checkpoint: Trained) -> dict[str, list[Chunk]]:
-    chunks = defaultdict(list)
-    for chunk in checkpoint.manifest.chunks:
-        if chunk.name.startswith(MODEL_KINDS):
-            chunks[chunk.name].append(chunk)
-    return chunks
+    return chunks_by_name(each for each in checkpoint.manifest.chunks if each.name.startswith(MODEL_KINDS))
 
 
 def _in_files(shards: Iterator[Shard]) -> Iterator[list[Shard]]:

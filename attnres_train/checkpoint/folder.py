@@ -45,7 +45,7 @@ class Checkpoints:
     def save(self, manifest: Manifest, shards: Sequence[Shard]) -> AnyPath:
         """`shards` are on the host."""
         control = self._control
-        final = self._folder / f"step_{manifest.progress.step:08d}"
+        final = self._folder / places.name_of(manifest.progress.step)
         draft = places.draft_of(final)
         with control.together(), writing(draft):
             if control.rank == 0:

@@ -27,6 +27,14 @@ def folder_of(config: Config) -> AnyPath:
     return any_path(config.checkpoint.dir) if config.checkpoint.dir else Path(config.run.dir, FOLDER)
 
 
+def name_of(step: int) -> str:
+    return f"step_{step:08d}"
+
+
+def checkpoint_of(config: Config, step: int) -> AnyPath:
+    return folder_of(config) / name_of(step)
+
+
 def last_saved(run_dir: Path) -> AnyPath | None:
     """The marker has a checkpoint's name, or its whole path if it lies outside the run's folder."""
     with suppress(OSError, ValueError):

@@ -101,11 +101,16 @@ def write_shards(path: AnyPath, shards: Sequence[Shard]) -> list[Chunk]:
     return chunks
 
 
-def read_shards(folder: AnyPath, chunks: Iterable[Chunk], shards: Sequence[Shard]) -> None:
-    """Fills each shard from the chunks that overlap it."""
+def chunks_by_name(chunks: Iterable[Chunk]) -> dict[str, list[Chunk]]:
     by_name: dict[str, list[Chunk]] = {}
     for chunk in chunks:
         by_name.setdefault(chunk.name, []).append(chunk)
+    return by_name
+
+
+def read_shards(folder: AnyPath, chunks: Iterable[Chunk], shards: Sequence[Shard]) -> None:
+    """Fills each shard from the chunks that overlap it."""
+    by_name = chunks_by_name(chunks)
     files: dict[str, Any] = {}
     for shard in shards:
         if shard.is_optional and shard.name not in by_name:

@@ -66,7 +66,7 @@ class Trained:
         if self.manifest.config.get("checkpoint", {}).get("dir"):
             folders = [Path(expanduser(self.origin)), Path(self.manifest.config["run"]["dir"])]
         else:
-            folders = [Path(str(self.path)).absolute().parent.parent] * (self.path.parent.name == FOLDER)
+            folders = [Path(str(self.path)).absolute().parent.parent] if self.path.parent.name == FOLDER else []
         return next((each for each in folders if (each / MARKER).exists() and not self.manifest.averaged), None)
 
     @property

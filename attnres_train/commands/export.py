@@ -6,7 +6,7 @@ this package. The residual scheme must be prenorm, block or full.
 example:
   attnres export runs/first --out models/first --dtype bfloat16
 
-In the manual: docs/export.md
+In the manual: docs/open-models.md
 """
 
 import argparse

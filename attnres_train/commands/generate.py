@@ -7,7 +7,7 @@ examples:
   attnres generate runs/first --prompt 'def ' --max-tokens 100 --temperature 0
   attnres generate runs/first --prompt-file prompts.jsonl --top-p 0.9
 
-In the manual: docs/generate.md
+In the manual: docs/evaluate.md
 """
 
 from __future__ import annotations

@@ -7,7 +7,7 @@ examples:
   attnres plan --world 8 model.layers=16 parallel.pp=4 parallel.vpp=2
   attnres plan --world 8 experiment=paper_194m --best 5
 
-In the manual: docs/layouts.md
+In the manual: docs/parallelism.md
 """
 
 import argparse

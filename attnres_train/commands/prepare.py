@@ -1,14 +1,15 @@
 """Tokenize text, JSONL or Parquet for training.
 
 A document is a line of a JSONL file, a row of a Parquet or Arrow file, or the
-whole of any other file. Text and JSONL may be compressed (.gz, .zst). The
-output is a Megatron dataset: train on it with 'data.paths=[PREFIX]'.
+whole of any other file. Of a chat, or a prompt with its answer, only the answers
+are scored. Text and JSONL may be compressed (.gz, .zst). The output is a Megatron
+dataset: train on it with 'data.paths=[PREFIX]'.
 
 examples:
   attnres prepare notes/ --out data/notes
   attnres prepare 'web/*.jsonl' --out data/web --tokenizer openai-community/gpt2
 
-In the manual: docs/prepare.md
+In the manual: docs/data.md
 """
 
 import argparse
@@ -22,7 +23,10 @@ from attnres_parallel.runtime.errors import require
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a file, a folder or a quoted glob")
     parser.add_argument(
-        "--out", required=True, metavar="PREFIX", help="writes PREFIX.bin, PREFIX.idx and PREFIX.meta.json"
+        "--out",
+        required=True,
+        metavar="PREFIX",
+        help="writes PREFIX.bin, .idx and .meta.json, and for chats or answers .mask",
     )
     parser.add_argument(
         "--tokenizer",

@@ -9,7 +9,7 @@ examples:
   attnres report runs/prenorm runs/block --out reports/first
   attnres report runs --out reports/all
 
-In the manual: docs/report.md
+In the manual: docs/monitoring.md
 """
 
 import argparse

@@ -90,7 +90,7 @@ def train_runs(configs: list[Config], stops: StopRequests, is_sweep: bool, then:
     from attnres_train.training.sweep import run_sweep
     from attnres_train.training.trainer import start_and_train
 
-    configs = list(map(checked_against_data, configs))
+    configs = [checked_against_data(config, _next_step(config)) for config in configs]
     outcome = None
     with join_job(configs) as job:
         if is_sweep:
@@ -112,10 +112,10 @@ def _check_with_torch(configs: list[Config]) -> None:
     from attnres_train.training.start import check_fork_from
 
     start_logging(0, sys.stderr)  # stdout is for run.dir
-    recipes = [Recipe(checked_against_data(config)) for config in configs]
+    recipes = [Recipe(checked_against_data(config, _next_step(config))) for config in configs]
     device = usable_device([config for recipe in recipes for config in recipe.configs()])
     for recipe in recipes:
-        corpus = open_corpus(recipe.at(1).config, recipe)
+        corpus = open_corpus(recipe.at(_next_step(recipe.config)).config, recipe)
         check_init_from(recipe.config, corpus)
         check_fork_from(recipe.config)
         announce(recipe, corpus)

@@ -8,7 +8,7 @@ writes no file, and exits 1 if a check fails.
 example:
   torchrun --nproc-per-node 2 -m attnres_train verify parallel.pp=2
 
-In the manual: docs/layouts.md
+In the manual: docs/parallelism.md
 """
 
 from __future__ import annotations

@@ -44,7 +44,7 @@ class DataConfig:
     separate_documents: bool = False
     """Mask attention, and reset KDA's state, at the start of each document in a packed sequence."""
     skip_steps: tuple[tuple[Count, ...], ...] = ()
-    """[Windows of data to leave out](recovery.md#going-back): `[[1001,1050]]`."""
+    """[Windows of data to leave out](launching.md#going-back): `[[1001,1050]]`."""
     allow_changes: bool = False
     """Resume although a source has changed or gone."""
 
@@ -62,8 +62,7 @@ class DataConfig:
                 require(name in names, f"{key} names {name}, but the sources are: {', '.join(names)}. Correct it.")
             require(
                 len(self._listed(weights)) == len(names) and any(self._listed(weights)),
-                f"{key}={self._listed(weights)} must give a weight to each of the {len(names)} data.paths, not all "
-                f"zero.",
+                f"{key}={self._listed(weights)} must give a weight to each of the {len(names)} sources, not all zero.",
             )
         require_rising_starts("data.phases", self.phases)
         require(
@@ -119,6 +118,11 @@ def require_rising_starts(key: str, starts: Sequence[Start]) -> None:
 
 
 def _named(entries: Sequence[str]) -> list[tuple[str, str]]:
-    """After their files, unless two have the same name."""
-    names = Counter(Path(entry).name for entry in entries)
-    return [(Path(entry).name if names[Path(entry).name] == 1 else entry, entry) for entry in entries]
+    """After their files, unless two have the same name. An entry that is repeated gets a number."""
+    files = Counter(Path(entry).name for entry in entries)
+    named = []
+    for place, entry in enumerate(entries):
+        name = Path(entry).name if files[Path(entry).name] == 1 else entry
+        repeats = entries[:place].count(entry)
+        named.append((f"{name}#{repeats + 1}" if repeats else name, entry))
+    return named

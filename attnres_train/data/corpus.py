@@ -49,13 +49,12 @@ class Source:
 class Corpus:
     """All of a run's data, opened and checked: its training sources and its validation sets."""
 
-    def __init__(self, data: DataConfig, seq_len: int, vocab_size: int, lengths: Sequence[int] = ()) -> None:
+    def __init__(self, data: DataConfig, seq_len: int, vocab_size: int, lengths: Sequence[int]) -> None:
         """`lengths` are all that the run's samples ever have, the first stage's first."""
         self._data = data
         self._seq_len = seq_len
         self._vocab_size = vocab_size
         _allow_many_open_files()
-        lengths = lengths or [seq_len]
         opened = [(entry, self._open(key, entry)) for key, entry in entries_by_key(data)]
         training, validation = opened[: len(data.training)], opened[len(data.training) :]
         self.files = [file for _, files in training + validation for file in files]
@@ -67,7 +66,7 @@ class Corpus:
         for file in (file for _, files in validation for file in files):
             require(
                 identity[file] not in trained_on,
-                f"{file.prefix} is in both data.val_paths and data.paths={[entry for entry, _ in training]}, there as "
+                f"{file.prefix} is in both the validation data and the training data, there as "
                 f"{trained_on.get(identity[file])}. Take it out of one.",
             )
         self.fingerprints = {entry: _fingerprint(files) for entry, files in training + validation}

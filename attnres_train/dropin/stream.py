@@ -132,9 +132,8 @@ class Stream:
             is_recomputed = replay.is_inside_checkpoint()
         state = self._checked_state()
         if is_recomputed and replay.begins_checkpoint(key):
-            state = State(
-                state.queries, state.blocks, update=next(iter(_summed(state)), None)
-            )  # the least that can be kept
+            # The least that can be kept.
+            state = State(state.queries, state.blocks, update=next(iter(_summed(state)), None))
             replay.keep(key, self._next, state)
 
         # Phase 1 serves the rest of the block. A checkpoint would have to keep what it made for later layers.

@@ -1,1 +1,1 @@
-"""Hugging Face folders: writing one from a checkpoint, and starting a run from one. See docs/export.md."""
+"""Hugging Face folders: writing one from a checkpoint, and starting a run from one. See docs/open-models.md."""

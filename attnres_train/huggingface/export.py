@@ -17,7 +17,7 @@ from torch import Tensor
 
 from attnres_parallel.params.sharding import Shard
 from attnres_parallel.runtime.errors import InputError, require
-from attnres_train.checkpoint.storage import MODEL_KINDS, Chunk, read_shards
+from attnres_train.checkpoint.storage import MODEL_KINDS, Chunk, chunks_by_name, read_shards
 from attnres_train.checkpoint.trained import Trained, reading
 from attnres_train.data.tokenizer import Tokenizer
 from attnres_train.files.disk import staging, sync, writing
@@ -41,10 +41,8 @@ def export(trained: Trained, out: Path, dtype: str, tokenizer_choice: str | None
     config = trained.config
     require_exportable(config, trained.path)
     tokenizer = trained.tokenizer(tokenizer_choice)
-    chunks: dict[str, list[Chunk]] = {}
-    for chunk in trained.manifest.chunks:
-        if chunk.name.startswith(MODEL_KINDS) and not is_predictors(chunk.name):
-            chunks.setdefault(chunk.name, []).append(chunk)
+    weights = (chunk for chunk in trained.manifest.chunks if chunk.name.startswith(MODEL_KINDS))
+    chunks = chunks_by_name(chunk for chunk in weights if not is_predictors(chunk.name))
     biases = (entry for entry in entries(config.model, False, False) if entry.is_router_bias)
     has_bias = any(_assemble(trained.path, chunks, entry).any() for entry in biases)
     companions = _companions(trained, tokenizer)

@@ -63,9 +63,12 @@ def outside_kimi_convention(config: Config) -> str:
     model = config.model
     size = block_size(config.residual)
     reasons = [spec.outside_kimi_linear() for spec in model.specs]
-    reasons.append("it has no MLA layer" * (model.kinds <= {"kda", "dense", "moe"}))
-    reasons.append("its blocks end inside layers" * ((size or 0) % 2))
-    reasons.append("it has residual.like_sum=true" * bool(size and config.residual.like_sum))
+    if model.kinds <= {"kda", "dense", "moe"}:
+        reasons.append("it has no MLA layer")
+    if size and size % 2:
+        reasons.append("its blocks end inside layers")
+    if size and config.residual.like_sum:
+        reasons.append("it has residual.like_sum=true")
     return " and ".join(filter(None, reasons))
 
 
@@ -131,4 +134,6 @@ def _own_settings(config: Config) -> dict[str, Any]:
     if size:
         settings |= {"attn_res_block_size": size // 2} if is_kimi else {"attn_res_block_sublayers": size}
         settings |= {"attn_res_like_sum": True} if config.residual.like_sum else {}
-    return settings | {"auto_map": _OWN_CODE} | _GUARD if size or not is_kimi else settings
+    if size or not is_kimi:
+        settings |= {"auto_map": _OWN_CODE} | _GUARD
+    return settings

@@ -47,7 +47,7 @@ class Model:
         store = self.store
         shards = [shard for each in store.declared for shard in store.shards(each, each.parameter, "weight/")]
         routers = [module for module in self.stage.modules() if isinstance(module, Router)]
-        return shards + [Shard(f"buffer/{each.name}_bias", tuple(each.bias.shape), (0,), each.bias) for each in routers]
+        return shards + [each.bias_shard() for each in routers]
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[T, H], the same on all tensor-parallel ranks -> [T, the padded vocabulary] in float32."""

@@ -1,1 +1,1 @@
-"""The two phases of the depth read, in plain PyTorch and in Triton."""
+"""Kernels in PyTorch and Triton: the depth read, attention, the delta rule, FP8 and the experts."""

@@ -1,4 +1,4 @@
-"""Cached Block AttnRes on megatron-core's own `GPTModel` and schedules. docs/drop-in.md shows how to use it."""
+"""Cached Block AttnRes on megatron-core's own `GPTModel` and schedules. docs/api.md shows how to use it."""
 
 from attnres_train.megatron.convert import add_attnres
 from attnres_train.megatron.schedule import get_forward_backward_func

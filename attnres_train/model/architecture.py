@@ -65,9 +65,9 @@ class Architecture:
     mtp_weight: NonNegative = 0.3
     """The weight of the mean of those further losses."""
     backend: Literal["torch", "te"] = "torch"
-    """Where GEMMs and attention come from: torch, or [Transformer Engine](transformer-engine.md)."""
+    """Where GEMMs and attention come from: torch, or [Transformer Engine](performance.md#transformer-engine)."""
     fp8: Fp8 | None = None
-    """Run GEMMs in [FP8](fp8.md), with this kind of scaling. All but `current` need `backend=te`."""
+    """Run GEMMs in [FP8](performance.md#fp8), with this kind of scaling. All but `current` need `backend=te`."""
 
     @property
     def sublayers(self) -> int:

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 IDLE_LOAD = 0.1  # of an even share
 FEWEST_TOKENS = 16  # that an expert can expect in a step, for its idleness to be more than chance
-DOMINANT_WEIGHT = 0.75
+DOMINANT_WEIGHT = 2 / 3  # between Block's arms with and without a gain, in docs/results.md
 NEARLY_AN_EPOCH = 0.9
 SLOWER = 1.25  # than the ranks that do the same work
 NOTICEABLE_SHARE = 0.1  # of a step
@@ -63,7 +63,7 @@ class Alerts:
             reads = {layer: own for layer, own in enumerate(weights[first:-1:2]) if len(own) >= 3}
             shares = {layer: max(own) / sum(own) for layer, own in reads.items() if sum(own) > 0}
             narrow = [layer for layer, share in shares.items() if share >= DOMINANT_WEIGHT]
-            if narrow and 2 * len(narrow) >= len(reads) and self._new("depth", [first], step):
+            if narrow and statistics.fmean(shares.values()) >= DOMINANT_WEIGHT and self._new("depth", [first], step):
                 worst = max(narrow, key=shares.__getitem__)
                 source = max(range(len(reads[worst])), key=reads[worst].__getitem__)
                 self._warn(

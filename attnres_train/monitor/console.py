@@ -82,9 +82,6 @@ class Console:
             parts.append(f"{timedelta(seconds=round(metrics['perf/seconds_left']))} left")
         if "val_loss" in metrics:
             parts.append(f"val loss {metrics['val_loss']:.4f}")
-        parts += [
-            f"{name.removeprefix('eval/')} {value:.4f}" for name, value in metrics.items() if name.startswith("eval/")
-        ]
         log.info(" | ".join(parts))
 
     def show_summary(self, metrics: dict[str, float]) -> None:

@@ -14,7 +14,7 @@ from attnres_train.files.disk import replace_text
 from attnres_train.monitor.alerts import Alerts
 from attnres_train.monitor.console import Console
 from attnres_train.monitor.panels import panels
-from attnres_train.monitor.run_folder import RunFolder, without_nan, write_status
+from attnres_train.monitor.run_folder import RunFolder, task_scores, without_nan, write_status
 from attnres_train.monitor.tensorboard import TensorBoard
 from attnres_train.monitor.wandb_run import WandbRun
 from attnres_train.schema.load import to_yaml
@@ -68,6 +68,12 @@ class Monitor:
     def report_scores(self, row: dict[str, Any]) -> None:
         with _going_on_regardless():
             self._folder.append("evals", row)
+        step, scores = row["step"], task_scores(row)
+        self._wandb.log({"step": step} | scores, None)
+        if self._tensorboard:
+            self._tensorboard.log(step, scores)
+        shown = (f"{name.removeprefix('eval/')} {value:.4f}" for name, value in scores.items())
+        log.info(f"Tasks at step {step}: {' | '.join(shown)}")
 
     def end(self, step: int, stop_reason: str | None) -> None:
         if step == self._train.steps:

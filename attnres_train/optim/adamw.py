@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from attnres_parallel.params.optimizer_shard import OptimizerShard
-from attnres_parallel.roles import Role
 from attnres_train.optim.config import OptimConfig
 
 
@@ -39,7 +38,7 @@ class AdamW:
             beta1=config.beta1,
             beta2=config.beta2,
             lr=lr,
-            weight_decay=config.weight_decay if owned.role in (Role.MATRIX, Role.TABLE) else 0.0,
+            weight_decay=config.weight_decay if owned.role.decays else 0.0,
             eps=config.eps,
             maximize=False,
         )

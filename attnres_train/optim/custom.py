@@ -1,18 +1,22 @@
 """A user's own optimizer. It says how values change, and sharding, clipping and checkpoints stay ours."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from torch import Tensor
 
-from attnres_parallel.params.optimizer_shard import OptimizerShard
 from attnres_parallel.roles import Role
 from attnres_parallel.runtime.errors import require
 from attnres_train.config.targets import target_class
 from attnres_train.optim.config import MUON_BATCH_ELEMENTS, OptimConfig
+
+if TYPE_CHECKING:  # `plan` must not import megatron-core
+    from attnres_parallel.params.optimizer_shard import OptimizerShard
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class CustomUpdate:
     def __init__(self, owned: OptimizerShard, config: OptimConfig, device: torch.device) -> None:
         self.owned = owned
         self._rule = custom_rule(config)
-        self._decay = config.weight_decay if owned.role in (Role.MATRIX, Role.TABLE) else 0.0
+        self._decay = config.weight_decay if owned.role.decays else 0.0
         self._batches = owned.matrix_batches(MUON_BATCH_ELEMENTS) if owned.role is Role.MATRIX else None
         self._device = device
         self.state = {name: torch.zeros_like(owned.master) for name in self._rule.state_names}

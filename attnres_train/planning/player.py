@@ -88,7 +88,8 @@ class RankPlayer:
             self._now += self._speeds.weight_gradient(work)
             bucket = self._bucket_of[work.weight]
             bucket.awaited -= 1
-            is_tied = work.weight.kind == "tables" and self._setup.config.model.tie_embeddings
+            model = self._setup.config.model
+            is_tied = work.weight.kind == "tables" and (model.tie_embeddings or model.mtp_layers)
             if self._overlaps and not bucket.awaited and not is_tied:
                 self._reduce(bucket)
 

@@ -51,9 +51,8 @@ class Speeds:
         size = sum(weight.elements for weight in members) * (
             4 * self._sum_factor if is_sum else self._setup.element_bytes
         )
-        ports = max(
-            1, cluster.node_gpus * replicas // ranks
-        )  # replicas in one node share the network ports of them all
+        # Replicas in one node share the network ports of them all.
+        ports = max(1, cluster.node_gpus * replicas // ranks)
         return self._over(replicas, size * (1 - 1 / replicas), min(cluster.node_link, ports * cluster.link(ranks)))
 
     def hop(self, message: Message) -> float:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from attnres_train.monitor.console import format_bytes
+from attnres_train.planning.budget import time_budget
 from attnres_train.planning.memory import fits, peak_memory
 from attnres_train.planning.setup import Cluster, Setup
 from attnres_train.planning.summary import table
@@ -44,13 +45,7 @@ def summarise_stages(recipe: Recipe, cluster: Cluster) -> list[dict[str, Any]]:
 
 def whole_budget(stages: list[dict[str, Any]], cluster: Cluster) -> dict[str, float]:
     seconds = sum(stage["simulated_seconds"] for stage in stages)
-    flops = sum(stage["flops"] for stage in stages) / seconds / cluster.world
-    return {
-        "days": seconds / 86400,
-        "gpu_hours": seconds * cluster.world / 3600,
-        "tflops_per_gpu": flops / 1e12,
-        "mfu": flops / cluster.peak_flops,
-    }
+    return time_budget(seconds, sum(stage["flops"] for stage in stages), cluster)
 
 
 def stages_as_text(stages: list[dict[str, Any]]) -> str:

@@ -49,14 +49,14 @@ def files_in(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
 
 
-def keep_companions(folder: Path | None, run_dir: Path) -> None:
+def keep_companions(folder: Path, run_dir: Path) -> None:
     """So that an export has them when the folder has gone. What an earlier attempt kept goes."""
     kept = run_dir / KEPT
-    if folder and folder.resolve() == kept.resolve():
+    if folder.resolve() == kept.resolve():
         return
     with writing(kept):
         for path in files_in(kept, (CONFIG, *COMPANIONS)):
             path.unlink()
-        for path in files_in(folder, (CONFIG, *COMPANIONS)) if folder else ():
+        for path in files_in(folder, (CONFIG, *COMPANIONS)):
             kept.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, kept / path.name)

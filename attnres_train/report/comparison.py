@@ -7,7 +7,7 @@ from typing import Any
 
 from attnres_train.report.comparable import comparable
 from attnres_train.report.experiments import Experiment, group_runs, prenorm_twin
-from attnres_train.report.runs import TAIL_SHARE, Run
+from attnres_train.report.runs import COSTS, TAIL_SHARE, Run
 from attnres_train.report.scaling import Scaling, fit_scaling
 from attnres_train.report.sweeps import Arm, Sweep, find_sweeps
 
@@ -84,7 +84,7 @@ def _arm_json(arm: Arm) -> dict[str, Any]:
 
 
 def _experiment_json(experiment: Experiment, gap: Gap | None) -> dict[str, Any]:
-    finals = {name: experiment.final(name) for name in (*LOSSES, "tokens", "flops", "seconds")}
+    finals = {name: experiment.final(name) for name in (*LOSSES, *COSTS)}
     return {
         "number": experiment.number,
         "label": experiment.label,
@@ -125,7 +125,7 @@ def _run_notes(runs: Sequence[Run], metric: str) -> Iterator[str]:
         f"The last logged {LOSSES[metric]} is from before the last step",
         (run for run in finished if max(run.metrics.get(metric, [run.step])) < run.step),
     )
-    for name in ("tokens", "flops", "seconds"):
+    for name in COSTS:
         yield from note(
             f"No {name} in metrics.jsonl, so left out of that plot",
             (run for run in runs if run.metrics and name not in run.metrics and not run.has_unknown_past),

@@ -52,7 +52,7 @@ class Pictures:
     depth: dict[str, list[Picture]]  # by the label of a model size
 
     def __iter__(self) -> Iterator[Picture]:
-        for pictures in (self.final, self.curves, *self.sweeps, self.over_time, self.scaling, *self.depth.values()):
+        for pictures in (self.final, *self.sweeps, self.curves, self.over_time, self.scaling, *self.depth.values()):
             yield from pictures
 
 

@@ -129,11 +129,11 @@ def _load_run(folder: Path, name: str) -> Run:
 
 def _inherited(folder: Path, config: dict[str, Any], depth: int = 0) -> dict[str, float] | None:
     """What the weights that a run began from had cost. Release 0.1 did not record it, so its parent is asked."""
-    if not (origin := config.get("checkpoint.init_from")):
-        return dict.fromkeys(COSTS, 0)
     with suppress(OSError, ValueError, KeyError, TypeError):
         recorded = json.loads((folder / "origin.json").read_bytes())
         return {key: float(recorded[key]) for key in COSTS}
+    if not (origin := config.get("checkpoint.init_from")):
+        return dict.fromkeys(COSTS, 0)
     with suppress(InputError, OSError, IndexError, KeyError, TypeError):
         checkpoint = re.fullmatch(r"step_(\d+)", Path(origin).name)
         parent = Path(origin).parents[1] if checkpoint else Path(origin)

@@ -13,13 +13,15 @@ class ResidualConfig:
     """One schema for all schemes, so that an experiment's block size survives `residual=prenorm`."""
 
     name: str = "block"
-    """The [residual scheme](residuals.md), which `residual=NAME` sets: a file in `residual/schemes/`."""
+    """The [residual scheme](model.md#attention-residuals), which `residual=NAME` sets: a file in
+    `residual/schemes/`."""
     block_size: Count = 4
     """The number of sublayers in a block of Block AttnRes. Aim at about 8 blocks."""
     kernels: Literal["auto", "triton", "torch"] = "auto"
-    """Which [kernels](kernels.md) compute the attention over depth. `auto` is Triton's on a GPU."""
+    """Which [kernels](performance.md#the-depth-kernels) compute the attention over depth. `auto` is Triton's on a
+    GPU."""
     weighting: Literal["softmax", "sigmoid"] = "softmax"
-    """How the logits over depth become weights. It is one of [AttnRes's options](residuals.md#options-of-attnres)."""
+    """How the logits over depth become weights. It is one of [AttnRes's options](model.md#options-of-attnres)."""
     query: Literal["learned", "input", "none"] = "learned"
     """Where a read's query comes from: a learned vector, a projection of its input, or none (static weights)."""
     key_norm: bool = True

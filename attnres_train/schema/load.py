@@ -34,8 +34,8 @@ def load_config(
         values = compose(Config, overrides, folders, name, is_trusted, {"model": source_section(values)})
         del values["model"][MARK]
     for key in cleared_by([word.lstrip("+").partition("=")[0] for word in overrides]):
-        section, name = key.split(".")
-        values[section][name] = None
+        section, field = key.split(".")
+        values[section][field] = None
     config = build(Config, values)
     require(
         config.model.family or not config.model.source,

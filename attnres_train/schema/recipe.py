@@ -94,7 +94,6 @@ class Recipe:
         self.stretches = _plan(config, self.stretches)
         steps = self.stretches[-1].last if config.train.tokens else config.train.steps
         self.config = replace(config, train=replace(config.train, steps=steps))
-        self.tokens = self.at(steps).tokens_after(steps)
 
     def at(self, step: int) -> Stretch:
         """Before the first step the first stretch, and after the last step the last."""

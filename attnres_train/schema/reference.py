@@ -17,7 +17,7 @@ _HEAD = """# Every key
 
 <!-- Written by `make docs`, from the configuration's dataclasses. -->
 
-[Configuration](configuration.md) says how to set them, and [resuming](recovery.md#what-may-change) which may change
+[Configuration](configuration.md) says how to set them, and [resuming](launching.md#what-may-change) which may change
 when a run resumes. A group such as `model=tiny` overrides these defaults, and must set the keys that have none.
 Brackets stand for a list.
 """

@@ -38,7 +38,7 @@ class TrainConfig:
     """The precision of the passes. `auto` is `bfloat16` on a GPU and `float32` on a CPU. `float32` means everywhere,
     Muon too."""
     recompute: Recompute = "none"
-    """[Activation checkpointing](layouts.md#recomputation): `selective` recomputes the MLPs and experts, and `full`
+    """[Activation checkpointing](parallelism.md#recomputation): `selective` recomputes the MLPs and experts, and `full`
     whole layers."""
     compile: bool | None = None
     """[Fuse memory-bound chains](performance.md#what-makes-a-step-fast) with `torch.compile`; by default on a GPU."""
@@ -46,7 +46,7 @@ class TrainConfig:
     """The [faster forms of a step](performance.md#fast-paths) to use. By default those that have been measured on this
     kind of device."""
     max_skipped_steps: Natural = 5
-    """More [bad steps](recovery.md#bad-steps) in a row than this fail the run."""
+    """More [bad steps](launching.md#bad-steps) in a row than this fail the run."""
     spike_sigmas: Positive | None = 6.0
     """A step is skipped if its loss lies this many standard deviations above the recent mean; null is off."""
 
@@ -99,7 +99,7 @@ class RunConfig:
     time_limit_minutes: Positive | None = None
     """Save and stop once the process has run for this many minutes."""
     timeout_seconds: Positive = 600.0
-    """A step that takes longer [ends the job](recovery.md#dead-and-stuck-ranks)."""
+    """A step that takes longer [ends the job](launching.md#dead-and-stuck-ranks)."""
     slow_timeout_seconds: Positive = 3600.0
     """The time limit, in place of `run.timeout_seconds`, for the start with its first step, for validation and for
     saving."""
@@ -172,8 +172,8 @@ class CheckpointConfig:
     background: bool = True
     """Write checkpoints asynchronously, while training goes on."""
     init_from: str | None = None
-    """A run, checkpoint or [Hugging Face folder](export.md#starting-a-run-from-a-folder) whose weights a new run starts
-    from. It may also be a name on the Hugging Face Hub."""
+    """A run, checkpoint or [Hugging Face folder](open-models.md#starting-from-an-open-model) whose weights a new run
+    starts from. It may also be a name on the Hugging Face Hub."""
     fork_from: str | None = None
     """A checkpoint of another run, which this `run.dir` [goes on from](recipes.md#a-cool-down) with
     its step, optimizer state and place in the data."""

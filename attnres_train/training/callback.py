@@ -35,7 +35,7 @@ class TrainerView(Protocol):
 
 
 class Callback:
-    """Every rank calls each hook. After a step the order is validation, diagnostics, `callbacks`, logging, saving."""
+    """Every rank calls each hook. A step ends with validation, diagnostics, `callbacks`, logging, saving, tasks."""
 
     def on_start(self, trainer: TrainerView) -> None:
         """Before the first step of each start, once the weights and this callback's state are loaded."""

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 from attnres_train.checkpoint.progress import Progress
-from attnres_train.checkpoint.storage import Manifest
-from attnres_train.config.typed import as_plain
 from attnres_train.data.batch import Batch
 from attnres_train.data.corpus import Corpus
 from attnres_train.data.loader import validation_batches
@@ -127,38 +125,6 @@ class Diagnose(Periodic):
             self.monitor.report_depth({"step": step.progress.step, "gradient_norm": step.gradient_norms} | figures)
 
 
-class Scorer(Protocol):
-    """Runs `eval.tasks`. All ranks call it together. It needs inference, which lies above this package."""
-
-    def check(self, leg: Leg) -> None:
-        """Raises InputError for tasks that cannot be run in this leg or a later one."""
-
-    def score(self, leg: Leg, progress: Progress) -> dict[str, Any]:
-        """A row for `evals.jsonl` on the first rank. Empty on the others, and if the tasks have failed."""
-
-
-@dataclass(frozen=True)
-class ScoreTasks(Periodic):
-    """Adds the scores of `eval.tasks` to the step's metrics."""
-
-    may_be_slow: ClassVar = True
-    scorer: Scorer
-    leg: Leg
-    monitor: Monitor | None  # on the first rank
-
-    def is_due(self, step: Step) -> bool:
-        keys = self.leg.config.eval
-        is_time = step.is_multiple_of(keys.tasks_every) and not step.stop_reason
-        return bool(keys.tasks) and (step.is_planned_end or is_time)
-
-    def run(self, step: Step) -> None:
-        row = self.scorer.score(self.leg, step.progress)
-        step.has_news = True
-        if row and self.monitor:
-            step.metrics |= task_scores(row)
-            self.monitor.report_scores(row)
-
-
 @dataclass
 class Report(Periodic):
     """Logs the step's metrics, with what the ranks have summed since the last row."""
@@ -173,10 +139,14 @@ class Report(Periodic):
         self.interval = Interval(pipeline_rank=self.leg.engine.groups.pp.rank())
         self._planned_epochs = planned_epochs(self.leg.recipe, self.leg.corpus) if self.monitor else []
 
+    def is_planned(self, number: int) -> bool:
+        """Whether that step gets a row whatever happens in it."""
+        every = self.leg.config.log.every
+        return number == self.first_step or (every > 0 and number % every == 0)
+
     def is_due(self, step: Step) -> bool:
-        is_an_end = step.progress.step == self.first_step or step.is_last or step.ends_leg
         has_news = step.has_news or step.was_skipped or "val_loss" in step.metrics or step.gradient_norms is not None
-        return is_an_end or has_news or step.is_multiple_of(self.leg.config.log.every)
+        return step.is_last or step.ends_leg or has_news or self.is_planned(step.progress.step)
 
     def run(self, step: Step) -> None:
         groups = self.leg.engine.groups
@@ -235,7 +205,39 @@ class Save(Periodic):
         self._saved_step = step.progress.step
         checkpoint = self.leg.config.checkpoint
         keep = 0 if step.was_skipped else checkpoint.keep  # 0 keeps all
-        manifest = Manifest(step.progress, as_plain(self.leg.recipe.config), self.leg.corpus.description(), chunks=[])
-        self.leg.saver.start(manifest, keep, checkpoint.keep_every, step.is_last)
+        self.leg.saver.start(self.leg.manifest(step.progress), keep, checkpoint.keep_every, step.is_last)
         if step.is_last or step.ends_leg or not checkpoint.background:
             self.leg.saver.wait()
+
+
+class Scorer(Protocol):
+    """Runs `eval.tasks`. All ranks call it together. It needs inference, which lies above this package."""
+
+    def check(self, leg: Leg) -> None:
+        """Raises InputError for tasks that cannot be run in this leg or a later one."""
+
+    def score(self, leg: Leg, progress: Progress) -> dict[str, Any]:
+        """Of that step's checkpoint: a row for `evals.jsonl` on the first rank. Empty elsewhere, and on failure."""
+
+
+@dataclass(frozen=True)
+class ScoreTasks(Periodic):
+    """Scores `eval.tasks`. It saves first, so that running out of memory for a second model loses no step."""
+
+    may_be_slow: ClassVar = True
+    scorer: Scorer
+    save: Save
+    monitor: Monitor | None  # on the first rank
+
+    def is_due(self, step: Step) -> bool:
+        keys = self.save.leg.config.eval
+        is_time = step.is_multiple_of(keys.tasks_every) and not step.stop_reason
+        return bool(keys.tasks) and (step.is_planned_end or is_time)
+
+    def run(self, step: Step) -> None:
+        self.save.run(step)
+        self.save.leg.saver.wait()
+        row = self.scorer.score(self.save.leg, step.progress)
+        if row and self.monitor:
+            step.metrics |= task_scores(row)
+            self.monitor.report_scores(row)

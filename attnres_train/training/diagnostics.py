@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnres_parallel.pipeline.executor import Progress
+from attnres_parallel.pipeline.executor import OnProgress
 from attnres_parallel.pipeline.state import DepthState
 from attnres_train.data.batch import Batch
 from attnres_train.model.stage import Microbatch
@@ -71,7 +71,7 @@ def _probe_stage(
     index: int,
     microbatch: int,
     state: DepthState,
-    _: Progress,
+    _: OnProgress,
 ) -> tuple[DepthState, None]:
     """A stage's forward pass, read by read, through the scheme's definition."""
     stage = engine.stage(index)

@@ -16,7 +16,7 @@ from attnres_parallel.params.initialise import initialise
 from attnres_parallel.params.optimizer_shard import OptimizerShard
 from attnres_parallel.params.sharding import ParameterStore, Shard, ShardedParameter
 from attnres_parallel.pipeline.check import check_programs
-from attnres_parallel.pipeline.executor import Executor, Progress, StageFunction
+from attnres_parallel.pipeline.executor import Executor, OnProgress, StageFunction
 from attnres_parallel.pipeline.p2p import P2PCommunicator
 from attnres_parallel.pipeline.program import Action
 from attnres_parallel.pipeline.state import DepthState
@@ -183,7 +183,7 @@ class Engine:
 
     def shards(self, with_copies: bool) -> list[Shard]:
         """Views of all that a checkpoint holds. After writing to them, call `weights.all_gather_params`."""
-        biases = [Shard(f"buffer/{each.name}_bias", tuple(each.bias.shape), (0,), each.bias) for each in self.routers]
+        biases = [each.bias_shard() for each in self.routers]
         replicated = biases + self.backend.shards() if with_copies or self.groups.tp_cp_dp.rank() == 0 else []
         return self.optimizer.shards(with_copies) + replicated
 
@@ -271,7 +271,7 @@ class Engine:
         stage: int,
         microbatch: int,
         state: DepthState,
-        progress: Progress,
+        progress: OnProgress,
     ) -> tuple[DepthState, Tensor | None]:
         """Each term is divided once, by a count over the whole job. Gradients are then only ever summed."""
         batch = microbatches[microbatch]

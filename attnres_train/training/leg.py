@@ -7,7 +7,10 @@ import torch
 
 from attnres_parallel.runtime.errors import require
 from attnres_train.checkpoint.folder import Checkpoints
+from attnres_train.checkpoint.progress import Progress
 from attnres_train.checkpoint.saver import Saver
+from attnres_train.checkpoint.storage import Manifest
+from attnres_train.config.typed import as_plain
 from attnres_train.data.corpus import Corpus
 from attnres_train.schema.recipe import Recipe
 from attnres_train.training.engine import Engine
@@ -31,6 +34,9 @@ class Leg:
             Path(config.run.dir), job.background_control, config.checkpoint.dir, recipe.stage_ends
         )
         self.saver = Saver(checkpoints, self.engine.shards(with_copies=False), job.control)
+
+    def manifest(self, progress: Progress) -> Manifest:
+        return Manifest(progress, as_plain(self.recipe.config), self.corpus.description(), chunks=[])
 
 
 def release_memory(device: torch.device) -> None:

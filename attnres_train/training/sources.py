@@ -19,21 +19,24 @@ def open_corpus(config: Config, recipe: Recipe | None = None) -> Corpus:
     return Corpus(config.data, config.train.seq_len, config.model.vocab_size, (recipe or Recipe(config)).lengths)
 
 
-def checked_against_data(config: Config) -> Config:
-    """Opens the data of every stage, so that none fails weeks later. Data with loss masks keeps its documents apart."""
+def checked_against_data(config: Config, step: int = 1) -> Config:
+    """Opens the data of the stages from `step` on, so that none fails weeks later. Loss masks keep documents apart."""
     recipe = Recipe(config)
-    corpus = open_corpus(recipe.at(1).config, recipe)
-    masked = [file.prefix for file in corpus.files if file.mask]
+    last = recipe.stretches[-1].config
+    corpus = open_corpus(last, recipe)
+    for each in recipe.configs(step):
+        if (each.train.seq_len, each.data.training) != (last.train.seq_len, last.data.training):
+            open_corpus(each, recipe)
+
     if any(file.mask for source in corpus.sources for file in source.files):
         config = replace(config, data=replace(config.data, separate_documents=True))
-    stages = Recipe(config).configs()
-    require(
-        not masked or all(each.data.separate_documents for each in stages[-1 - len(config.stages) :]),
-        f"{''.join(masked[:1])} has a loss mask, so attention must stay within its documents. "
-        "Set data.separate_documents=true, in every stage.",
-    )
-    for each in {each.train.seq_len: each for each in stages if each.train.seq_len != stages[0].train.seq_len}.values():
-        open_corpus(each, recipe)
+    since_history = max((each.until_step for each in config.history.earlier), default=0) + 1
+    if masked := next((file.prefix for file in corpus.files if file.mask), None):
+        require(
+            all(each.data.separate_documents for each in Recipe(config).configs(since_history)),
+            f"{masked} has a loss mask, so attention must stay within its documents. "
+            "Set data.separate_documents=true, in every stage.",
+        )
     return config
 
 

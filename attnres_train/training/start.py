@@ -6,7 +6,7 @@ from pathlib import Path
 
 from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.checkpoint.folder import Checkpoints, load, read_manifest
-from attnres_train.checkpoint.places import find_checkpoint, folder_of, newest_first
+from attnres_train.checkpoint.places import checkpoint_of, find_checkpoint, folder_of, newest_first
 from attnres_train.checkpoint.progress import Progress
 from attnres_train.checkpoint.storage import Manifest, UnusableCheckpointError
 from attnres_train.checkpoint.trained import Trained
@@ -52,7 +52,7 @@ def first_weights(engine: Engine, corpus: Corpus) -> Progress:
 
 def next_leg(job: Job, recipe: Recipe, step: int) -> Leg:
     """With the state that the run has just saved, after `step`."""
-    path = folder_of(recipe.config) / f"step_{step:08d}"
+    path = checkpoint_of(recipe.config, step)
     leg = Leg(job, recipe, step + 1)
     _fill(leg, path, read_manifest(path, job.control))
     return leg

@@ -9,7 +9,7 @@ import torch
 
 from attnres_parallel.runtime.errors import ON_ALL_RANKS, InputError, RunError
 from attnres_train.config.typed import as_plain, flatten
-from attnres_train.monitor.run_folder import read_status
+from attnres_train.monitor.run_folder import read_status, record_failure
 from attnres_train.schema.config import Config
 from attnres_train.schema.incidental import is_incidental
 from attnres_train.schema.load import load_config
@@ -39,6 +39,8 @@ def run_sweep(job: Job, runs: Sequence[Config], stops: StopRequests, scorer: Sco
         except RunError as error:
             log.warning(f"This run failed: {error}", extra=ON_ALL_RANKS)
             failed.append(config.run.dir)
+            if job.control.rank == 0:  # it may have failed before it had a monitor
+                record_failure(Path(config.run.dir), str(error))
         if job.device.type == "cuda":
             release_memory(job.device)
             torch.cuda.reset_peak_memory_stats()

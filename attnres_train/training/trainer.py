@@ -1,7 +1,6 @@
 """The training loop."""
 
 import logging
-import math
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext, suppress
@@ -141,11 +140,8 @@ class Trainer:
         leg, config, control = self._leg, self.config, self.job.control
         save = Save(leg)
         report = Report(monitor, leg, self.step + 1)
-        measuring = [
-            Validate(leg.engine, leg.corpus),
-            Diagnose(leg.engine, monitor),
-            ScoreTasks(self._scorer, leg, monitor),
-        ]
+        measuring = [Validate(leg.engine, leg.corpus), Diagnose(leg.engine, monitor)]
+        score = ScoreTasks(self._scorer, save, monitor)
         metrics = StepMetrics(leg.engine)
         batches = self._batches()
         while True:
@@ -163,6 +159,7 @@ class Trainer:
             report.after_step(self)
             with report.interval.timing("save"):
                 save.after_step(self)
+            score.after_step(self)
             if step.is_last or step.ends_leg:
                 return step
             self.job.watchdog.expect_progress_within(config.run.timeout_seconds)
@@ -200,7 +197,7 @@ class Trainer:
         number = progress.step + 1
         stretch = self.recipe.at(number)
         is_planned_end = number == self.recipe.config.train.last_step
-        is_logged = is_planned_end or number == report.first_step or number % (config.log.every or math.inf) == 0
+        is_logged = is_planned_end or report.is_planned(number)
         is_measured = is_logged and config.log.by_layer
         with record_function("gradients"), interval.timing_passes(engine.groups.device if is_logged else None):
             result = engine.compute_gradients(drawn.batch)

@@ -12,7 +12,10 @@ import torch
 
 DEFAULT_PARTS = ("kernels", "experts", "attention", "layouts", "training", "resume")
 # These would not fit into nine minutes with a cold cache.
-PARTS = (*DEFAULT_PARTS, "generation", "zero", "kda", "fast_paths", "unpadded", "graphs", "fp8", "overlap", "dropin")
+PARTS = (
+    *DEFAULT_PARTS, "generation", "zero", "kda", "fast_paths", "unpadded", "graphs", "fp8", "overlap", "dropin",
+    "recipe",
+)  # fmt: skip
 NEEDED = {
     "megatron": "megatron-core",
     "hydra": "hydra-core",

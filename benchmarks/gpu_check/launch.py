@@ -24,6 +24,14 @@ def attnres(
     return job.returncode == 0, output
 
 
+def output_of(words: str, seconds: int = 150) -> str:
+    """Of a command that must succeed."""
+    succeeded, output = attnres(words.split(), seconds=seconds)
+    if not succeeded:
+        raise RuntimeError(f"attnres {words} failed:\n{output[-6000:]}")
+    return output
+
+
 def metrics_of(run: Path) -> list[dict[str, float]]:
     """A row a step: after a restart, its last."""
     rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())

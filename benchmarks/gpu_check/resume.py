@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.gpu_check.launch import attnres, metrics_of
+from benchmarks.gpu_check.launch import metrics_of, output_of
 
 SAVED, STEPS = 5, 10
 KEYS = (
@@ -24,11 +24,11 @@ def check(device: torch.device) -> bool:
         folder, length = Path(name), 2048 if device.type == "cuda" else 32
         unbroken, resumed = folder / "unbroken", folder / "resumed"
         train = f"train {KEYS} train.seq_len={length} run.device={device.type} data.paths=[{folder}/text]"
-        _run(f"prepare {sysconfig.get_path('stdlib')}/[a-c]*.py --out {folder}/text")
-        _run(f"{train} run.dir={unbroken}")
+        output_of(f"prepare {sysconfig.get_path('stdlib')}/[a-c]*.py --out {folder}/text")
+        output_of(f"{train} run.dir={unbroken}")
         shutil.copytree(unbroken, resumed, ignore=shutil.ignore_patterns(f"step_{STEPS:08}"))
-        _run(f"{train} run.dir={resumed}")
-        scored = json.loads(_run(f"eval {unbroken} --device={device.type} --json").splitlines()[-1])
+        output_of(f"{train} run.dir={resumed}")
+        scored = json.loads(output_of(f"eval {unbroken} --device={device.type} --json").splitlines()[-1])
         first, second = metrics_of(unbroken), metrics_of(resumed)
 
     # Rows hold times, so only those that were kept are equal.
@@ -46,10 +46,3 @@ def is_close(name: str, found: float, expected: float, tolerance: float) -> bool
     error = abs(found / expected - 1)
     print(f"{name}: off by {error:.1e}, at most {tolerance:g}: {'ok' if error <= tolerance else 'FAILED'}")
     return error <= tolerance
-
-
-def _run(words: str) -> str:
-    succeeded, output = attnres(words.split())
-    if not succeeded:
-        raise RuntimeError(f"attnres {words} failed:\n{output[-6000:]}")
-    return output

@@ -1,6 +1,6 @@
 """Runs whatever has no result on a GPU for today's source, in pieces of under 9 minutes.
 
-In the manual: docs/gpu-queue.md
+In the manual: docs/hardware.md
 """
 
 import argparse

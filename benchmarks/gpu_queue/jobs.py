@@ -124,6 +124,7 @@ JOBS = [
     # 3. The remaining checks and rows.
     check("kernels", "The depth kernels against float64, and that two runs are bit-equal", 360),
     check("dropin", "The `AttnRes` module on the fused kernels, and the example for Megatron-Core", 360),
+    check("recipe", "A bf16 run through a ramp and stages, with multi-token prediction, stopped and resumed", _LONG),
     check("experts", "Grouped products with empty and odd groups against float64"),
     check("attention", "GQA and MLA in bf16 against float64, with documents apart too, and which kernel each reaches"),
     check("generation", "Cached decoding with CUDA graphs against training's forward pass, and on two NCCL ranks", 360),

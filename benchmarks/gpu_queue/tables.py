@@ -9,21 +9,32 @@ from benchmarks.gpu_queue.findings import findings
 from benchmarks.gpu_queue.jobs import JOBS
 from benchmarks.gpu_queue.results import Result, Results
 
-# For the README: what it is, whether it has run on CPU ranks, and the jobs that show it on a GPU.
+# What it is, what has run without a GPU, and the jobs that show it on one.
 FEATURES = [
     ("Pipeline, tensor, expert and context parallelism against one process", "Yes", ["check/layouts"]),
-    ("Exchanges that overlap with arithmetic", "Yes", ["check/overlap"]),
-    ("The fused depth kernels", "In Triton's interpreter", ["check/kernels"]),
+    ("Communication that overlaps with computation", "Yes", ["check/overlap"]),
+    ("The fused depth kernels", "In Triton's interpreter, and compiled for sm_90", ["check/kernels"]),
     ("Training in bf16, with GQA and experts", "Yes", ["check/training", "train/default"]),
-    ("The optional fast paths", "All but CUDA graphs", ["train/tuned"]),
-    ("FP8 through torch", "Rounded alike, multiplied in float32", ["check/fp8"]),
-    ("Generating", "Yes", ["check/generation"]),
     ("MLA's attention", "Yes", ["check/attention"]),
     ("KDA", "Yes", ["check/kda"]),
-    ("Resuming, and `eval`", "Yes", ["check/resume"]),
-    ("DeepSpeed", "Yes", ["check/zero"]),
-    ("Several nodes", "As network namespaces on one machine", []),
+    ("The optional fast paths", "Yes, with CUDA graphs simulated", ["train/tuned"]),
+    ("FP8 through torch", "Rounded alike, multiplied in float32", ["check/fp8"]),
     ("Transformer Engine", "No: it needs a GPU", []),
+    ("DeepSpeed", "Yes", ["check/zero"]),
+    ("Resuming, and `eval`", "Yes, also after kills", ["check/resume"]),
+    ("Stages, batch ramps, multi-token prediction and z-losses", "Yes", ["check/recipe"]),
+    ("Object storage", "Against a local SeaweedFS server", []),
+    ("Open models", "Small random ones of each family, and SmolLM2-135M", []),
+    ("Generating", "Yes", ["check/generation"]),
+    ("Exports", "In transformers, but not in vLLM", []),
+    ("The drop-ins", "Yes, but not inside Megatron-LM's own training script", ["check/dropin"]),
+    ("Speed beside other trainers", "Yes", ["throughput/default"]),
+    ("torch 2.15 and 2.16, whose pipeline uses `nccl-lazy`", "Only the Megatron-Core drop-in, on 2.16", []),
+    ("`torchrun.sh`", "Yes, with a killed worker, and SIGTERM during a slow save", []),
+    ("Several nodes", "As two network namespaces (`benchmarks.two_nodes`); no network file system", []),
+    ("`slurm.sbatch`", "On one node of Slurm 22.05, with a requeue and `scancel`; pyxis and arrays on stand-ins", []),
+    ("`kubernetes.yaml`", "Validated against the schemas of 1.31 and 1.37; no cluster", []),
+    ("The Dockerfiles", "Linted, and the CPU image's `pip` steps run; neither is built", []),
 ]
 _HEADLINES = {
     "tokens_per_second": "{:,} tokens/s",
@@ -37,19 +48,15 @@ _HEADLINES = {
 
 
 def pages(root: Path, results: Results) -> dict[Path, str]:
-    """Each page that has a generated table, as it should be."""
-    tables = {
-        root / "README.md": {"features": _features(results)},
-        root / "docs" / "gpu-queue.md": {"jobs": _jobs(results), "findings": _findings(results)},
-    }
-    texts = {path: path.read_text() for path in tables}
-    for path, own in tables.items():
-        for name, table in own.items():
-            begin, end = f"<!-- make docs: {name} -->\n", "<!-- end -->"
-            before, _, rest = texts[path].partition(begin)
-            require(end in rest, f"{path} lacks the lines {begin.strip()} and {end}, between which a table goes.")
-            texts[path] = f"{before}{begin}\n{table}\n\n{end}{rest.partition(end)[2]}"
-    return texts
+    """Each page that has generated tables, as it should be."""
+    path = root / "docs" / "hardware.md"
+    text = path.read_text()
+    for name, table in {"features": _features, "jobs": _jobs, "findings": _findings}.items():
+        begin, end = f"<!-- make docs: {name} -->\n", "<!-- end -->"
+        before, _, rest = text.partition(begin)
+        require(end in rest, f"{path} lacks the lines {begin.strip()} and {end}, between which a table goes.")
+        text = f"{before}{begin}\n{table(results)}\n\n{end}{rest.partition(end)[2]}"
+    return {path: text}
 
 
 def headline(result: Result) -> str:
@@ -63,10 +70,10 @@ def headline(result: Result) -> str:
 def _features(results: Results) -> str:
     rows = []
     for feature, on_cpu, jobs in FEATURES:
-        verdicts = {job: result.status for job in jobs if (result := results.best_known(job)) and result.has_verdict}
-        on_gpu = ", ".join(f"`{job}` {status}" for job, status in verdicts.items())
+        known = [(job, result) for job in jobs if (result := results.best_known(job)) and result.has_verdict]
+        on_gpu = ", ".join(f"`{job}` {result.status} on {result.machine['card']}" for job, result in known)
         rows.append([feature, on_cpu, on_gpu or "Never"])
-    return _table(["Verified", "On CPU ranks", "[On one GPU](docs/gpu-queue.md#what-ran-where)"], rows)
+    return _table(["Part", "On CPUs", "On one GPU"], rows)
 
 
 def _jobs(results: Results) -> str:

@@ -173,7 +173,7 @@ def test_a_verdict_outlasts_a_later_try_without_one_in_any_order_of_merging():
 @pytest.fixture
 def checkout(tmp_path, monkeypatch):
     """The files that `merge` rewrites."""
-    for name in ("README.md", "docs/gpu-queue.md", "benchmarks/results/gpu.json"):
+    for name in ("docs/hardware.md", "benchmarks/results/gpu.json"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes((ROOT / name).read_bytes())
     monkeypatch.setattr(command, "ROOT", tmp_path)
@@ -194,7 +194,7 @@ def test_merge_adds_results_rewrites_the_tables_and_hands_the_kernels_on(monkeyp
 
     assert command.main(["merge", "out", "--kit", "kit"]) == 0
     assert command._committed().best_known("check/layouts") == before
-    assert "| KDA | Yes | `check/kda` failed |" in Path("README.md").read_text()
+    assert "| KDA | Yes | `check/kda` failed on " in Path("docs/hardware.md").read_text()
     assert len(list(Path("kit").iterdir())) == 2
     new = KernelCache(Path("new"), "today")
     new.unpack(Path("kit"))

@@ -91,7 +91,9 @@ def save_noise(config, folder):
 def load(config, folder):
     with engine_for(config) as engine:
         try:
-            load(path := find_checkpoint(folder), Manifest.read(path), engine.shards(True), engine.groups.control)
+            folder_module.load(
+                path := find_checkpoint(folder), Manifest.read(path), engine.shards(True), engine.groups.control
+            )
         except InputError as error:
             return str(error)
         for shard in engine.shards(with_copies=True):

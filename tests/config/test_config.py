@@ -20,7 +20,8 @@ def write(path, text, encoding="utf-8"):
 
 @pytest.mark.parametrize("path", sorted(SHIPPED.glob("*/*.yaml")), ids=lambda path: f"{path.parent.name}={path.stem}")
 def test_every_shipped_config_composes_and_survives_saving(path, tmp_path):
-    config = load_config([f"{path.parent.name}={path.stem}"])
+    source = [f"model.source={Path(__file__).parents[1]}/fixtures/export_1"] if path.stem == "auto" else []
+    config = load_config([f"{path.parent.name}={path.stem}", *source])
     assert load_config(name=write(tmp_path / "config.yaml", to_yaml(config))) == config
 
 
@@ -128,15 +129,15 @@ def test_files_saved_on_windows(tmp_path, encoding):
         ("residual.heads=5", "residual.heads=5 must divide model.hidden=128"),
         ("model.attention=[kda,mha]", r"model.attention\[1\]=mha must be one of"),
         ("model.attention=[]", "names no kind"),
-        ("data.weights=[1,2]", "a weight to each of the 0 data.paths"),
-        ("data.phases=[{first:3}]", r"Unknown key data.phases\[0\].first. It takes: first_step, weights"),
+        ("data.weights=[1,2]", "a weight to each of the 0 sources"),
+        ("data.phases=[{first:3}]", r"Unknown key data.phases\[0\].first. It takes: first_step, after_tokens, weights"),
         ("data.skip_steps=[3,5]", "must hold pairs"),
         ("wandb.api_key=hunter2", "^Unknown key wandb.api_key. Credentials(?!.*hunter2)"),
         ("model.kv_heads=3", "model.heads=4 must be a multiple of model.kv_heads=3"),
         ("model.hidden=100", "model.hidden=100 must be a multiple of 8.*104"),
         ("model.moe.top_k=9", "model.moe.top_k=9 cannot exceed"),
         ("run.dir=${nope}", "run.dir"),
-        ("model.dropout=0.1", "model.dropout=0.1. model takes: layers, hidden"),
+        ("model.dropout=0.1", "model.dropout=0.1. model takes: .*layers, hidden"),
         ("profile.ranks={web:1}", r"profile.ranks=.* must be a list"),
         ("train.global_batch=1e9", "train.global_batch=1000000000.0 must be at least 1 and at most"),
         ("model.layers=100000", "model.layers=100000 must be .* at most 512"),

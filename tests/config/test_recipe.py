@@ -65,7 +65,7 @@ def test_the_papers_recipe_has_its_three_stages():
     recipe.check_layout(1024)
     ends = [each.tokens_after(each.last) for each in recipe.stretches]
     assert ends == pytest.approx([1e12, 1.4e12, 1.42e12], abs=2**23)
-    assert [each.config.train.seq_len for each in recipe.stretches] == [8192, 8192, 32768]
+    assert [each.config.train.seq_len for each in recipe.stretches] == [4096, 4096, 32768]
     last = recipe.at(1).last
     assert recipe.at(last).learning_rate(last) == pytest.approx(recipe.at(last + 1).learning_rate(last + 1), rel=0.01)
 

@@ -237,7 +237,7 @@ def test_no_source_trains_on_what_another_holds_out(tmp_path, way):
         for each in ([source.samples for source in corpus.sources], corpus.validation.values())
     )
     assert len(held_out) > 500 and len(trained) > 1300 and not trained & held_out
-    with pytest.raises(InputError, match=r"in both data\.val_paths and data\.paths"):
+    with pytest.raises(InputError, match=r"in both the validation data and the training data"):
         corpus_of(str(tmp_path / "web-*"), more=f"data.val_paths=[{again}]")
 
 

@@ -79,7 +79,7 @@ def test_a_record_without_an_answer_is_refused_by_its_line(record, message):
 
 
 @pytest.fixture
-def sums():
+def sums(in_empty_folder):
     """Documents of 6 to 8 tokens, so that a sample of 16 holds two and some padding."""
     run(save_records({"prompt": f"{n}+{n}=", "completion": str(2 * n)} for n in range(1, 10) for _ in range(9)))
 

@@ -2,12 +2,15 @@
 
 import json
 import os
+import re
 
 import pytest
+import torch
 
+from attnres_train.evaluation.during_training import TaskScorer
 from harness_tasks import keep_to, write_task
-from ranks import free_ports, outcome_of, run_ranks
-from small import last_chunks, metrics_of
+from ranks import exit_codes, free_ports, outcome_of, run_ranks, started_command
+from small import last_chunks
 
 LAYOUT = "model.layers=2 parallel.pp=2 train.steps=3 diagnostics.every=0"
 
@@ -36,10 +39,23 @@ def test_scores_are_logged_and_kept_and_training_is_bit_equal(train, train_words
     train(2, LAYOUT, "without")
     assert last_chunks(run, 3) == last_chunks(tmp_path / "without", 3)
 
-    logged = {row["step"]: row.get("eval/rolling/bits_per_byte") for row in metrics_of(run)}
     kept = [json.loads(line) for line in (run / "evals.jsonl").read_text().splitlines()]
     scores = [row["results"]["rolling"]["bits_per_byte,none"] for row in kept]
     assert [row["step"] for row in kept] == [2, 3, 3]
-    assert logged == {1: None, 2: scores[0], 3: scores[1]}
+    assert re.search(f"Tasks at step 2: .*rolling/bits_per_byte {scores[0]:.4f}", trained.stdout)
     assert scores[0] != scores[1] == pytest.approx(scores[2], rel=1e-6)
-    assert not (run / ".scoring").exists()
+
+
+def run_out_of_memory_when_scoring():
+    def fail(*_):
+        raise torch.OutOfMemoryError("no room for a second model")
+
+    TaskScorer.check = lambda *_: None
+    TaskScorer.score = fail
+
+
+def test_a_crash_while_scoring_loses_no_step(train_words, tmp_path):
+    words = train_words("model.layers=1 eval.tasks=[any] eval.tasks_every=2")
+    with started_command(1, words, tmp_path, run_out_of_memory_when_scoring) as job:
+        assert exit_codes(job) == [1]
+    assert (tmp_path / "run" / "last_checkpoint").read_text() == "step_00000002\n"

@@ -106,7 +106,7 @@ def test_bad_input(trained_run, prepared, tmp_path):
     )
     cases = {
         "holds no checkpoint": [tmp_path],
-        "nothing held out": [edited(trained_run, tmp_path / "a", data={"val_fraction": 0})],
+        "names no held-out data": [edited(trained_run, tmp_path / "a", data={"val_fraction": 0})],
         "Cannot open the run's held-out data": [edited(trained_run, tmp_path / "b", data={"paths": ["moved"]})],
         "has changed since": [edited(trained_run, tmp_path / "c", data={"paths": [str(prepared)]})],
         "prepared with the tokenizer gpt": [trained_run, "--data", foreign],

@@ -72,8 +72,10 @@ def test_the_figures_by_layer_are_those_of_the_whole_tensors(world, overrides, s
     for name, count in counts.items():
         layer, bias = layer_of(name), after[f"buffer/{name}_bias"]
         loads = count / count.double().mean()
-        assert (found["load_min"][layer], found["load_max"][layer]) == pytest.approx((loads.min(), loads.max()))
-        assert found["bias_spread"][layer] == pytest.approx(bias.max() - bias.min())
+        assert (found["load_min"][layer], found["load_max"][layer]) == pytest.approx(
+            (loads.min().item(), loads.max().item())
+        )
+        assert found["bias_spread"][layer] == pytest.approx((bias.max() - bias.min()).item())
         assert 0.8 * math.log(moe.experts) < found["router_entropy"][layer] < math.log(moe.experts)
     assert counts
 
@@ -143,7 +145,9 @@ def favour_two_experts_in_layer_2():
 def test_a_collapsed_router_and_a_source_that_repeats_are_named_once(train):
     keys = "parallel.pp=2 train.global_batch=240 train.micro_batch=120 eval.every=0 diagnostics.every=0"
     output = train(2, keys, before=favour_two_experts_in_layer_2).stdout
-    assert output.count("collapsed") == output.count("the router has collapsed in layer_02: up to 6 of 8 experts") == 1
+    assert (
+        output.count("has collapsed") == output.count("the router has collapsed in layer_02: up to 6 of 8 experts") == 1
+    )
     assert output.count("the source text is about to repeat") == 1
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import reference
-from attnres_train.checkpoint.folder import Checkpoints
+from attnres_train.checkpoint.folder import Checkpoints, load
 from attnres_train.checkpoint.progress import Progress
 from attnres_train.checkpoint.storage import Manifest
 from attnres_train.schema.cost import part_costs
@@ -182,12 +182,12 @@ def starve_save_and_load(config, folder):
             gradients = gradients_of(engine)
             engine.update(0.01, result.grad_norm, step)
             checkpoints = Checkpoints(folder / str(step), engine.groups.control)
-            checkpoints.save(Manifest(Progress(step), {}, [], []), engine.shards(with_copies=False))
-            live.append((checkpoints, state_of(engine), [router.bias.clone() for router in engine.routers]))
-        for checkpoints, state, biases in live:
+            path = checkpoints.save(Manifest(Progress(step), {}, [], []), engine.shards(with_copies=False))
+            live.append((path, state_of(engine), [router.bias.clone() for router in engine.routers]))
+        for path, state, biases in live:
             for shard in engine.shards(with_copies=True):
                 shard.values.fill_(torch.nan)
-            checkpoints.load_newest(engine.shards(with_copies=True), lambda _: None)
+            load(path, Manifest.read(path), engine.shards(with_copies=True), engine.groups.control)
             assert_close(state_of(engine), state, 0)
             assert all(torch.equal(router.bias, bias) for router, bias in zip(engine.routers, biases, strict=True))
         return gradients, [state["buffer/layers.1.mlp.router_bias"] for _, state, _ in live]

@@ -61,6 +61,7 @@ def test_command_line_writes_the_dataset_and_its_metadata():
         "text_bytes": 41,
         "checksum": "sha256:" + hashlib.sha256(Path(f"{prefix}.bin").read_bytes()).hexdigest(),
         "tokenizer_fingerprint": load_tokenizer("bytes").fingerprint,
+        "mask_checksum": "",
     }
 
 

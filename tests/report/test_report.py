@@ -316,6 +316,12 @@ def test_a_run_from_other_weights_goes_on_where_they_ended(make_run, is_recorded
     assert [run.final(name) for name in ("tokens", "flops", "seconds")] == [20_000, 2 * PFLOPS_DAY, 100]
 
 
+def test_a_fork_has_what_its_trunk_inherited(make_run):
+    fork = make_run("fork", "checkpoint.fork_from=trunk")
+    (fork / "origin.json").write_text(json.dumps({"tokens": 10_000, "flops": PFLOPS_DAY, "seconds": 50}))
+    assert load_runs([fork])[0].final("tokens") == 20_000
+
+
 def test_a_run_from_unknown_weights_has_no_place_among_runs_from_scratch(make_run, summary):
     make_run("scratch", "checkpoint.init_from=null")
     make_run("continued", "checkpoint.init_from=gone")

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import attnres_train
-from attnres_parallel.runtime.errors import InputError
+from attnres_parallel.runtime.errors import InputError, RunError
 from attnres_train import Callback
 from attnres_train.schema.load import load_config
 from ranks import run_command, run_ranks
@@ -136,6 +136,10 @@ def test_the_example_resumes_exactly_and_its_module_is_imported_only_on_request(
 def train_from_python(corpus, folder):
     handler = signal.getsignal(signal.SIGINT)
     config = {"data": {"paths": (corpus,)}, "run": {"dir": folder}, "train": {"steps": 3}}
+    with pytest.raises(RunError):  # which must leave no process group behind
+        attnres_train.train(
+            config, *SMALL.split(), f"run.dir={folder}/bad", "optim.lr=1e30", "train.max_skipped_steps=0"
+        )
     outcomes = [
         attnres_train.train(config, *SMALL.split(), "train.stop_at=2"),
         attnres_train.train(folder / "config.yaml", "train.stop_at=null"),

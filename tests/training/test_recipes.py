@@ -128,6 +128,22 @@ def test_the_saved_configuration_repeats_a_run_whose_keys_changed_at_restarts(tr
     assert metrics_of(tmp_path / "other")[0]["lr"] == 0.01  # half of the new peak: the history is dropped
 
 
+def test_the_saved_configuration_resumes_without_a_source_that_the_run_has_dropped(train, sources, tmp_path):
+    assert main(["prepare", json.__file__, "--out", str(tmp_path / "old" / "text"), "--workers", "1"]) == 0
+    train(1, f"{QUIET} data.paths=[{tmp_path}/old/text] train.stop_at=2")
+    train(1, f"{QUIET} data.paths=[{sources['web']}] data.allow_changes=true train.stop_at=4")
+    shutil.rmtree(tmp_path / "old")
+    succeed(1, "train", "-cn", tmp_path / "run" / "config.yaml", "train.stop_at=null")
+    assert status_of(tmp_path / "run")["state"] == "finished"
+
+
+def test_a_source_that_is_listed_twice_is_logged_twice(train, corpus, tmp_path):
+    train(1, f"{QUIET} data.paths=[{corpus},{corpus}]")
+    last = metrics_of(tmp_path / "run")[-1]
+    first, second = last[f"data/tokens/{corpus}"], last[f"data/tokens/{corpus}#2"]
+    assert min(first, second) > 0 and first + second == last["tokens"]
+
+
 def contents_of(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 

@@ -1,4 +1,4 @@
-"""Chooses the back end. `train/device.py` has checked that it can run."""
+"""Chooses the back end. `training/device.py` has checked that it can run."""
 
 from attnres_train.kernels.fast_paths import FastPaths
 from attnres_train.model.backend.plain import Backend

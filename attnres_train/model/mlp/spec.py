@@ -42,7 +42,7 @@ class DenseSpec(SublayerSpec):
         return {f"{name}_proj.weight": name for name in ("gate", "up", "down")}
 
     def export_settings(self, layers: list[int]) -> dict[str, Any]:
-        return {"hidden_act": "silu", "intermediate_size": self.model.mlp_hidden, "first_k_dense_replace": len(layers)}
+        return {"intermediate_size": self.model.mlp_hidden, "first_k_dense_replace": len(layers)}
 
     @classmethod
     def import_settings(cls, settings: Settings) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn.functional import logsigmoid, pad
 
+from attnres_parallel.params.sharding import Shard
 from attnres_parallel.runtime.collectives import all_reduce
 from attnres_parallel.runtime.fusion import fusable
 from attnres_train.model.builder import Builder
@@ -41,6 +42,9 @@ class Router(nn.Module):
         self.linear = build.backend.linear
         self.weight = build.parameter([layer], weight)
         self.bias = torch.zeros(self.config.experts, dtype=torch.float32, device=build.groups.device)
+
+    def bias_shard(self) -> Shard:
+        return Shard(f"buffer/{self.name}_bias", tuple(self.bias.shape), (0,), self.bias)
 
     def forward(self, hidden_states: Tensor, sequences: int) -> Routing:
         """Changes nothing, so that neither evaluation nor recomputation can move the bias."""

@@ -15,15 +15,12 @@ from attnres_train.files.settings import Settings
 from attnres_train.kernels.limits import GROUPED_ROW_ALIGNMENT
 from attnres_train.model.architecture import require_multiple
 from attnres_train.model.mlp.spec import swiglu_activations, swiglu_shapes
-from attnres_train.model.passes import Finish, Link, Outliner, Passes, Start
+from attnres_train.model.passes import Finish, Link, Outliner, Passes, Start, covered
 from attnres_train.model.shapes import Exported, Footprint, ParameterSpec, Shape, Workload
 from attnres_train.model.spec import SublayerSpec
 
 if TYPE_CHECKING:
     from attnres_train.model.sublayer import Sublayer
-
-
-from attnres_train.model.passes import covered
 
 
 @dataclass(frozen=True)

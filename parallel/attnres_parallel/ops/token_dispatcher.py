@@ -98,9 +98,8 @@ class AllToAllTokenDispatcher:
         order = (pairs.experts // reachable).short().argsort(stable=True)
         sources, wanted, weights = (values.index_select(0, order) for values in pairs)
         ranks = wanted // reachable
-        is_new = (
-            (ranks * len(hidden_states) + sources).diff(prepend=ranks.new_full((1,), -1)).sign()
-        )  # a copy of a row begins
+        # 1 where a copy of a row begins.
+        is_new = (ranks * len(hidden_states) + sources).diff(prepend=ranks.new_full((1,), -1)).sign()
 
         sizes = _sum_by(ranks, torch.stack([is_new, torch.ones_like(is_new)], dim=1), group.size())
         sent_rows, sent_pairs, got_rows, got_pairs = torch.cat([sizes, all_to_all(sizes, group)], dim=1).T.tolist()

@@ -22,9 +22,9 @@ from attnres_parallel.pipeline.program import Action, Gather, Message, Receive, 
 from attnres_parallel.pipeline.state import DepthState
 
 # A stage may call it with its state so far, whenever it has finished a block.
-Progress = Callable[[DepthState], None]
+OnProgress = Callable[[DepthState], None]
 # (stage, microbatch, incoming state, progress) -> (outgoing state, this stage's share of the loss, if it has one)
-StageFunction = Callable[[int, int, DepthState, Progress], tuple[DepthState, Tensor | None]]
+StageFunction = Callable[[int, int, DepthState, OnProgress], tuple[DepthState, Tensor | None]]
 
 
 class _Graph(NamedTuple):

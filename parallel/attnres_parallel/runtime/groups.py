@@ -36,7 +36,7 @@ class Groups:
     expert_dp: ProcessGroup
     ep_across: ProcessGroup  # of the expert group, the ranks in this one's place on each node
     ep_within: ProcessGroup  # and those on this node
-    report_progress: Callable[[], None] = lambda: None  # to the watchdog of `eval` and `generate`
+    report_progress: Callable[[], None] = lambda: None  # to the watchdog, during inference
 
     @property
     def expert_legs(self) -> list[ProcessGroup]:

@@ -16,7 +16,7 @@ class ParallelConfig:
     """How the model is spread over the ranks. Data parallelism takes those that are left."""
 
     tp: int = 1
-    """The tensor-parallel size, always with sequence parallelism; see [layouts](layouts.md)."""
+    """The tensor-parallel size, always with sequence parallelism; see [layouts](parallelism.md)."""
     pp: int = 1
     """The pipeline-parallel size."""
     vpp: int = 1
@@ -30,13 +30,14 @@ class ParallelConfig:
     block_cache: bool = True
     """Keep finished blocks on a pipeline rank. False sends every block over every hop, as a baseline."""
     overlap: bool = True
-    """[Overlap communication](overlap.md) with computation. False waits for each collective, as a baseline."""
+    """[Overlap communication](parallelism.md#overlapping-communication) with computation. False waits for each
+    collective, as a baseline."""
     cuts: tuple[int, ...] | None = None
     """The number of sublayers ahead of each stage boundary, such as `[8,16,22]`. By default they are balanced by
     cost."""
     engine: Literal["megatron", "deepspeed"] = "megatron"
     """`megatron` is our own executor on Megatron-Core's process groups, with a ZeRO-1 optimizer. The other is
-    [DeepSpeed](deepspeed.md)."""
+    [DeepSpeed](parallelism.md#deepspeed)."""
     zero: int | None = None
     """DeepSpeed's ZeRO stage: 1, 2 or 3. Null means 2."""
     offload: Literal["none", "optimizer", "all"] = "none"

@@ -102,7 +102,7 @@ def joined(device: "torch.device", seconds: float) -> Iterator[None]:
         dist.init_process_group(backend, store=store, rank=_launcher_number("RANK", 0), world_size=world_size())
     try:
         yield
-    except InputError as error:
+    except (InputError, RunError) as error:  # all ranks raise these together
         # NCCL's shutdown waits for the CUDA graphs that captured it, which the traceback would keep alive.
         traceback.clear_frames(error.__traceback__)
         gc.collect()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
+from attnres_parallel.params.draws import uniform
 from attnres_parallel.roles import Role
 from attnres_parallel.runtime.layout import ParallelConfig
 from attnres_train.config.typed import Range
@@ -22,8 +23,6 @@ if TYPE_CHECKING:
 
     from attnres_train.model.sublayer import Sublayer
 
-
-from attnres_parallel.params.draws import uniform
 
 _CHUNK = 64  # positions that the scan takes at a time
 
