@@ -7,6 +7,7 @@ import cProfile
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Callable
 from inspect import unwrap
 
 import torch
@@ -19,7 +20,11 @@ from benchmarks.gpu_check.launch import output_of
 from benchmarks.speed.cpu_throughput import SHAPE
 
 KEYS = "optim=adamw train.steps=40 eval.every=0 diagnostics.every=0 wandb.mode=offline"
-PARTS = {"norms by layer": LayerProbe.around_update, "losses by source": Interval.add_losses, "rows": Report.run}
+PARTS: dict[str, Callable[..., object]] = {
+    "norms by layer": LayerProbe.around_update,
+    "losses by source": Interval.add_losses,
+    "rows": Report.run,
+}
 
 
 def main() -> None:

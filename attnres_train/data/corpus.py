@@ -118,6 +118,10 @@ class Corpus:
     def _samples(self, entry: str, spans: list[tuple[TokenFile, range]]) -> Samples:
         samples = Samples(spans, self._seq_len, self._data.separate_documents)
         require(
+            len(samples) or not samples.cut_documents,
+            f"No document of {entry} has its answer within train.seq_len={self._seq_len} tokens. Raise it.",
+        )
+        require(
             len(samples),
             f"{entry}.bin has {_tokens([file for file, _ in spans])} tokens: too few for a sample of train.seq_len="
             f"{self._seq_len} in each split that it serves. Add text, or lower train.seq_len or data.val_fraction.",

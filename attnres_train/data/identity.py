@@ -28,11 +28,10 @@ class TokenizerIdentity(NamedTuple):
         """Empty for one tokenizer, which can be reached under several names."""
         if self == other:
             return ""
-        if (self.vocab_size, self.eod_id) != (other.vocab_size, other.eod_id):
-            return (
-                f"one has {self.vocab_size} ids and ends documents with {self.eod_id}, "
-                f"the other {other.vocab_size} and {other.eod_id}"
-            )
+        if self.vocab_size != other.vocab_size:
+            return f"one has {self.vocab_size} ids, and the other {other.vocab_size}"
+        if self.eod_id != other.eod_id:
+            return f"one ends documents with {self.eod_id}, and the other with {other.eod_id}"
         ours, theirs = (each.fingerprint or _recovered(each.name) for each in (self, other))
         if not (ours and theirs) or ours == theirs:
             return ""

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.data.tokenizer import Tokenizer
@@ -83,3 +83,15 @@ def _load_backend(name: str, by_class: bool) -> tuple["tokenizers.Tokenizer", st
     )
     backend.encode_special_tokens = loaded.backend_tokenizer.encode_special_tokens
     return backend, loaded.eos_token
+
+
+def with_chat_template(name: str) -> Any:
+    """transformers' tokenizer of that name if it has a chat template, and otherwise None."""
+    path = Path(name)
+    source = str(path.parent) if path.name == "tokenizer.json" else name
+    if name == "bytes" or (path.exists() and not Path(source, "tokenizer_config.json").is_file()):
+        return None
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    return tokenizer if tokenizer.chat_template else None

@@ -118,9 +118,9 @@ class Loader:
         return draws, DataPosition(first_kept + self.global_batch, drawn, by_key, position.skipped + windows)
 
 
-def validation_batches(samples: Samples, batches: int, global_batch: int, rows: range) -> list[Batch]:
+def validation_batches(samples: Samples, most: int, global_batch: int, rows: range) -> list[Batch]:
     """The same samples every time, spread over all that is held out. The last batch may be padded."""
-    used = min(len(samples), batches * global_batch)
+    used = min(len(samples), most)
     return [
         _join(samples.read((first + row) * len(samples) // used if first + row < used else None) for row in rows)
         for first in range(0, used, global_batch)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -73,12 +73,20 @@ class _Packed:
         firsts = [0]  # each sample's first document
         while firsts[-1] < len(self._bounds) - 1:
             firsts.append(max(firsts[-1] + 1, int(following[firsts[-1]])))
-        self._firsts = np.array(firsts)
-        self.count = len(firsts) - 1
+        # Each sample's first document and the one after its last. A cut may take all that a document has to score.
+        self._documents = np.array([each for each in pairwise(firsts) if self._scores_any(*each)])
+        self.count = len(self._documents)
+
+    def _scores_any(self, first: int, stop: int) -> bool:
+        assert self._file.mask
+        start = int(self._bounds[first])
+        is_whole = self._bounds[stop] - start <= self._length + 1
+        return is_whole or any(self._file.mask.read(start + 1, self._length))
 
     def read(self, index: int) -> Batch:
         assert self._file.mask
-        bounds = self._bounds[self._firsts[index] : self._firsts[index + 1] + 1].tolist()
+        first, stop = self._documents[index]
+        bounds = self._bounds[first : stop + 1].tolist()
         count = min(bounds[-1] - bounds[0], self._length + 1)
         padding = 0, self._length + 1 - count
         window = pad(torch.from_numpy(self._file.read(bounds[0], count)), padding)

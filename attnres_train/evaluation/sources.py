@@ -63,7 +63,7 @@ def held_out(trained: Trained, limit: int | None) -> list[Selection]:
         )
     for _, entry in data.validation:
         _require_same_tokenizer(trained, find_prefixes("data.val_paths", entry))
-    limit = limit or config.eval.batches_each(len(corpus.validation)) * config.train.global_batch
+    limit = limit or config.eval.samples_each(len(corpus.validation), config.train)
     return [Selection(name, [samples], limit, samples.tokens) for name, samples in corpus.validation.items()]
 
 

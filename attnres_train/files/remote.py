@@ -76,8 +76,9 @@ class Remote:
     def _located(self) -> tuple[Any, str]:
         import fsspec
 
+        options = {"auto_mkdir": True} if self.url.startswith("file://") else {}
         try:
-            system, path = fsspec.url_to_fs(self.url, use_listings_cache=False)  # other ranks write too
+            system, path = fsspec.url_to_fs(self.url, use_listings_cache=False, **options)  # other ranks write too
         except (ImportError, ValueError) as error:
             raise InputError(f"Cannot open {self.url}: {error}. For s3://, install the s3 extra.") from None
         return system, path

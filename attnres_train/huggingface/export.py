@@ -19,6 +19,7 @@ from attnres_parallel.params.sharding import Shard
 from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.checkpoint.storage import MODEL_KINDS, Chunk, chunks_by_name, read_shards
 from attnres_train.checkpoint.trained import Trained, reading
+from attnres_train.data.load_tokenizer import with_chat_template
 from attnres_train.data.tokenizer import Tokenizer
 from attnres_train.files.disk import staging, sync, writing
 from attnres_train.files.remote import AnyPath
@@ -55,6 +56,8 @@ def export(trained: Trained, out: Path, dtype: str, tokenizer_choice: str | None
         kept = (entry for entry in tensors if family.has_router_bias or not entry.is_router_bias)
         tensors = [replace(entry, name=in_family(entry.name)) for entry in kept]
     files = {CONFIG: settings, **tokenizer_files(tokenizer, config.model.vocab_size)}
+    if not companions and _has_seen_answers(trained) and (chat := with_chat_template(tokenizer.name)):
+        files["tokenizer_config.json"] |= {"chat_template": chat.chat_template, "bos_token": chat.bos_token}
     with _new_folder(out) as draft:
         files[INDEX] = _write_weights(trained, chunks, tensors, getattr(torch, dtype), draft)
         for name, content in files.items():
@@ -65,6 +68,10 @@ def export(trained: Trained, out: Path, dtype: str, tokenizer_choice: str | None
             for code in Path(__file__).with_name("shipped").glob("*_attnres.py"):
                 shutil.copyfile(code, draft / code.name)
     return settings
+
+
+def _has_seen_answers(trained: Trained) -> bool:
+    return any(each and each.get("mask_checksum") for source in trained.manifest.data for each in source["metadata"])
 
 
 def _companions(trained: Trained, tokenizer: Tokenizer) -> list[Path]:

@@ -40,7 +40,8 @@ class ModelFolder:
         require(
             not wanted,
             f"checkpoint.init_from={folder} holds another model than the configured one. "
-            f"Take its architecture with model=auto, or set: {as_overrides(wanted)}",
+            f"{'Set' if config.model.source else 'Take its architecture with model=auto, or set'}: "
+            f"{as_overrides(wanted)}",
         )
         expected = entries(config.model, bool(described.block_size), has_head)
         self._entries = [entry for entry in expected if described.has_router_bias or not entry.is_router_bias]

@@ -14,7 +14,7 @@ from attnres_train.files.disk import replace_text
 from attnres_train.monitor.alerts import Alerts
 from attnres_train.monitor.console import Console
 from attnres_train.monitor.panels import panels
-from attnres_train.monitor.run_folder import RunFolder, task_scores, without_nan, write_status
+from attnres_train.monitor.run_folder import RunFolder, saved_step, task_scores, without_nan, write_status
 from attnres_train.monitor.tensorboard import TensorBoard
 from attnres_train.monitor.wandb_run import WandbRun
 from attnres_train.schema.load import to_yaml
@@ -64,6 +64,10 @@ class Monitor:
             self._folder.append("diagnostics", row)
         self._depth = without_nan(row)  # for the step's row, which follows
         self.alerts.check_depth(row["step"], row.get("depth_weights") or [], self._config)
+
+    def lacks_scores_of(self, step: int) -> bool:
+        """Only of the run's newest checkpoint, which a fork does not have at first."""
+        return saved_step(self._folder.path) == step and step not in self._folder.logged_steps("evals")
 
     def report_scores(self, row: dict[str, Any]) -> None:
         with _going_on_regardless():

@@ -85,8 +85,8 @@ class RunFolder:
     def append(self, rows: Rows, row: dict[str, Any]) -> None:
         append_row(self.path, rows, row)
 
-    def logged_steps(self) -> list[int]:
-        path = self.path / "metrics.jsonl"
+    def logged_steps(self, rows: Rows = "metrics") -> list[int]:
+        path = self.path / f"{rows}.jsonl"
         return list(map(int, re.findall(rb'(?m)^\{"step": (\d+)', path.read_bytes()))) if path.exists() else []
 
     def _identify(self) -> str:

@@ -35,6 +35,7 @@ def summarise_stages(recipe: Recipe, cluster: Cluster) -> list[dict[str, Any]]:
                 "seq_len": first.config.train.seq_len,
                 "global_batch": list(seconds),
                 "lr": [first.learning_rate(first.first), last.learning_rate(last.last)],
+                "peak_lr": first.config.optim.lr,
                 "estimated_memory": round(max(rank.total for rank in memory)),
                 "fits": all(fits(rank, setups[last.batch]) for rank in memory),
                 "simulated_seconds": sum(_seconds(each, seconds) for each in stretches),
@@ -60,12 +61,13 @@ def stages_as_text(stages: list[dict[str, Any]]) -> str:
             stage["seq_len"],
             span(stage["global_batch"]),
             span(stage["lr"], ".2g"),
+            f"{stage['peak_lr']:.2g}",
             format_bytes(stage["estimated_memory"]),
             f"{stage['simulated_seconds'] / 86400:.3g}",
         ]
         for stage in stages
     ]
-    header = ["stage", "steps", "tokens", "seq_len", "batch", "lr", "memory", "days"]
+    header = ["stage", "steps", "tokens", "seq_len", "batch", "lr", "optim.lr", "memory", "days"]
     return "\n".join(["The recipe (memory is estimated, and days are simulated):", *table(header, rows)])
 
 

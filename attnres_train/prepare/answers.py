@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from functools import cached_property
 from os.path import commonprefix
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
 
+from attnres_train.data.load_tokenizer import with_chat_template
 from attnres_train.data.tokenizer import Answers
 
 _ANSWER_KEYS = ("completion", "answer", "response")
@@ -78,14 +78,7 @@ class Formatter:
 
     @cached_property
     def _templated(self) -> Any:
-        path = Path(self._name)
-        source = str(path.parent) if path.name == "tokenizer.json" else self._name
-        if self._name == "bytes" or (path.exists() and not Path(source, "tokenizer_config.json").is_file()):
-            return None
-        import transformers
-
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        return tokenizer if tokenizer.chat_template else None
+        return with_chat_template(self._name)
 
 
 def _shared_length(one: str, other: str) -> int:

@@ -44,6 +44,11 @@ def _on_one_validation_set(runs: Sequence[Run], notes: list[str]) -> list[Run]:
             notes.append(f"{run.name} was validated on other data before step {min(same)}, which is left out.")
             run = replace(run, metrics=run.metrics | {"val_loss": same})
         kept.append(run)
+    if len({run.validation_samples for run in kept if "val_loss" in run.metrics}) > 1:
+        notes.append(
+            "These runs were validated on different samples, so a small difference between them may be noise. Give "
+            "them one eval.tokens and train.seq_len, or score them with `attnres eval --data`."
+        )
     return kept
 
 

@@ -29,6 +29,7 @@ _METRICS = (
     "loss",
     "val_loss",
     "val_set",
+    "skipped_steps",
     "grad_norm",
     "expert_load_min",
     "expert_load_max",
@@ -55,6 +56,16 @@ class Run:
     @property
     def finished(self) -> bool:
         return self.state == "finished"
+
+    @property
+    def diverged(self) -> bool:
+        return self.state == "failed" and bool(self.final("skipped_steps"))
+
+    @property
+    def validation_samples(self) -> tuple[Any, ...]:
+        """The keys that choose which held-out samples are scored."""
+        keys = ["eval.tokens"] if self.config.get("eval.tokens") else ["eval.batches", "train.global_batch"]
+        return tuple(self.config.get(key) for key in [*keys, "train.seq_len"])
 
     def final(self, name: str) -> float | None:
         """None if it was never logged. NaN if it ended as null: an earlier value would hide a run that diverged."""

@@ -23,7 +23,7 @@ class Arm:
 
     label: str
     trials: list[Trial]  # by rising value
-    values: list[float]  # all that have finished, also those that diverged
+    values: list[float]  # also those that diverged
 
     @property
     def best(self) -> Trial:
@@ -34,6 +34,8 @@ class Arm:
         flags = ["one seed"] * (self.best.loss.count == 1)
         if len(self.values) > 1 and self.best.value in (min(self.values), max(self.values)):
             flags.append("at the edge of the grid")
+        if len({run.validation_samples for trial in self.trials for run in trial.experiment.runs}) > 1:
+            flags.append("other validation samples")
         return flags + ["not swept"] * (len(self.values) < 2)
 
 
@@ -56,7 +58,7 @@ def _arms(experiments: Sequence[Experiment], key: str, metric: str) -> list[Arm]
     def others(experiment: Experiment) -> Settings:
         return tuple(item for item in experiment.settings if item[0] != key)
 
-    groups = grouped((each for each in experiments if each.finished), others)
+    groups = grouped((each for each in experiments if each.finished or any(run.diverged for run in each.runs)), others)
     labels = labels_of(list(groups))
     arms = []
     for settings, members in groups.items():

@@ -19,7 +19,7 @@ from attnres_train.schema.recipe import Recipe
 MARK = "_auto_"  # the only key of configs/model/auto.yaml
 
 
-def source_section(values: dict[str, Any]) -> dict[str, Any]:
+def source_section(values: dict[str, Any], subfolder: str) -> dict[str, Any]:
     """`values` are the whole configuration, not yet checked."""
     given = {"model.source": values["model"]["source"]}
     given |= {f"checkpoint.{name}": values["checkpoint"][name] for name in ("init_from", "fork_from")}
@@ -29,7 +29,7 @@ def source_section(values: dict[str, Any]) -> dict[str, Any]:
         "model=auto needs a Hugging Face name or folder: in checkpoint.init_from to continue that model, or in "
         "model.source to take only its architecture.",
     )
-    run_dir = Path(expanduser(str(values["run"]["dir"])))
+    run_dir = Path(expanduser(str(values["run"]["dir"])), subfolder)
     if (run_dir / "last_checkpoint").exists() and (run_dir / "config.yaml").exists():  # so resuming needs no source
         saved: Any = OmegaConf.to_container(read_yaml(run_dir / "config.yaml")[1])
         if saved.get("model", {}).get("source") == source:

@@ -1,21 +1,26 @@
 """Records the keys that a restart changes, so that the run's saved configuration repeats the whole run."""
 
 import json
+import logging
 import zlib
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from attnres_parallel.runtime.world import launcher_rank
 from attnres_train.config.typed import FrozenDict, as_plain, defaults, flatten, key_types
 from attnres_train.schema.config import Config
-from attnres_train.schema.incidental import is_incidental
+from attnres_train.schema.incidental import VALIDATION_KEYS, is_incidental
 from attnres_train.schema.recipe import with_keys
 from attnres_train.schema.sections import Earlier, HistoryConfig
+
+log = logging.getLogger(__name__)
 
 # These describe the whole run already.
 _TIMELESS = ("history", "checkpoint.", "data.skip_steps", "data.allow_changes", "residual.like_sum")
 # A run may be repeated with other values of these.
-_UNCHECKED = ("run.seed", "data.paths", "data.sources", "data.val_paths", "data.val_sets")
+_UNCHECKED = ("run.seed", "data.paths", "data.sources", "data.val_paths", "data.val_sets", *VALIDATION_KEYS)
 
 
 def with_history(config: Config, old: Config, step: int, skipped: list[list[int]]) -> Config:
@@ -39,6 +44,12 @@ def with_history(config: Config, old: Config, step: int, skipped: list[list[int]
 def without_stale_history(config: Config) -> Config:
     """Whoever changes a saved configuration means the new values from the first step on."""
     if config.history.earlier and config.history.checksum != checksum_of(config):
+        goes_on = config.checkpoint.fork_from or Path(config.run.dir, "last_checkpoint").exists()
+        if not goes_on and launcher_rank() == 0:  # a checkpoint brings its own
+            log.warning(
+                "warning: keys differ from the saved run's, so its `history` is dropped, and these values apply from "
+                "the first step. To repeat that run, set them back."
+            )
         return replace(config, history=HistoryConfig())
     return config
 
@@ -47,7 +58,11 @@ def checksum_of(config: Config) -> str:
     """Of the keys that differ from their defaults, so that a later release's new keys do not count."""
     own = flatten(_differences(as_plain(config), json.loads(json.dumps(defaults(Config)))))
     ignored = (*_UNCHECKED, *["train.steps"] * bool(config.train.tokens))
-    checked = {key: value for key, value in own.items() if not key.startswith(ignored)}
+    checked = {}
+    for key, value in own.items():
+        changed = key.split(".", 2)[-1] if key.startswith("stages.") else key
+        if value != {} and not changed.startswith(ignored) and not is_incidental(changed):
+            checked[key] = value
     return f"crc32:{zlib.crc32(json.dumps(checked, sort_keys=True).encode()):08x}"
 
 

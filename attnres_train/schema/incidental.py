@@ -23,12 +23,8 @@ _KEYS = (
     "model.source",
     "model.family",
 )
-_EXCEPTIONS = (
-    "run.seed",
-    "checkpoint.init_from",
-    "checkpoint.fork_from",
-    "eval.batches",
-)  # the last changes what the validation loss means
+VALIDATION_KEYS = ("eval.batches", "eval.tokens")  # which change what the validation loss means
+_EXCEPTIONS = ("run.seed", "checkpoint.init_from", "checkpoint.fork_from", *VALIDATION_KEYS)
 
 # The keys of `model` and `residual` that do not change what the weights mean.
 TRAINING_KEYS = (

@@ -27,11 +27,12 @@ def load_config(
     folders: Sequence[str] = (),
     name: str | Mapping[str, Any] | None = None,
     is_trusted: bool = True,
+    subfolder: str = "",
 ) -> Config:
-    """See `compose`."""
+    """See `compose`. A sweep gives each of its runs a `subfolder` of `run.dir`."""
     values = compose(Config, overrides, folders, name, is_trusted)
     if isinstance(values["model"], dict) and values["model"].get(MARK):
-        values = compose(Config, overrides, folders, name, is_trusted, {"model": source_section(values)})
+        values = compose(Config, overrides, folders, name, is_trusted, {"model": source_section(values, subfolder)})
         del values["model"][MARK]
     for key in cleared_by([word.lstrip("+").partition("=")[0] for word in overrides]):
         section, field = key.split(".")
@@ -45,6 +46,8 @@ def load_config(
         not is_url(config.run.dir),
         f"run.dir={config.run.dir} must be a folder that all nodes share. Give that URL as checkpoint.dir.",
     )
+    if subfolder:
+        config = replace(config, run=replace(config.run, dir=f"{config.run.dir}/{subfolder}"))
     return Recipe(without_stale_history(_with_home(config))).config
 
 
@@ -76,10 +79,8 @@ def load_sweep(overrides: Sequence[str], folders: Sequence[str], name: str | Non
     is_template = any(re.match(r"\+*run\.dir=.*\$\{", word) for word in overrides)
     configs = []
     for words in product(*(swept or [word] for word, swept in zip(overrides, alternatives, strict=True))):
-        config = load_config(words, folders, name)
         label = "-".join(_label(word) for word, swept in zip(words, alternatives, strict=True) if swept)
-        if label and not is_template:
-            config = replace(config, run=replace(config.run, dir=f"{config.run.dir}/{label}"))
+        config = load_config(words, folders, name, subfolder="" if is_template else label)
         if label and config.checkpoint.dir:
             config = replace(config, checkpoint=replace(config.checkpoint, dir=f"{config.checkpoint.dir}/{label}"))
         configs.append(config)

@@ -27,6 +27,7 @@ _NOT_BY_STAGE = ("optim.name", "optim._target_", "parallel.engine", "parallel.ze
 # Of each group the last that is set counts, so setting one must clear those after it.
 ALTERNATIVES = (
     ("train.steps", "train.tokens"),
+    ("eval.batches", "eval.tokens"),
     ("optim.warmup_steps", "optim.warmup_tokens"),
     ("optim.decay_fraction", "optim.decay_steps", "optim.decay_tokens"),
 )
@@ -154,7 +155,10 @@ def _stage_configs(config: Config) -> list[Config]:
     for name, stage in config.stages.items():
         keys = list(flatten(stage.changes))
         with _blaming(f"In stages.{name}, "):
-            changed = with_keys(configs[-1], stage.changes)
+            before = configs[-1]
+            if stage.optim.get("schedule", "wsd") != "wsd":  # which alone has these
+                before = replace(before, optim=replace(before.optim, decay_steps=None, decay_tokens=None))
+            changed = with_keys(before, stage.changes)
             for key in keys:
                 require(
                     key.startswith(_BY_STAGE) and not key.startswith(_NOT_BY_STAGE),
@@ -164,8 +168,10 @@ def _stage_configs(config: Config) -> list[Config]:
                 not (config.data.phases and "weights" in stage.data),
                 "data.weights would compete with data.phases. Change the mixture in only one of these ways.",
             )
-        unset: dict[str, Any] = {key.removeprefix("optim."): None for key in cleared_by(keys)}
-        configs.append(replace(changed, optim=replace(changed.optim, **unset)))
+        for key in cleared_by(keys):
+            section, field = key.split(".")
+            changed = with_keys(changed, {section: {field: None}})
+        configs.append(changed)
     return configs
 
 

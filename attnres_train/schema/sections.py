@@ -127,7 +127,8 @@ class EvalConfig:
     """Steps between validations; 0 is off. Otherwise the last step is validated too."""
     batches: Annotated[int, Range(1, 2**16)] = 8
     """The number of global batches in a validation, shared among the held-out sources. They are the same each time."""
-
+    tokens: Annotated[int, Range(1, 2**32)] | None = None
+    """The same in tokens, in place of `batches`, so that runs with different batches score the same samples."""
     tasks: tuple[str, ...] = ()
     """[lm-evaluation-harness tasks](evaluate.md#during-training) to score during training, named as for `eval
     --tasks`."""
@@ -136,8 +137,10 @@ class EvalConfig:
     tasks_limit: Count | None = None
     """The number of examples to score of each task; by default all."""
 
-    def batches_each(self, sources: int) -> int:
-        return math.ceil(self.batches / sources)
+    def samples_each(self, sources: int, train: TrainConfig) -> int:
+        if self.tokens:
+            return math.ceil(self.tokens / train.seq_len / sources)
+        return math.ceil(self.batches / sources) * train.global_batch
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 from attnres_train.checkpoint.progress import Progress
 from attnres_train.data.batch import Batch
@@ -13,7 +13,6 @@ from attnres_train.data.corpus import Corpus
 from attnres_train.data.loader import validation_batches
 from attnres_train.monitor.hardware import peak_memory_bytes
 from attnres_train.monitor.monitor import Monitor
-from attnres_train.monitor.run_folder import task_scores
 from attnres_train.training.callback import Callback
 from attnres_train.training.diagnostics import diagnose
 from attnres_train.training.engine import Engine
@@ -83,7 +82,7 @@ class Validate(Periodic):
         with engine.groups.control.together():
             self._batches = {
                 name: validation_batches(
-                    samples, config.eval.batches_each(len(sources)), config.train.global_batch, rows
+                    samples, config.eval.samples_each(len(sources), config.train), config.train.global_batch, rows
                 )
                 for name, samples in sources.items()
             }
@@ -208,36 +207,3 @@ class Save(Periodic):
         self.leg.saver.start(self.leg.manifest(step.progress), keep, checkpoint.keep_every, step.is_last)
         if step.is_last or step.ends_leg or not checkpoint.background:
             self.leg.saver.wait()
-
-
-class Scorer(Protocol):
-    """Runs `eval.tasks`. All ranks call it together. It needs inference, which lies above this package."""
-
-    def check(self, leg: Leg) -> None:
-        """Raises InputError for tasks that cannot be run in this leg or a later one."""
-
-    def score(self, leg: Leg, progress: Progress) -> dict[str, Any]:
-        """Of that step's checkpoint: a row for `evals.jsonl` on the first rank. Empty elsewhere, and on failure."""
-
-
-@dataclass(frozen=True)
-class ScoreTasks(Periodic):
-    """Scores `eval.tasks`. It saves first, so that running out of memory for a second model loses no step."""
-
-    may_be_slow: ClassVar = True
-    scorer: Scorer
-    save: Save
-    monitor: Monitor | None  # on the first rank
-
-    def is_due(self, step: Step) -> bool:
-        keys = self.save.leg.config.eval
-        is_time = step.is_multiple_of(keys.tasks_every) and not step.stop_reason
-        return bool(keys.tasks) and (step.is_planned_end or is_time)
-
-    def run(self, step: Step) -> None:
-        self.save.run(step)
-        self.save.leg.saver.wait()
-        row = self.scorer.score(self.save.leg, step.progress)
-        if row and self.monitor:
-            step.metrics |= task_scores(row)
-            self.monitor.report_scores(row)

@@ -131,6 +131,10 @@ def _take_checkpoint(engine: Engine, corpus: Corpus, path: AnyPath) -> dict[str,
             shards = _shards_to_fill(engine, leaves_prenorm(manifest, config), {each.name for each in manifest.chunks})
         load(path, manifest, shards, control)
     log.info(f"  with the weights of {path}")
+    if (rope := Trained(path, manifest).config.model.rope) != config.model.rope:
+        log.warning(
+            f"  its rotary positions change: that model had base {rope.base:g}, stretched {rope.scaling.factor:g} x"
+        )
     for source in corpus.sources:
         if seen := manifest.progress.data.drawn.get(source.key):
             log.warning(

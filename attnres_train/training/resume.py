@@ -1,16 +1,19 @@
 """What may differ between a checkpoint and the command that loads it."""
 
 import json
+import logging
 from collections.abc import Collection
 from typing import Any
 
 from attnres_parallel.runtime.errors import require
 from attnres_train.checkpoint.storage import Manifest, UnusableCheckpointError
-from attnres_train.config.typed import as_plain, defaults, flatten
+from attnres_train.config.typed import as_plain, build, defaults, flatten
 from attnres_train.data.corpus import Corpus, same_tokens
 from attnres_train.schema.config import Config
 from attnres_train.schema.incidental import TRAINING_KEYS
 from attnres_train.schema.recipe import Recipe
+
+log = logging.getLogger(__name__)
 
 _REORDERS = "a change would repeat some samples and drop others"
 _FIXED = {
@@ -18,6 +21,7 @@ _FIXED = {
     "train.seq_len": f"{_REORDERS} (a new entry in `stages` can change it)",
     **dict.fromkeys(["optim.name", "optim._target_"], "one optimizer cannot use the other's state"),
 }
+_SCHEDULING = ("optim.", "train.steps", "train.tokens", "stages")
 _NEW_RUN = "start a new run in another run.dir, from these weights with checkpoint.init_from"
 
 
@@ -30,6 +34,20 @@ def changed_keys(manifest: Manifest, config: Config) -> dict[str, tuple[Any, Any
         for each in (old, new)
     )
     return {key: (old.get(key), new.get(key)) for key in new | old if old.get(key) != new.get(key)}
+
+
+def announce_changes(manifest: Manifest, recipe: Recipe) -> None:
+    step = manifest.progress.step + 1
+    changes = changed_keys(manifest, recipe.config)
+    begun = list(recipe.config.stages.items())[: recipe.at(step).stage]
+    overriding = {key: name for name, stage in begun for key in flatten(stage.changes)}
+    for key, (old, new) in changes.items():
+        log.info(f"  {key} changes from {old} to {new}")
+        if name := overriding.get(key):
+            log.warning(f"warning: that has no effect now, since a stage overrides it. Set stages.{name}.{key}.")
+    before = Recipe(build(Config, manifest.config)).at(step - 1).learning_rate(step - 1)
+    if step <= recipe.config.train.steps and any(key.startswith(_SCHEDULING) for key in changes):
+        log.info(f"  the learning rate goes from {before:.3g} to {recipe.at(step).learning_rate(step):.3g}")
 
 
 def check_resumable(manifest: Manifest, config: Config, checkpoint: str) -> None:

@@ -66,6 +66,12 @@ def planned_epochs(recipe: Recipe, corpus: Corpus) -> list[float]:
 
 
 def announce(recipe: Recipe, corpus: Corpus) -> None:
+    config = recipe.config
+    last = recipe.at(config.train.steps)
+    for name in list(config.stages)[last.stage :]:
+        log.warning(f"warning: the run ends before stages.{name} begins. Lengthen it, or begin that stage earlier.")
+    if (config.optim.warmup_tokens or 0) > last.tokens_after(config.train.steps):
+        log.warning("warning: the run ends within its warm-up. Lengthen it, or lower optim.warmup_tokens.")
     for source, epochs in zip(corpus.sources, planned_epochs(recipe, corpus), strict=True):
         log.info(f"Data: {source.entry}, {len(source.samples):,} samples, {epochs:.2f} epochs")
         if epochs > MANY_EPOCHS:
@@ -77,6 +83,6 @@ def announce(recipe: Recipe, corpus: Corpus) -> None:
         if cut := source.samples.cut_documents:
             log.warning(
                 f"warning: {cut:,} documents of {source.entry} are longer than train.seq_len={source.samples.length}, "
-                "and lose their ends. Raise it, or shorten them.",
+                "and lose their ends; those that keep no answer are left out. Raise it, or shorten them.",
                 extra=ON_ALL_RANKS,
             )

@@ -22,7 +22,12 @@ from attnres_train.training.engine import Engine
 from attnres_train.training.init_from import take_weights, with_like_sum
 from attnres_train.training.job import Job
 from attnres_train.training.leg import Leg
-from attnres_train.training.resume import changed_keys, check_long_enough, check_resumable, check_same_sources
+from attnres_train.training.resume import (
+    announce_changes,
+    check_long_enough,
+    check_resumable,
+    check_same_sources,
+)
 from attnres_train.training.sources import announce
 
 log = logging.getLogger(__name__)
@@ -78,6 +83,8 @@ def check_fork_from(config: Config) -> Trained | None:
         f"{key} is at step {step}, so this run has no step left. Raise train.steps or train.tokens: both count from "
         "the start of that run.",
     )
+    stop_at = config.train.stop_at
+    require(not stop_at or stop_at > step, f"{key} is at step {step}, past train.stop_at. Set train.stop_at=null.")
     return trunk
 
 
@@ -109,8 +116,7 @@ def _go_on_from(job: Job, config: Config, origin: str, path: AnyPath) -> tuple[L
 
     announce(recipe, leg.corpus)
     log.info(f"{'Resuming' if origin == config.run.dir else 'Forking'} {origin} after step {progress.step}")
-    for key, (old, new) in changed_keys(manifest, recipe.config).items():
-        log.info(f"  {key} changes from {old} to {new}")
+    announce_changes(manifest, recipe)
     for source in leg.corpus.sources:
         if source.key not in {old["key"] for old in manifest.data}:
             log.info(f"  {source.entry} joins, at its sample {progress.data.drawn.get(source.counter, 0)}")

@@ -21,13 +21,14 @@ from attnres_train.monitor.profiler import traced_if_chosen
 from attnres_train.monitor.run_folder import record_failure
 from attnres_train.schema.config import Config
 from attnres_train.training.bad_steps import accept_step
-from attnres_train.training.callbacks import Diagnose, Report, Save, Scorer, ScoreTasks, Step, Validate
+from attnres_train.training.callbacks import Diagnose, Report, Save, Step, Validate
 from attnres_train.training.diagnostics import gradient_norms
 from attnres_train.training.job import Job
 from attnres_train.training.metrics import StepMetrics
 from attnres_train.training.sources import loader_for
 from attnres_train.training.start import next_leg, resume_or_start
 from attnres_train.training.stopping import StopRequests, stop_file
+from attnres_train.training.tasks import Scorer, ScoreTasks
 from attnres_train.training.user_callbacks import CallbackError, UserCallbacks
 
 log = logging.getLogger(__name__)
@@ -97,6 +98,7 @@ class Trainer:
             monitor = Monitor(self.recipe, self.progress) if self.job.control.rank == 0 else None
         try:
             self._users.on_start(self)
+            ScoreTasks(self._scorer, Save(self._leg), monitor).catch_up(self.progress)
             stop_reason = self._run_legs(monitor)
             self._users.on_end(self)
         except (InputError, RunError) as error:  # raised by all ranks together; the watchdog sees to the others

@@ -18,7 +18,7 @@ stages:
     restart_schedule: true
     data:
       weights: {web: 0.3, quality: 0.7} # assumed
-    optim: {lr: 1.1e-4, schedule: cosine, warmup_steps: 0, decay_tokens: null} # assumed: on from where the decay ended
+    optim: {lr: 1.1e-4, schedule: cosine, warmup_steps: 0} # assumed: on from where the decay ended
   long_context: # its 20B tokens are assumed. The model has no rotary positions to scale
     after_tokens: 1.4e12
     data:

@@ -25,7 +25,7 @@ stages:
     restart_schedule: true
     data:
       weights: {web: 0.3, quality: 0.7}
-    optim: {lr: 3e-4, schedule: cosine, warmup_steps: 0, decay_tokens: null}
+    optim: {lr: 3e-4, schedule: cosine, warmup_steps: 0}
   long_context:
     after_tokens: 6144
     data:

@@ -89,3 +89,8 @@ def test_the_papers_recipe_has_its_three_stages():
 def test_a_recipe_that_cannot_be_run_is_refused(overrides, message):
     with pytest.raises(InputError, match=message):
         Recipe(small_config(overrides)).check_layout(1)
+
+
+def test_a_stage_that_leaves_wsd_drops_its_decay():
+    recipe = Recipe(load_config(["experiment=tiny_full", "train.steps=14", "optim.decay_steps=4"]))
+    assert recipe.at(14).learning_rate(14) == pytest.approx(3e-4)

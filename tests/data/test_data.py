@@ -99,7 +99,7 @@ def test_validation_files_replace_the_held_out_ends(tmp_path):
     held_out = write_with_megatron(tmp_path / "val", range(500, 531))
     corpus = corpus_of(write_with_megatron(tmp_path / "a", range(101)), more=f"data.val_paths=[{held_out}]")
     assert (len(corpus.sources[0].samples), list(corpus.validation)) == (10, ["val"])
-    (batch,) = validation_batches(corpus.validation["val"], 8, 4, range(4))
+    (batch,) = validation_batches(corpus.validation["val"], 32, 4, range(4))
     assert batch.labels[:, 0].tolist() == [501, 511, 521, UNSCORED]
     assert batch.tokens.min() >= 0
     with pytest.raises(InputError, match="val is in both"):

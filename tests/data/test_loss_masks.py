@@ -8,6 +8,8 @@ import torch
 
 import reference
 from attnres_parallel.runtime.errors import InputError
+from attnres_train.commands.main import main
+from attnres_train.data.batch import UNSCORED
 from attnres_train.training.sources import checked_against_data, open_corpus
 from exported import tokenizer_with_merges
 from preparing import run, save, stored_ids
@@ -112,3 +114,29 @@ def test_a_run_on_them_is_the_same_under_a_layout_and_notices_another_mask(train
     assert "data.allow_changes" in train(1, f"{keys} train.steps=4", code=2).stderr
     Path("out.mask").unlink()
     assert "out.mask" in train(1, keys, "new", code=2).stderr
+
+
+def test_documents_that_would_lose_their_whole_answer_are_left_out():
+    lost, cut = {"prompt": "p" * 17, "completion": "a"}, {"prompt": "p" * 16, "completion": "bc"}
+    config = small_config("data.paths=[out] data.val_fraction=0")
+    run(save_records([lost, cut, lost]))
+    samples = open_corpus(config).sources[0].samples
+    assert len(samples) == 1 and samples.read(0).labels.flatten().tolist() == [UNSCORED] * 15 + [ord("b")]
+    run(save_records([lost]))
+    with pytest.raises(InputError, match="No document of out has its answer"):
+        open_corpus(config)
+
+
+def test_an_export_writes_chats_as_prepare_did(train, tmp_path):
+    Path("own").mkdir()
+    tokenizer_with_merges(Path("own/tokenizer.json"))
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": "{{ bos_token }}" + TEMPLATE}
+    save("own/tokenizer_config.json", json.dumps(settings | {"tokenizer_class": "PreTrainedTokenizerFast"}))
+    run(save_records([{"messages": CHAT[1:3]}] * 4), tokenizer="own", workers=1)
+    keys = "model.layers=1 model.vocab_size=512 train.seq_len=64 train.steps=1 data.val_fraction=0 eval.every=0"
+    train(1, f"{keys} data.paths=[{tmp_path}/out]")
+    assert main(["export", "run", "--out", "model"]) == 0
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = PreTrainedTokenizerFast.from_pretrained("model")
+    assert tokenizer.apply_chat_template(CHAT[1:3], return_dict=False) == stored_ids()[0][:-1]

@@ -9,7 +9,7 @@ import torch
 
 from attnres_train.evaluation.during_training import TaskScorer
 from harness_tasks import keep_to, write_task
-from ranks import exit_codes, free_ports, outcome_of, run_ranks, started_command
+from ranks import exit_codes, free_ports, outcome_of, run_command, run_ranks, started_command
 from small import last_chunks
 
 LAYOUT = "model.layers=2 parallel.pp=2 train.steps=3 diagnostics.every=0"
@@ -54,8 +54,17 @@ def run_out_of_memory_when_scoring():
     TaskScorer.score = fail
 
 
-def test_a_crash_while_scoring_loses_no_step(train_words, tmp_path):
+def score_by_the_step():
+    TaskScorer.check = lambda *_: None
+    TaskScorer.score = lambda _, leg, progress: {"step": progress.step, "results": {}}
+
+
+def test_a_crash_while_scoring_loses_neither_steps_nor_scores(train_words, tmp_path):
     words = train_words("model.layers=1 eval.tasks=[any] eval.tasks_every=2")
     with started_command(1, words, tmp_path, run_out_of_memory_when_scoring) as job:
         assert exit_codes(job) == [1]
     assert (tmp_path / "run" / "last_checkpoint").read_text() == "step_00000002\n"
+    for _ in range(2):
+        assert run_command(1, *words, before=score_by_the_step)[0].code == 0
+    rows = map(json.loads, (tmp_path / "run" / "evals.jsonl").read_text().splitlines())
+    assert [row["step"] for row in rows] == [2, 4, 6]

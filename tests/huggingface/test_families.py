@@ -22,7 +22,7 @@ from attnres_train.huggingface.shipped.modeling_attnres import AttnResForCausalL
 from attnres_train.huggingface.tokenizer import tokenizer_files
 from attnres_train.pretrained.description import Description
 from attnres_train.schema.cost import part_costs
-from attnres_train.schema.load import load_config
+from attnres_train.schema.load import load_config, load_sweep
 from attnres_train.training.init_from import with_like_sum
 from attnres_train.training.start import first_weights
 from exported import (
@@ -311,3 +311,16 @@ def test_plan_takes_an_architecture_without_weights_and_your_keys_win(tmp_path):
 def test_the_shipped_models_have_their_published_sizes(name, billions):
     costs = part_costs(load_config([f"model={name}", "residual=prenorm"]))
     assert round(sum(cost.parameters for cost in costs) / 1e9, 1) == billions
+
+
+def test_a_sweep_resumes_without_its_source_and_an_export_keeps_the_balancing(corpus, tmp_path):
+    saved("qwen3_moe", origin := tmp_path / "origin")
+    words = [*KEYS.split(), f"checkpoint.init_from={origin}", f"data.paths=[{corpus}]", f"run.dir={tmp_path}/sweep"]
+    words += ["train.steps=1", "residual=block,full"]
+    assert run_command(1, "train", "--multirun", "--member=0", *words)[0].code == 0
+    assert run_command(1, "train", "--multirun", "--member=1", *words)[0].code == 0
+    origin.rename(tmp_path / "moved")
+    first, _ = load_sweep(words, [], None)
+    assert export(tmp_path / "sweep" / "block", tmp_path / "out") == 0
+    assert load_config(["model=auto", f"model.source={tmp_path}/out"]).model.moe == first.model.moe
+    assert first.model.moe.bias_rate == 0

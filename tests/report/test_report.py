@@ -362,3 +362,13 @@ def test_a_sweep_gives_each_arms_best_value_and_flags_what_is_unsure(make_run, s
     pictures = {path.stem for path in (tmp_path / "out").rglob("*.png")}
     assert {"sweep_1", "loss_by_source", "gradient_norm", "expert_load", "task_scores"} <= pictures
     assert "at the edge of the grid" in (tmp_path / "out" / "index.html").read_text()
+
+
+def test_a_diverged_value_belongs_to_the_grid_and_other_samples_are_flagged(make_run, summary):
+    for batch, loss in [(2, 2.2), (4, 2.0)]:
+        make_run(str(batch), f"train.global_batch={batch}", loss)
+    failed = make_run("8", "train.global_batch=8", rows=[row(50, 9, skipped_steps=6)])
+    (failed / "status.json").write_text(json.dumps({"state": "failed", "step": 50}))
+    report = summary()
+    assert report["sweeps"][0]["arms"][0]["flags"] == ["one seed", "other validation samples"]
+    assert any("eval.tokens" in note for note in report["notes"])

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 
 from attnres_train.checkpoint.storage import Manifest
 from attnres_train.commands.main import main
+from attnres_train.schema.load import load_config
 from attnres_train.training.engine import Engine
 from faults import at_step, signal_self
 from ranks import exit_codes, outcome_of, run_command, run_ranks, started_command
@@ -213,3 +214,40 @@ def test_each_member_of_a_sweep_runs_and_resumes_by_itself(train, tmp_path):
     (member,) = (tmp_path / "run").iterdir()
     assert (member.name, status_of(member)["state"]) == ("seed1", "finished")
     assert "from 0 to 2" in train(1, f"{sweep} --member 3", code=2).stderr
+
+
+def test_eval_tokens_scores_the_same_samples_at_any_batch(train, tmp_path):
+    losses = []
+    for batch in (2, 6):
+        keys = "model.layers=1 train.steps=1 optim.lr=0 diagnostics.every=0 eval.tokens=80"
+        train(1, f"{keys} train.global_batch={batch}", str(batch))
+        losses.append(metrics_of(tmp_path / str(batch))[-1]["val_loss"])
+    assert losses[0] == pytest.approx(losses[1], rel=1e-6)
+    assert json.loads(succeed(1, "eval", tmp_path / "6", "--json"))["tokens"] == 80
+
+
+def test_what_would_have_no_effect_is_named(train, tmp_path):
+    keys = f"{QUIET} stages={{a:{{first_step:2,optim:{{lr:0.001}}}},b:{{first_step:99}}}}"
+    assert "ends before stages.b begins" in train(1, f"{keys} train.stop_at=3").stdout
+    assert "Set stages.a.optim.lr" in train(1, f"{keys} train.stop_at=4 optim.lr=0.5").stdout
+    fork = f"{keys} checkpoint.fork_from={tmp_path / 'run'}"
+    assert "train.stop_at=null" in train(1, f"{fork} train.stop_at=4", "fork", code=2).stderr
+    assert "the learning rate goes from" in train(1, f"{fork} optim.schedule=constant", "fork").stdout
+
+
+def test_a_stages_layout_may_change_when_a_run_is_repeated(train, tmp_path, caplog):
+    keys = f"{QUIET} stages={{a:{{first_step:4,train:{{seq_len:8}}}}}}"
+    train(1, f"{keys} train.stop_at=2")
+    train(1, f"{keys} train.stop_at=3 optim.lr=0.01")
+
+    def history(*words):
+        return load_config([f"run.dir={tmp_path}/new", *words], name=str(tmp_path / "run/config.yaml")).history.earlier
+
+    assert history("+stages.a.parallel.overlap=false", "+stages.a.train.micro_batch=1", "eval.batches=1")
+    assert not history("+stages.a.train.seq_len=4") and "`history` is dropped" in caplog.text
+
+
+def test_a_file_url_holds_checkpoints(train, tmp_path):
+    keys = f"{QUIET} checkpoint.dir=file://{tmp_path}/store/a"
+    train(1, f"{keys} train.stop_at=2")
+    assert "after step 2" in train(1, keys).stdout

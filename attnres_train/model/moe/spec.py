@@ -22,6 +22,8 @@ from attnres_train.model.spec import SublayerSpec
 if TYPE_CHECKING:
     from attnres_train.model.sublayer import Sublayer
 
+_BALANCING = ("bias_rate", "balance_weight")  # an export keeps them, for a run that goes on from it
+
 
 @dataclass(frozen=True)
 class MoEConfig:
@@ -186,6 +188,7 @@ class MoESpec(SublayerSpec):
             "use_grouped_topk": True,
             "num_expert_group": moe.groups,
             "topk_group": moe.top_groups,
+            **{f"moe_{key}": getattr(moe, key) for key in _BALANCING},
         }
 
     @classmethod
@@ -200,6 +203,7 @@ class MoESpec(SublayerSpec):
             "moe.renormalise": settings.flag("moe_renormalize", True) and settings.flag("norm_topk_prob", True),
             "moe.groups": settings.number("num_expert_group", "n_group", default=1),
             "moe.top_groups": settings.number("topk_group", default=1),
+            **{f"moe.{key}": settings.values[f"moe_{key}"] for key in _BALANCING if f"moe_{key}" in settings.values},
         }
 
     def outside_kimi_linear(self) -> str:
