@@ -14,6 +14,7 @@ import torch
 from packaging.specifiers import SpecifierSet
 
 from attnres_parallel.runtime.errors import InputError
+from attnres_train.model import backend
 from attnres_train.model.backend.delayed import HISTORY, DelayedScales
 from attnres_train.training import device as choice
 from attnres_train.training.device import TE_RELEASES
@@ -146,7 +147,7 @@ def test_our_calls_fit_its_source(release, tmp_path):
     wheel = zipfile.ZipFile(next(tmp_path.glob("*.whl")))
     theirs, exported = signatures_in(wheel), wheel.read("transformer_engine/pytorch/__init__.py").decode()
     checked = set()
-    for path in Path(choice.__file__).parent.glob("te*.py"):
+    for path in Path(backend.__file__).parent.glob("te*.py"):
         for call in (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Call)):
             called = call.func.func if isinstance(call.func, ast.Call) else call.func
             text = ast.unparse(called)
