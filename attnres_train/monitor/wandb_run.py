@@ -98,9 +98,9 @@ def _abandon_service() -> None:
 
 
 def _depth_panels(row: dict[str, Any]) -> dict[str, Any]:
+    import wandb
     from PIL import Image
 
-    import wandb
     from attnres_train.monitor.depth_plots import depth_figures
 
     panels = {}
