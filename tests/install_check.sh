@@ -12,7 +12,7 @@ rm -rf wheel work
 "${PYTHON:-python3}" -m venv --clear venv
 venv/bin/pip wheel --quiet --no-deps --wheel-dir wheel "$source"
 [[ $version == 2.11.* ]] && megatron='==0.16.1' || megatron='>=0.21'
-venv/bin/pip install --quiet --no-compile wheel/*.whl "torch==$version" "megatron-core$megatron" pytest pytest-timeout
+venv/bin/pip install --quiet --no-compile wheel/*.whl "torch==$version" "megatron-core$megatron" psutil pytest pytest-timeout
 
 on_two_ranks() {
     venv/bin/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
