@@ -29,7 +29,7 @@ FEATURES = [
     ("Exports", "In transformers, but not in vLLM", []),
     ("The drop-ins", "Yes, but not inside Megatron-LM's own training script", ["check/dropin"]),
     ("Speed beside other trainers", "Yes", ["throughput/default"]),
-    ("torch 2.15 and 2.16, whose pipeline uses `nccl-lazy`", "Only the Megatron-Core drop-in, on 2.16", []),
+    ("torch 2.16, whose pipeline uses `nccl-lazy`", "`make install-check`, with megatron-core 0.21", []),
     ("`torchrun.sh`", "Yes, with a killed worker, and SIGTERM during a slow save", []),
     ("Several nodes", "As two network namespaces (`benchmarks.two_nodes`); no network file system", []),
     ("`slurm.sbatch`", "On one node of Slurm 22.05, with a requeue and `scancel`; pyxis and arrays on stand-ins", []),

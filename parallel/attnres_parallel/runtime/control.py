@@ -81,13 +81,19 @@ class Control:
 
 
 class _Pickler(pickle.Pickler):
-    """Pickles small tensors quickly."""
+    """Pickles tensors as their bytes. torch's own way takes ten times as long, and megatron-core 0.21 breaks it."""
 
     def reducer_override(self, value: Any) -> Any:
-        """torch writes an archive for each tensor, which takes ten times as long."""
-        if type(value) is torch.Tensor and value.is_cpu and value.dtype == torch.float32:
-            return torch.from_numpy, (value.detach().numpy(),)
+        if isinstance(value, torch.Tensor):
+            flat = value.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+            return _tensor_from, (flat.view(torch.uint8).numpy(), value.dtype, tuple(value.shape), value.device)
         return NotImplemented
+
+
+def _tensor_from(raw: Any, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=dtype)
+    tensor.view(-1).view(torch.uint8).numpy()[:] = raw
+    return tensor.to(device)
 
 
 def _pickled(value: object) -> bytes:
