@@ -107,8 +107,12 @@ def assert_close(found, expected, tolerance):
         assert error <= tolerance * size, f"{name}: {error / size:.1e}"
 
 
+def rows_in(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
 def metrics_of(run_dir):
-    return [json.loads(line) for line in (Path(run_dir) / "metrics.jsonl").read_text().splitlines()]
+    return rows_in(Path(run_dir) / "metrics.jsonl")
 
 
 def status_of(run_dir):

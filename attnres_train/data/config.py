@@ -120,9 +120,10 @@ def require_rising_starts(key: str, starts: Sequence[Start]) -> None:
 def _named(entries: Sequence[str]) -> list[tuple[str, str]]:
     """After their files, unless two have the same name. An entry that is repeated gets a number."""
     files = Counter(Path(entry).name for entry in entries)
+    seen: Counter[str] = Counter()
     named = []
-    for place, entry in enumerate(entries):
+    for entry in entries:
         name = Path(entry).name if files[Path(entry).name] == 1 else entry
-        repeats = entries[:place].count(entry)
-        named.append((f"{name}#{repeats + 1}" if repeats else name, entry))
+        seen[entry] += 1
+        named.append((name if seen[entry] == 1 else f"{name}#{seen[entry]}", entry))
     return named

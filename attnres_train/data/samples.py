@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -73,15 +73,14 @@ class _Packed:
         firsts = [0]  # each sample's first document
         while firsts[-1] < len(self._bounds) - 1:
             firsts.append(max(firsts[-1] + 1, int(following[firsts[-1]])))
-        # Each sample's first document and the one after its last. A cut may take all that a document has to score.
-        self._documents = np.array([each for each in pairwise(firsts) if self._scores_any(*each)])
+        documents = np.column_stack([firsts[:-1], firsts[1:]]).astype(int)  # each sample's first, and one past its last
+        starts, stops = self._bounds[documents].T
+        # A cut may take all that a document has to score.
+        assert file.mask
+        cut = np.flatnonzero(stops - starts > length + 1)
+        unscored = [sample for sample in cut if not any(file.mask.read(int(starts[sample]) + 1, length))]
+        self._documents = np.delete(documents, unscored, axis=0)
         self.count = len(self._documents)
-
-    def _scores_any(self, first: int, stop: int) -> bool:
-        assert self._file.mask
-        start = int(self._bounds[first])
-        is_whole = self._bounds[stop] - start <= self._length + 1
-        return is_whole or any(self._file.mask.read(start + 1, self._length))
 
     def read(self, index: int) -> Batch:
         assert self._file.mask

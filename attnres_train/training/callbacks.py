@@ -22,6 +22,11 @@ from attnres_train.training.leg import Leg
 from attnres_train.training.sources import planned_epochs
 
 
+def is_multiple(step: int, every: int) -> bool:
+    """An interval of 0 means never."""
+    return every > 0 and step % every == 0
+
+
 @dataclass
 class Step:
     """A finished step, as the callbacks see it."""
@@ -45,7 +50,7 @@ class Step:
         return self.progress.skipped_in_a_row > 0
 
     def is_multiple_of(self, every: int) -> bool:
-        return every > 0 and self.progress.step % every == 0
+        return is_multiple(self.progress.step, every)
 
 
 class Periodic(Callback, ABC):
@@ -140,8 +145,7 @@ class Report(Periodic):
 
     def is_planned(self, number: int) -> bool:
         """Whether that step gets a row whatever happens in it."""
-        every = self.leg.config.log.every
-        return number == self.first_step or (every > 0 and number % every == 0)
+        return number == self.first_step or is_multiple(number, self.leg.config.log.every)
 
     def is_due(self, step: Step) -> bool:
         has_news = step.has_news or step.was_skipped or "val_loss" in step.metrics or step.gradient_norms is not None

@@ -45,8 +45,8 @@ def announce_changes(manifest: Manifest, recipe: Recipe) -> None:
         log.info(f"  {key} changes from {old} to {new}")
         if name := overriding.get(key):
             log.warning(f"warning: that has no effect now, since a stage overrides it. Set stages.{name}.{key}.")
-    before = Recipe(build(Config, manifest.config)).at(step - 1).learning_rate(step - 1)
     if step <= recipe.config.train.steps and any(key.startswith(_SCHEDULING) for key in changes):
+        before = Recipe(build(Config, manifest.config)).at(step - 1).learning_rate(step - 1)
         log.info(f"  the learning rate goes from {before:.3g} to {recipe.at(step).learning_rate(step):.3g}")
 
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Protocol
 from attnres_train.checkpoint.progress import Progress
 from attnres_train.monitor.monitor import Monitor
 from attnres_train.monitor.run_folder import task_scores
-from attnres_train.training.callbacks import Periodic, Save, Step
+from attnres_train.training.callbacks import Periodic, Save, Step, is_multiple
 from attnres_train.training.leg import Leg
 
 
@@ -46,8 +46,7 @@ class ScoreTasks(Periodic):
 
     def _is_planned(self, number: int) -> bool:
         leg = self.save.leg
-        every = leg.config.eval.tasks_every
-        is_time = number == leg.recipe.config.train.last_step or (every > 0 and number % every == 0)
+        is_time = number == leg.recipe.config.train.last_step or is_multiple(number, leg.config.eval.tasks_every)
         return bool(leg.config.eval.tasks) and number > 0 and is_time
 
     def _score(self, progress: Progress) -> dict[str, float]:

@@ -24,9 +24,9 @@ def attnres(
     return job.returncode == 0, output
 
 
-def output_of(words: str, seconds: int = 150) -> str:
+def output_of(words: str) -> str:
     """Of a command that must succeed."""
-    succeeded, output = attnres(words.split(), seconds=seconds)
+    succeeded, output = attnres(words.split())
     if not succeeded:
         raise RuntimeError(f"attnres {words} failed:\n{output[-6000:]}")
     return output

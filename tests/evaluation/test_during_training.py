@@ -1,6 +1,5 @@
 """Tasks of lm-evaluation-harness between two steps."""
 
-import json
 import os
 import re
 
@@ -10,7 +9,7 @@ import torch
 from attnres_train.evaluation.during_training import TaskScorer
 from harness_tasks import keep_to, write_task
 from ranks import exit_codes, free_ports, outcome_of, run_command, run_ranks, started_command
-from small import last_chunks
+from small import last_chunks, rows_in
 
 LAYOUT = "model.layers=2 parallel.pp=2 train.steps=3 diagnostics.every=0"
 
@@ -39,7 +38,7 @@ def test_scores_are_logged_and_kept_and_training_is_bit_equal(train, train_words
     train(2, LAYOUT, "without")
     assert last_chunks(run, 3) == last_chunks(tmp_path / "without", 3)
 
-    kept = [json.loads(line) for line in (run / "evals.jsonl").read_text().splitlines()]
+    kept = rows_in(run / "evals.jsonl")
     scores = [row["results"]["rolling"]["bits_per_byte,none"] for row in kept]
     assert [row["step"] for row in kept] == [2, 3, 3]
     assert re.search(f"Tasks at step 2: .*rolling/bits_per_byte {scores[0]:.4f}", trained.stdout)
@@ -66,5 +65,5 @@ def test_a_crash_while_scoring_loses_neither_steps_nor_scores(train_words, tmp_p
     assert (tmp_path / "run" / "last_checkpoint").read_text() == "step_00000002\n"
     for _ in range(2):
         assert run_command(1, *words, before=score_by_the_step)[0].code == 0
-    rows = map(json.loads, (tmp_path / "run" / "evals.jsonl").read_text().splitlines())
+    rows = rows_in(tmp_path / "run" / "evals.jsonl")
     assert [row["step"] for row in rows] == [2, 4, 6]

@@ -1,6 +1,5 @@
 """The figures that explain a run, and the warnings that follow from them."""
 
-import json
 import math
 import os
 import re
@@ -21,13 +20,9 @@ from attnres_train.schema.load import load_config
 from attnres_train.training import engine, layers
 from attnres_train.training.layers import LayerProbe, layer_of
 from ranks import run_ranks
-from small import engine_for, gradients_of, metrics_of, random_batch, small_config, state_of
+from small import engine_for, gradients_of, metrics_of, random_batch, rows_in, small_config, state_of
 
 RESULTS = Path(__file__).parents[2] / "benchmarks" / "results" / "residuals"
-
-
-def rows_in(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def probed_step(config, largest_whole_span):

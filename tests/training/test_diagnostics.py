@@ -1,7 +1,5 @@
 """The figures by depth, and that taking them leaves training as it was."""
 
-import json
-
 import pytest
 import torch
 
@@ -10,7 +8,7 @@ from attnres_train.checkpoint.storage import Manifest
 from attnres_train.training import callbacks, trainer
 from attnres_train.training.diagnostics import diagnose, gradient_norms
 from ranks import run_ranks
-from small import HYBRID, engine_for, metrics_of, own_rows, perturb, random_batch, small_config, state_of
+from small import HYBRID, engine_for, metrics_of, own_rows, perturb, random_batch, rows_in, small_config, state_of
 
 
 def diagnosed(config, batch, constant_gates=False):
@@ -80,7 +78,7 @@ def test_diagnostics_are_written_at_their_interval_and_do_not_change_training(tr
     assert saved[0].chunks == saved[1].chunks
     assert not (tmp_path / "without" / "diagnostics.jsonl").exists()
 
-    rows = [json.loads(line) for line in (tmp_path / "run" / "diagnostics.jsonl").read_text().splitlines()]
+    rows = rows_in(tmp_path / "run" / "diagnostics.jsonl")
     assert [row["step"] for row in rows] == [4, 6]
     assert [len(weights) for weights in rows[-1]["depth_weights"]] == [1, 2, 2, 2, 3, 3, 3]
     assert [row["step"] for row in metrics_of(tmp_path / "run") if "max_attention_logit" in row] == [4, 6]
