@@ -53,9 +53,15 @@ def run_ranks(world, function, *args, timeout=120):
     return results
 
 
-def free_ports(count):
+@contextlib.contextmanager
+def reserved_ports(count):
+    """A server may listen on these, but the kernel gives them to no other test's sockets meanwhile."""
     with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+        holders = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for holder in holders:
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind(("127.0.0.1", 0))
+        yield [holder.getsockname()[1] for holder in holders]
 
 
 def has_ended(process):
@@ -64,15 +70,16 @@ def has_ended(process):
 
 @contextlib.contextmanager
 def started_ranks(world, function, *args):
-    (port,) = free_ports(1)
-    processes = [_context.Process(target=_rank_main, args=(rank, world, port, function, args)) for rank in range(world)]
-    try:
-        for process in processes:
-            process.start()
-        yield processes
-    finally:
-        for process in processes:
-            if process.pid:
+    processes = []
+    with reserved_ports(1) as (port,):
+        try:
+            for rank in range(world):
+                process = _context.Process(target=_rank_main, args=(rank, world, port, function, args))
+                process.start()
+                processes.append(process)
+            yield processes
+        finally:
+            for process in processes:
                 process.kill()
                 process.join()
 

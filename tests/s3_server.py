@@ -8,7 +8,7 @@ import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ranks import free_ports, wait_until
+from ranks import reserved_ports, wait_until
 
 PROGRAM = shutil.which("weed", path=f"{Path(sys.prefix, 'seaweedfs', 'bin')}{os.pathsep}{os.environ['PATH']}")
 KEYS = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "secret-of-the-test"}
@@ -33,7 +33,6 @@ def is_listening(port):
 def s3_server(folder):
     """Yields its port."""
     names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
-    ports = free_ports(len(names))
     flags = [
         "-ip=127.0.0.1",
         "-ip.bind=127.0.0.1",
@@ -47,10 +46,13 @@ def s3_server(folder):
         "-master.electionTimeout=1s",
         "-master.heartbeatInterval=0.6s",
     ]
-    command = [PROGRAM, "server", f"-dir={folder}", *flags, *map("-{}={}".format, names, ports)]
+    command = [PROGRAM, "server", f"-dir={folder}", *flags]
     with (
+        reserved_ports(len(names)) as ports,
         (folder / "log").open("w") as log,
-        subprocess.Popen(command, cwd=folder, env=os.environ | KEYS, stdout=log, stderr=log) as server,
+        subprocess.Popen(
+            [*command, *map("-{}={}".format, names, ports)], cwd=folder, env=os.environ | KEYS, stdout=log, stderr=log
+        ) as server,
     ):
         try:
             wait_until(lambda: server.poll() is not None or is_listening(ports[0]))

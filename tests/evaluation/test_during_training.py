@@ -8,7 +8,7 @@ import torch
 
 from attnres_train.evaluation.during_training import TaskScorer
 from harness_tasks import keep_to, write_task
-from ranks import exit_codes, free_ports, outcome_of, run_command, run_ranks, started_command
+from ranks import exit_codes, outcome_of, reserved_ports, run_command, run_ranks, started_command
 from small import last_chunks, rows_in
 
 LAYOUT = "model.layers=2 parallel.pp=2 train.steps=3 diagnostics.every=0"
@@ -32,7 +32,8 @@ def test_scores_are_logged_and_kept_and_training_is_bit_equal(train, train_words
         train_words(f"{LAYOUT} eval.tasks=[{tasks[0]},{tasks[1]}] eval.tasks_every=2 log.every=0"),
         ["eval", run, "--tasks", tasks[0], "--json"],
     ]
-    refused, trained, evaluated = run_ranks(2, in_turn, commands, tmp_path, free_ports(3))[0]
+    with reserved_ports(3) as ports:
+        refused, trained, evaluated = run_ranks(2, in_turn, commands, tmp_path, ports)[0]
     assert refused.code == 2 and "missing.yaml" in refused.stderr and not (tmp_path / "refused/metrics.jsonl").exists()
     assert (trained.code, evaluated.code) == (0, 0), (trained, evaluated)
     train(2, LAYOUT, "without")

@@ -22,7 +22,7 @@ from attnres_train.checkpoint.trained import Trained
 from attnres_train.commands.main import main
 from attnres_train.config.compose import SHIPPED
 from harness_tasks import KINDS, keep_to, write_task
-from ranks import free_ports, run_command, run_ranks
+from ranks import reserved_ports, run_command, run_ranks
 from small import metrics_of
 from trained_run import commands, logits_of, outcomes_of
 
@@ -231,8 +231,8 @@ def test_the_harness_scores_a_run_as_its_own_back_end_scores_the_export(trained_
         "cannot run --tasks": [write_task(tmp_path, "late", "choice", doc_to_text="{{question[0].upper()}}")],
         "a temperature of at least 0": [write_task(tmp_path, "cold", "written", generation_kwargs=cold)],
     }
-    arguments = trained_run, tasks, tmp_path, list(failing.values()), free_ports(len(failing) + 1)
-    by_rank = run_ranks(2, ours_and_theirs, *arguments, timeout=240)
+    with reserved_ports(len(failing) + 1) as ports:
+        by_rank = run_ranks(2, ours_and_theirs, trained_run, tasks, tmp_path, [*failing.values()], ports, timeout=240)
     (failures, outcome, answers, expected, scores, table), (other_failures, other) = by_rank
     for message, failure in [*zip(failing, failures, strict=True), *zip(failing, other_failures, strict=True)]:
         assert failure[:2] == (2, "") and message in failure.stderr, failure

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from contextlib import suppress
@@ -21,7 +20,7 @@ from attnres_train.checkpoint.storage import read_shards
 from attnres_train.checkpoint.trained import Trained
 from attnres_train.commands.main import main
 from attnres_train.verify.compare import GRADIENT_TOLERANCE, UPDATE_TOLERANCE
-from ranks import run_command, run_ranks, torchrun, wait_until
+from ranks import reserved_ports, run_command, run_ranks, torchrun, wait_until
 from small import SMALL, assert_close, metrics_of, status_of
 from trained_run import outcomes_of
 
@@ -162,12 +161,16 @@ def test_a_lone_process_needs_no_launcher(train_words, tmp_path):
     assert [status_of(run)["state"] for run in (tmp_path / "run").iterdir()] == ["finished"] * 2
 
 
+@pytest.fixture
+def ports():
+    with reserved_ports(2) as reserved:
+        yield reserved
+
+
 @pytest.mark.slow
-def test_its_own_launcher_is_preempted_and_resumes(train_words, tmp_path):
+def test_its_own_launcher_is_preempted_and_resumes(train_words, tmp_path, ports):
     def command(keys):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            address = ["--master_addr=127.0.0.1", f"--master_port={probe.getsockname()[1]}"]
+        address = ["--master_addr=127.0.0.1", f"--master_port={ports.pop()}"]
         launcher = [Path(sys.executable).with_name("deepspeed"), f"--hostfile={tmp_path / 'none'}", "--num_gpus=2"]
         return [
             *launcher,
