@@ -4,7 +4,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-for module in ("torch", "transformer_engine.pytorch", "attnres_train.training.trainer", "lm_eval"):
+for module in ("torch", "transformer_engine.pytorch", "attnres_train.training.trainer", "lm_eval", "s3fs"):
     import_module(module)
 
 version = sys.modules["torch"].backends.cudnn.version()  # raises if it is not the one that torch was built with

@@ -1,5 +1,5 @@
 # One run on 4 nodes of 8 GPUs, for Kubernetes 1.31 or newer: kubectl apply -f launch/kubernetes.yaml
-# Set the image, the arguments and the claim. The number of nodes appears three times.
+# Set the image, the arguments, the resources and the claim. The number of nodes appears three times.
 apiVersion: v1
 kind: Service # gives pod N the name attnres-N.attnres
 metadata:
@@ -52,18 +52,26 @@ spec:
             - { name: SAVE_SECONDS, value: "600" }
             # When one pod is evicted, all stop. With exit code 0 the others would count as complete.
             - { name: RETRY_EXIT_CODE, value: "75" }
+            - { name: TMPDIR, value: /scratch }
             - name: WANDB_API_KEY
               valueFrom:
                 secretKeyRef: { name: wandb, key: api-key, optional: true }
-          resources:
-            limits:
-              nvidia.com/gpu: 8
+          envFrom: # AWS_ACCESS_KEY_ID and the like, for a checkpoint.dir or data in S3
+            - secretRef: { name: s3, optional: true }
+          securityContext:
+            capabilities: { add: [IPC_LOCK] } # InfiniBand and RoCE pin NCCL's buffers
+          resources: # Pods that use more than they request are evicted first. Fit these to your nodes.
+            requests: { nvidia.com/gpu: 8, cpu: 64, memory: 768Gi, ephemeral-storage: 500Gi }
+            limits: { nvidia.com/gpu: 8, cpu: 64, memory: 768Gi }
           volumeMounts:
             - { name: shared, mountPath: /shared }
             - { name: memory, mountPath: /dev/shm } # NCCL needs more than the default 64 MiB
+            - { name: scratch, mountPath: /scratch } # a save to S3 passes through it: this node's share of a checkpoint
       volumes:
         - name: shared
           persistentVolumeClaim:
             claimName: attnres # ReadWriteMany
         - name: memory
           emptyDir: { medium: Memory }
+        - name: scratch
+          emptyDir: {}
