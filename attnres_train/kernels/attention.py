@@ -30,15 +30,27 @@ def attend(q: Tensor, k: Tensor, v: Tensor, documents: Documents | None) -> Tens
 
 def attend_packed(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, earlier_keys: int = -1) -> Tensor:
     """One launch of flash attention, in bf16 on a GPU. `bounds` cut the sequences, laid end to end, into documents."""
-    from torch.nn.attention.varlen import varlen_attn
-
     heads = q.shape[2]
     width = v.shape[-1]
     inputs = q, repeat_heads(k, heads), repeat_heads(pad(v, (0, q.shape[-1] - width)), heads)
     queries, keys, values = map(_end_to_end, inputs)
-    mixed = varlen_attn(queries, keys, values, bounds, bounds, longest, longest, window_size=(earlier_keys, 0))
-    assert isinstance(mixed, Tensor)
+    mixed, _ = packed_flash(queries, keys, values, bounds, longest, earlier_keys)
     return _side_by_side(_first_channels(mixed, width), len(q))
+
+
+def packed_flash(
+    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, earlier_keys: int = -1, scale: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """Of [tokens, N, D]: the output, and the log-sum-exp [N, tokens].
+
+    This is the operator behind `varlen_attn`. Newer releases of that prefer cuDNN, which builds a plan for every new
+    count of documents, and not all of them obey `sdpa_kernel`.
+    """
+    mixed, lse, *_ = torch.ops.aten._flash_attention_forward(
+        q, k, v, bounds, bounds, longest, longest, dropout_p=0.0, is_causal=earlier_keys == -1,
+        return_debug_mask=False, scale=scale, window_size_left=earlier_keys, window_size_right=0,
+    )  # fmt: skip
+    return mixed, lse
 
 
 @torch.no_grad()

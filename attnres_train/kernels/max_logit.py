@@ -7,7 +7,7 @@ plus at most ln(keys). Tensors are [S positions, B sequences, N heads, D width];
 import torch
 from torch import Tensor
 
-from attnres_train.kernels.attention import repeat_heads
+from attnres_train.kernels.attention import packed_flash, repeat_heads
 from attnres_train.kernels.documents import Documents
 
 # A GPU's kernel may subtract the rounded maximum from an unrounded product. Once that product passes 2^31, the
@@ -55,10 +55,6 @@ def _largest_lse(q: Tensor, k: Tensor, scale: float, device_type: str, is_causal
 
 def _largest_packed_lse(q: Tensor, k: Tensor, scale: float, bounds: Tensor, longest: int) -> Tensor:
     """Of [tokens, N, D], in one launch of flash attention."""
-    from torch.nn.attention.varlen import AuxRequest, varlen_attn
-
     k = repeat_heads(k, q.shape[1])
-    _, lse = varlen_attn(
-        q, k, k, bounds, bounds, longest, longest, return_aux=AuxRequest(lse=True), scale=scale, window_size=(-1, 0)
-    )
+    _, lse = packed_flash(q, k, k, bounds, longest, scale=scale)
     return lse.amax(1)
