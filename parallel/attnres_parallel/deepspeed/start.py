@@ -86,6 +86,7 @@ def _settings(store: ParameterStore, config: ParallelConfig) -> dict[str, Any]:
     total = sum(map(Tensor.numel, parameters))
     zero: dict[str, Any] = {
         "stage": config.zero_stage,
+        "overlap_comm": config.overlap,  # by default only stage 3 has it
         "reduce_bucket_size": min(BUCKET_ELEMENTS, total // 8),
         "sub_group_size": 4 * BUCKET_ELEMENTS,  # its step copies this many gradients at a time
         "stage3_param_persistence_threshold": max((len(each) for each in parameters if each.dim() == 1), default=0),
