@@ -9,6 +9,7 @@ import torch
 if not torch.cuda.is_available():
     # Triton reads this when it is first imported, and megatron-core imports it.
     os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or run.device=auto would refuse a GPU that this torch cannot use
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 
@@ -16,6 +17,11 @@ from attnres_train.commands.main import main
 from kernel_fixtures import bfloat16, poisoned_memory  # noqa: F401
 from ranks import run_command
 from small import HYBRID, SMALL
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("it needs a GPU")
 
 
 @pytest.fixture(scope="session")

@@ -18,9 +18,12 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from attnres_train.commands.main import main
 
-_context = multiprocessing.get_context("forkserver")
+# With a GPU those imports start CUDA, which no fork survives.
+_context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 _context.set_forkserver_preload(["precompose", "preload"])
 # Python 3.11 does not hand `sys.path` to the server.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
