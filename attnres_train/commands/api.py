@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from omegaconf import OmegaConf
 
+from attnres_parallel.runtime.driver import give_streams_their_own_queues
 from attnres_parallel.runtime.errors import require
 from attnres_train.commands.train import check_without_torch, train_runs
 from attnres_train.schema.load import load_config
@@ -23,6 +24,7 @@ def train(config: Mapping[str, Any] | str | os.PathLike[str], *overrides: str) -
     `config` is a YAML file, or the same content as nested dictionaries. `overrides` are the command line's words, such
     as "model=tiny" and "train.steps=100". The result has `step`, `stop_reason` and the last step's `metrics`.
     """
+    give_streams_their_own_queues()
     import torch.distributed as dist
 
     from attnres_train.training.stopping import StopRequests

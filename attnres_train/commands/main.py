@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Sequence
 
+from attnres_parallel.runtime.driver import give_streams_their_own_queues
 from attnres_parallel.runtime.errors import InputError, RunError, is_out_of_memory
 from attnres_train import __version__
 from attnres_train.commands import average, eval, export, generate, plan, prepare, report, train, verify
@@ -67,6 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = [word for word in (sys.argv[1:] if argv is None else argv) if not _LOCAL_RANK_FLAG.fullmatch(word)]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale lacks must not end a run
+    give_streams_their_own_queues()
     name, args = parse(words)
     targets.allow(getattr(args, "modules", ()))
     try:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from attnres_parallel.params.sharding import Shard
-from attnres_parallel.runtime import watchdog, world
+from attnres_parallel.runtime import watchdog
 from attnres_train.checkpoint.saver import Saver
 from attnres_train.data.batch import Batch
 from attnres_train.inference.decoder import Decoder
@@ -37,16 +37,6 @@ def groups_made(config):
 def test_a_rank_makes_as_many_groups_in_a_larger_world():
     config = small_config("parallel.pp=2")
     assert len({*run_ranks(4, groups_made, config), *run_ranks(8, groups_made, config)}) == 1
-
-
-@pytest.mark.parametrize(
-    ("version", "p2p"), [("2.14.1", "nccl"), ("2.15.0a0+git", "nccl-lazy"), ("2.16.0", "nccl-lazy")]
-)
-def test_p2p_has_a_stream_for_each_pair_in_every_torch(version, p2p, monkeypatch):
-    monkeypatch.setattr(world.metadata, "version", lambda _: version)
-    backends = world.backends_for(torch.device("cuda"))
-    assert backends.p2p == p2p
-    assert p2p == "nccl" or backends.default not in (backends.collectives, backends.p2p)  # or they would be split off
 
 
 def as_nodes(slow_rank):

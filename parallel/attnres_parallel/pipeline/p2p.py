@@ -77,14 +77,14 @@ class P2PCommunicator:
     def _post_sends(self, message: Message, *tensors: Tensor) -> None:
         group = self._channel(message)
         self._transfers[message.consumer] += [
-            dist.isend(tensor, group=group, group_dst=message.receiver) for tensor in tensors
+            dist.isend(tensor, group=group, group_dst=1 - group.rank()) for tensor in tensors
         ]
         self.bytes_sent += sum(tensor.nbytes for tensor in tensors)
 
     def _post_receives(self, message: Message, *buffers: Tensor) -> None:
         group = self._channel(message)
         self._transfers[message.consumer] += [
-            dist.irecv(buffer, group=group, group_src=message.sender) for buffer in buffers
+            dist.irecv(buffer, group=group, group_src=1 - group.rank()) for buffer in buffers
         ]
 
     def _wait(self, consumer: Compute, count: int) -> None:
@@ -95,5 +95,4 @@ class P2PCommunicator:
                 transfer.wait()
 
     def _channel(self, message: Message) -> dist.ProcessGroup:
-        # NCCL gives a pair of ranks one stream in each group. A group for each direction lets both flow at once.
-        return self._groups.pp if message.sender < message.receiver else self._groups.pp_return
+        return self._groups.hops[message.sender, message.receiver]

@@ -18,14 +18,25 @@ T = TypeVar("T")
 NEVER = timedelta(days=7)  # the timeout of collectives: the watchdog ends a stuck job sooner, and says why
 
 
-def own_group(partition: list[list[int]], backend: str) -> dist.ProcessGroup:
+def own_group(partition: list[list[int]], backend: str, max_ctas: int | None = None) -> dist.ProcessGroup:
     """All ranks call this together, and each makes one group: its own part's, or else one of itself alone.
 
     torch names such a group by its ranks and by how many groups the rank has made, so that count must stay in step.
+    `max_ctas` limits the SMs that one of its NCCL kernels takes.
     """
     rank = dist.get_rank()
     members = next((part for part in partition if rank in part), [rank])
-    return dist.new_group(members, timeout=NEVER, backend=backend, use_local_synchronization=True)
+    options = _nccl_options(max_ctas) if backend == "nccl" else None
+    return dist.new_group(members, timeout=NEVER, backend=backend, pg_options=options, use_local_synchronization=True)
+
+
+def _nccl_options(max_ctas: int | None) -> Any:
+    # At equal priority, a GEMM that is launched behind a collective can take every SM first.
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options._timeout = NEVER  # torch warns if this differs from the group's
+    if max_ctas:
+        options.config.max_ctas = max_ctas
+    return options
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The process groups of one rank. They are passed around: nothing falls back to a global group."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -15,6 +15,7 @@ from attnres_parallel.runtime.layout import Layout, expert_legs
 from attnres_parallel.runtime.world import backends_for, node_ranks
 
 _ORDER = "tp-cp-ep-dp-pp"  # Megatron's: the first varies fastest, and so stays within a node
+_HOP_CTAS = 4  # a receive is posted a pass early, and its kernel holds its SMs until the data has come
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Groups:
     control: Control
     world: ProcessGroup
     pp: ProcessGroup
-    pp_return: ProcessGroup  # the same ranks, for messages to a lower rank
+    hops: Mapping[tuple[int, int], ProcessGroup]  # two ranks each, by the sender's and the receiver's rank in `pp`
     embedding: ProcessGroup  # the first and last stage, which share tied embeddings
     tp_cp_dp: ProcessGroup  # all ranks that run the same stages: data x context x tensor
     tp: ProcessGroup
@@ -56,18 +57,18 @@ def make_groups(layout: Layout, device: torch.device) -> Groups:
     """All ranks call this together. A layout of one rank makes each a job of its own."""
     mcore.allocate_on(device)
     everyone = range(dist.get_world_size())
-    backends = backends_for(device)
-    alone = own_group([], backends.collectives)
+    backend = backends_for(device).groups
+    alone = own_group([], backend)
     if layout.world == 1:
         solo: dict[str, Any] = {field.name: alone for field in fields(Groups) if field.type is ProcessGroup}
-        return Groups(device=device, control=Control.among([[rank] for rank in everyone]), **solo)
+        return Groups(device=device, control=Control.among([[rank] for rank in everyone]), hops={}, **solo)
 
     config = layout.config
     dense = mcore.RankGenerator(tp=config.tp, ep=1, dp=layout.dp, pp=config.pp, cp=config.cp, order=_ORDER)
     expert_dp = layout.stage_ranks // config.ep
     experts = mcore.RankGenerator(tp=1, ep=config.ep, dp=expert_dp, pp=config.pp, cp=1, order=_ORDER)
 
-    def group(members: list[list[int]], backend: str = backends.collectives) -> ProcessGroup:
+    def group(members: list[list[int]]) -> ProcessGroup:
         return own_group(members, backend) if len(members[0]) > 1 else alone
 
     pipelines = dense.get_ranks("pp")
@@ -82,8 +83,8 @@ def make_groups(layout: Layout, device: torch.device) -> Groups:
         device=device,
         world=group([list(everyone)]),
         control=control,
-        pp=group(pipelines, backends.p2p),
-        pp_return=group(pipelines, backends.p2p),
+        pp=group(pipelines),
+        hops=_hop_groups(pipelines, backend),
         embedding=group([sorted({ranks[0], ranks[layout.placement[-1]]}) for ranks in pipelines]),
         tp_cp_dp=group(dense.get_ranks("tp-cp-dp")),
         tp=group(dense.get_ranks("tp")),
@@ -95,3 +96,28 @@ def make_groups(layout: Layout, device: torch.device) -> Groups:
         ep_within=expert if nodes == 1 else group(local),
         expert_dp=group(experts.get_ranks("dp")),
     )
+
+
+def _hop_groups(pipelines: list[list[int]], backend: str) -> dict[tuple[int, int], ProcessGroup]:
+    """A group for each direction between neighbours in the pipeline's ring, so that every transfer has its own stream.
+
+    From torch 2.15, one `nccl` group has one stream for all its pairs. `nccl-lazy` has more, but names each pair by a
+    count that the whole process shares, on which the two ends disagree once the layout has changed.
+    """
+    size = len(pipelines[0])
+    pipeline = next(ranks for ranks in pipelines if dist.get_rank() in ranks)
+    place = pipeline.index(dist.get_rank())
+    # A rank makes one group at a time, so the pairs of a round have no rank in common.
+    rounds = [[(low, low + 1) for low in range(first, size - 1, 2)] for first in (0, 1)]
+    if size > 2:
+        rounds.append([(0, size - 1)])
+    hops = {}
+    for pairs in filter(None, rounds):
+        members = [[pipeline[low], pipeline[high]] for low, high in pairs]
+        upwards = own_group(members, backend, _HOP_CTAS)
+        downwards = own_group(members, backend, _HOP_CTAS)
+        for low, high in pairs:
+            if place in (low, high):
+                hops[low, high] = upwards
+                hops[high, low] = downwards
+    return hops

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from packaging.version import Version
 
+from attnres_parallel.runtime.driver import why_gpus_are_unusable
 from attnres_parallel.runtime.errors import InputError, RunError, SettingError, require
 
 if TYPE_CHECKING:
@@ -37,9 +38,15 @@ def node_ranks() -> int:
 def choose_device(choice: DeviceChoice, share_gpus: bool) -> "torch.device":
     import torch
 
-    if choice == "cpu" or (choice == "auto" and not torch.cuda.is_available()):
+    if choice == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
+        if reason := why_gpus_are_unusable():
+            raise SettingError(
+                "This machine has a GPU, but {why}, or set {device}cpu.", why=reason, device="run.device="
+            )
+        if choice == "auto":
+            return torch.device("cpu")
         template = "{device}cuda, but torch {version} sees no GPU. Check the driver, or set {device}cpu."
         raise SettingError(template, device="run.device=", version=torch.__version__)
     gpus = torch.cuda.device_count()
@@ -61,24 +68,20 @@ def choose_device(choice: DeviceChoice, share_gpus: bool) -> "torch.device":
 
 
 class Backends(NamedTuple):
-    """torch's names for what carries the default group, our collectives and our p2p transfers."""
+    """torch's names for what carries the default group, and for what carries our own groups."""
 
     default: str
-    collectives: str
-    p2p: str
+    groups: str
 
 
 def backends_for(device: "torch.device") -> Backends:
-    """A pipeline needs a stream for each pair of ranks, or its transfers would run one after another.
+    """From torch 2.15 a group that names the default group's back end is split off the whole world.
 
-    Up to torch 2.14, `nccl` has that as long as no `device_id` is given. From 2.15 only `nccl-lazy` has. There a group
-    is also split off the whole world if it names the default group's back end, so that one goes by its other name.
+    So the default group goes by NCCL's other name there.
     """
     if device.type != "cuda":
-        return Backends("gloo", "gloo", "gloo")
-    if Version(metadata.version("torch")).release >= (2, 15):
-        return Backends("nccl2", "nccl", "nccl-lazy")
-    return Backends("nccl", "nccl", "nccl")
+        return Backends("gloo", "gloo")
+    return Backends("nccl2" if Version(metadata.version("torch")).release >= (2, 15) else "nccl", "nccl")
 
 
 @contextmanager
