@@ -37,7 +37,7 @@ def main() -> None:
         for number, mode in enumerate([*waits] * REPEATS):
             started = time.perf_counter()
             if mode != "none":
-                saver.start(Manifest(Progress(number), {}, [], []), keep=1, keep_every=0)
+                saver.start(Manifest(Progress(number), {}, [], []), keep=1)
             if mode == "blocking":
                 saver.wait()
             waits[mode].append((resumed := time.perf_counter()) - started)

@@ -2,15 +2,16 @@
 
 import logging
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
 from attnres_parallel.params.sharding import Shard
 from attnres_parallel.runtime.control import Control
-from attnres_parallel.runtime.errors import InputError, require
-from attnres_train.checkpoint import places
+from attnres_parallel.runtime.errors import InputError, RunError, require
+from attnres_train.checkpoint import owner, places
+from attnres_train.checkpoint.ledger import Ledger
 from attnres_train.checkpoint.storage import (
     DamagedCheckpointError,
     Manifest,
@@ -25,20 +26,28 @@ from attnres_train.model.mtp.spec import is_predictors
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_OWNER = "run_dir"  # in `checkpoint.dir`
 
 
 class Checkpoints:
     """Saves, prunes and loads. All ranks call each method together, and get the same result or the same error."""
 
     def __init__(
-        self, run_dir: Path, control: Control, elsewhere: str | None = None, spared: Collection[int] = ()
+        self,
+        run_dir: Path,
+        control: Control,
+        elsewhere: str | None = None,
+        spared: Collection[int] = (),
+        keep_every: int = 0,
     ) -> None:
-        """`elsewhere` is `checkpoint.dir`. The checkpoints of the `spared` steps are never pruned."""
+        """`elsewhere` is `checkpoint.dir`.
+
+        The checkpoints of the `spared` steps are kept for good, as is the first from each multiple of `keep_every` on.
+        """
         self._run_dir = run_dir
         self._control = control
         self._elsewhere = elsewhere
         self._spared = spared
+        self._keep_every = keep_every
         folder = any_path(elsewhere) if elsewhere else run_dir / places.FOLDER
         self._folder = folder.absolute() if elsewhere and isinstance(folder, Path) else folder
 
@@ -49,7 +58,7 @@ class Checkpoints:
         draft = places.draft_of(final)
         with control.together(), writing(draft):
             if control.rank == 0:
-                places.begin_draft(draft)
+                self._begin(final)
         with control.together():
             chunks = write_shards(draft / f"rank_{control.rank:05d}.safetensors", shards)
         everyone = control.gather_on_first_rank(chunks)
@@ -60,14 +69,18 @@ class Checkpoints:
                 self._mark(final)
         return final
 
-    def prune(self, keep: int, keep_every: int) -> None:
-        """Spares the newest `keep`, or all at 0, and the first at or after each multiple of `keep_every`."""
-        with self._control.together():
+    def prune(self, keep: int) -> None:
+        """Spares the newest `keep`, or all at 0, and those that are kept for good."""
+        with self._control.together(), writing(self._folder):
             if keep and self._control.rank == 0:
-                found = places.newest_first(self._folder)
-                for path in set(found[keep:]) - _milestones(found, keep_every):
-                    if places.step_of(path) not in self._spared:
-                        places.delete(path)
+                ledger = self._ledger()
+                ledger.keep_for_good(self._keep_every, self._spared)
+                present = (step for step in sorted(ledger.steps, reverse=True) if places.is_present(self._path(step)))
+                newest = set(islice(present, keep))
+                for step in ledger.steps - ledger.for_good - newest:
+                    if places.delete(self._path(step)):
+                        ledger.steps.remove(step)
+                ledger.write(self._run_dir)
 
     def load_newest(self, attempt: Callable[[AnyPath], T]) -> T | None:
         """What `attempt` gives for the newest checkpoint that it finds usable. None for a new run."""
@@ -80,16 +93,42 @@ class Checkpoints:
             except UnusableCheckpointError as error:
                 passed_over[path] = type(error)(str(error))  # without the traceback, which holds a whole engine
                 continue
-            self._set_aside(passed_over)
+            self._take_over(passed_over)
             return loaded
         require(
             not passed_over,
             f"No checkpoint in {self._folder} can be used: {'; '.join(map(str, passed_over.values()))}. "
             "Restore one from a copy, or start again in a new run.dir.",
         )
+        self._take_over({})
         return None
 
+    def _path(self, step: int) -> AnyPath:
+        return self._folder / places.name_of(step)
+
+    def _ledger(self) -> Ledger:
+        """To change the store by. Another run may have been given the store since the last save."""
+        owner.require_owner(self._folder, self._run_dir)
+        ledger = Ledger.read(self._run_dir, self._folder)
+        # A save that was interrupted has left the last entry.
+        while ledger.steps and not places.is_present(last := self._path(max(ledger.steps))) and places.delete(last):
+            ledger.steps.remove(places.step_of(last))
+        ledger.for_good &= ledger.steps
+        return ledger
+
+    def _begin(self, final: AnyPath) -> None:
+        self._run_dir.mkdir(parents=True, exist_ok=True)
+        ledger = self._ledger()
+        if places.is_taken(final):
+            raise RunError(f"{final} holds files that this run has not written. Move them, and run the command again.")
+        ledger.steps.add(places.step_of(final))
+        ledger.keep_for_good(self._keep_every, self._spared)
+        ledger.write(self._run_dir)
+        if isinstance(draft := places.draft_of(final), Path):
+            draft.mkdir(parents=True, exist_ok=True)
+
     def _candidates(self) -> list[AnyPath]:
+        owner.require_owner(self._folder, self._run_dir)
         found = places.newest_first(self._folder)
         last = places.last_saved(self._run_dir)
         if last and last.parent != self._folder:
@@ -101,37 +140,34 @@ class Checkpoints:
             found or not (self._run_dir / places.MARKER).exists(),
             f"{self._folder} is empty or gone, though this run has saved there. Restore it, or choose a new run.dir.",
         )
-        if self._elsewhere:
-            self._claim(has_saved_there=last is not None and last.parent == self._folder)
+        own = Ledger.read(self._run_dir, self._folder).steps
+        for path in places.named_like_checkpoints(self._folder):  # older ones than ours are in nobody's way
+            if path in found:
+                break
+            is_interrupted_save = places.step_of(path) in own and path == self._path(places.step_of(path))
+            require(is_interrupted_save or not places.is_taken(path), _foreign(path))
         return found
-
-    def _claim(self, has_saved_there: bool) -> None:
-        """A second run with the same `checkpoint.dir` would resume from the first's checkpoints, and prune them."""
-        own = owner = str(self._run_dir.absolute())
-        with writing(self._folder):
-            with suppress(FileNotFoundError):
-                owner = (self._folder / _OWNER).read_bytes().decode(errors="replace").strip()
-            require(
-                owner == own or has_saved_there,
-                f"checkpoint.dir={self._elsewhere} belongs to the run in {owner}. Give each run its own, or delete "
-                f"{self._folder / _OWNER} if that run has moved here.",
-            )
-            if isinstance(self._folder, Path):
-                self._folder.mkdir(parents=True, exist_ok=True)
-        replace_text(self._folder / _OWNER, f"{own}\n")
 
     def _mark(self, checkpoint: AnyPath) -> None:
         replace_text(self._run_dir / places.MARKER, f"{checkpoint if self._elsewhere else checkpoint.name}\n")
 
-    def _set_aside(self, passed_over: dict[AnyPath, UnusableCheckpointError]) -> None:
-        """Under their old names they would count among those to keep, and block saves of their steps."""
+    def _take_over(self, passed_over: dict[AnyPath, UnusableCheckpointError]) -> None:
+        """Claims the store. Under their old names, those passed over would block the saves of their steps."""
         with self._control.together(), writing(self._folder):
             if self._control.rank == 0:
+                own = set(map(self._path, Ledger.read(self._run_dir, self._folder).steps)) if passed_over else set()
+                for path, error in passed_over.items():
+                    require(path in own, f"{error}. {_foreign(path)}")
+                owner.claim(self._folder, self._run_dir)
                 for path, error in passed_over.items():
                     aside = places.set_aside(
                         path, "damaged" if isinstance(error, DamagedCheckpointError) else "abandoned"
                     )
                     log.warning(f"Passed over {path.name}, now {aside.name}: {error}.")
+
+
+def _foreign(path: AnyPath) -> str:
+    return f"{path} is no checkpoint that this run has written. Move it, or give the run a checkpoint.dir of its own."
 
 
 def read_manifest(path: AnyPath, control: Control) -> Manifest:
@@ -149,10 +185,3 @@ def load(path: AnyPath, manifest: Manifest, shards: Sequence[Shard], control: Co
     with control.together():
         if extra := held - wanted:
             raise InputError(f"{path} holds {min(extra)}, which this model lacks. Use the run's config.yaml.")
-
-
-def _milestones(checkpoints: list[AnyPath], every: int) -> set[AnyPath]:
-    """Of those, newest first, the oldest at or after each multiple of `every`."""
-    if not every:
-        return set()
-    return set({places.step_of(path) // every: path for path in checkpoints if places.step_of(path) >= every}.values())

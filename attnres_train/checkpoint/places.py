@@ -1,7 +1,7 @@
 """Where checkpoints lie, and how they are listed, moved and deleted: in a folder, or in object storage.
 
 In a folder, a checkpoint gets its final name only once it is whole. Object storage cannot rename a prefix, so there
-the manifest is written last and deleted first, and a prefix without one does not count.
+the manifest is written last, and a prefix without one does not count. In both, the manifest is deleted first.
 """
 
 import logging
@@ -21,6 +21,9 @@ log = logging.getLogger(__name__)
 
 FOLDER = "checkpoints"  # in `run.dir`
 MARKER = "last_checkpoint"  # in `run.dir`. It tells a new run from one that has lost its checkpoints
+# What a save writes into a checkpoint. Anything else in there is the user's, and is never deleted.
+_OWN_FILES = rf"{re.escape(MANIFEST)}|rank_\d{{5,}}(\.\d+)?\.safetensors"
+_DRAFT_ENDINGS = (".partial", ".deleting")  # the second is from format version 1
 
 
 def folder_of(config: Config) -> AnyPath:
@@ -57,25 +60,40 @@ def find_checkpoint(origin: AnyPath) -> AnyPath | None:
 
 def newest_first(folder: AnyPath) -> list[AnyPath]:
     with _listing(folder):
-        found = [path for path in _entries(folder, r"step_\d+") if not _is_unfinished(path)]
-    return sorted(found, key=step_of, reverse=True)
+        return [path for path in named_like_checkpoints(folder) if is_present(path)]
+
+
+def named_like_checkpoints(folder: AnyPath) -> list[AnyPath]:
+    """Newest first, whoever has written them."""
+    with _listing(folder):
+        return sorted(_entries(folder, r"step_\d+"), key=step_of, reverse=True)
+
+
+def written_like_ours(folder: AnyPath) -> list[AnyPath]:
+    """The checkpoints, whole or not, that have our names and our tensor files."""
+    with _listing(folder):
+        found = _entries(folder, r"step_\d{8,}(\.partial|\.deleting)?")
+        return [path for path in found if any(file.name != MANIFEST for file in _entries(path, _OWN_FILES))]
+
+
+def is_present(checkpoint: AnyPath) -> bool:
+    """Whether its save has ended. It may have been damaged since."""
+    if isinstance(checkpoint, Remote):
+        return (checkpoint / MANIFEST).exists()
+    return bool(_entries(checkpoint, _OWN_FILES))
 
 
 def step_of(checkpoint: AnyPath) -> int:
-    return int(checkpoint.name.rpartition("_")[2])
+    return int(checkpoint.name.partition(".")[0].rpartition("_")[2])
 
 
 def draft_of(final: AnyPath) -> AnyPath:
     return final if isinstance(final, Remote) else final.with_suffix(".partial")
 
 
-def begin_draft(draft: AnyPath) -> None:
-    """Clears away what interrupted saves and deletions have left."""
-    for path in _entries(draft.parent, r"step_\d+(\.partial|\.deleting)?"):
-        if "." in path.name or _is_unfinished(path):
-            delete(path)
-    if isinstance(draft, Path):
-        draft.mkdir(parents=True, exist_ok=True)
+def is_taken(final: AnyPath) -> bool:
+    """Whether anything lies where that checkpoint would be written."""
+    return any(_entries(path, ".+") for path in {final, draft_of(final)})
 
 
 def commit(draft: AnyPath, final: AnyPath) -> None:
@@ -93,18 +111,22 @@ def set_aside(checkpoint: AnyPath, label: str) -> AnyPath:
     return aside
 
 
-def delete(checkpoint: AnyPath) -> None:
-    """What cannot be deleted must not stand in the way of saving."""
+def delete(checkpoint: AnyPath) -> bool:
+    """Deletes our files of a checkpoint, and its draft. A failure gives False: it must not stop a save."""
     try:
-        if isinstance(checkpoint, Remote):
-            for file in _manifest_first(checkpoint):
-                file.unlink()
-        elif checkpoint.is_symlink():
+        if isinstance(checkpoint, Path) and checkpoint.is_symlink():
             checkpoint.unlink()
-        else:  # renamed first, so that a half-deleted one is never tried
-            shutil.rmtree(checkpoint.rename(checkpoint.with_suffix(".deleting")))
+        for file in _manifest_first(checkpoint):
+            file.unlink()
+        if isinstance(checkpoint, Path):
+            for draft in filter(Path.is_dir, map(checkpoint.with_suffix, _DRAFT_ENDINGS)):
+                shutil.rmtree(draft)
+        with suppress(OSError):  # the user's files may be left in it
+            checkpoint.rmdir()
     except OSError as error:
         log.warning(f"Cannot delete {checkpoint}: {error.strerror}.")
+        return False
+    return True
 
 
 def _move(checkpoint: AnyPath, target: AnyPath) -> None:
@@ -112,17 +134,11 @@ def _move(checkpoint: AnyPath, target: AnyPath) -> None:
         checkpoint.rename(str(target))
         return
     for file in _manifest_first(checkpoint):
-        file.rename(Remote(f"{target}/{file.name}"))
+        (checkpoint / file.name).rename(Remote(f"{target}/{file.name}"))
 
 
-def _manifest_first(checkpoint: Remote) -> list[Remote]:
-    return sorted(
-        (checkpoint / each.name for each in _entries(checkpoint, ".+")), key=lambda file: file.name != MANIFEST
-    )
-
-
-def _is_unfinished(checkpoint: AnyPath) -> bool:
-    return isinstance(checkpoint, Remote) and not (checkpoint / MANIFEST).exists()
+def _manifest_first(checkpoint: AnyPath) -> list[AnyPath]:
+    return sorted(_entries(checkpoint, _OWN_FILES), key=lambda file: file.name != MANIFEST)
 
 
 def _entries(folder: AnyPath, pattern: str) -> list[AnyPath]:

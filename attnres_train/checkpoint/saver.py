@@ -28,15 +28,13 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
 
-    def start(self, manifest: Manifest, keep: int, keep_every: int, is_last: bool = False) -> None:
+    def start(self, manifest: Manifest, keep: int, is_last: bool = False) -> None:
         self.wait()
         for copy, live in zip(self._copies, self._live, strict=True):
             copy.values.copy_(live.values, non_blocking=True)
         if any(shard.values.is_cuda for shard in self._live):
             torch.cuda.synchronize()
-        self._thread = threading.Thread(
-            target=self._write, args=(deepcopy(manifest), keep, keep_every, is_last), daemon=True
-        )
+        self._thread = threading.Thread(target=self._write, args=(deepcopy(manifest), keep, is_last), daemon=True)
         self._thread.start()
 
     def check(self) -> None:
@@ -52,13 +50,13 @@ class Saver:
             self._thread.join()
         self.check()
 
-    def _write(self, manifest: Manifest, keep: int, keep_every: int, is_last: bool) -> None:
+    def _write(self, manifest: Manifest, keep: int, is_last: bool) -> None:
         try:
             # No step has yet shown this one's last update to be sound, so it does not count until the next save.
-            self._checkpoints.prune(keep, keep_every)
+            self._checkpoints.prune(keep)
             log.info(f"Saved {self._checkpoints.save(manifest, self._copies)}")
             if is_last:
-                self._checkpoints.prune(keep, keep_every)
+                self._checkpoints.prune(keep)
         except Exception as error:
             self._error = error
 

@@ -16,7 +16,7 @@ from attnres_parallel.runtime.control import Control
 from attnres_parallel.runtime.errors import InputError, RunError, require
 from attnres_train.checkpoint.folder import load, read_manifest
 from attnres_train.checkpoint.places import FOLDER, MARKER, find_checkpoint
-from attnres_train.checkpoint.storage import DamagedCheckpointError, Manifest
+from attnres_train.checkpoint.storage import MANIFEST, DamagedCheckpointError, Manifest
 from attnres_train.config.typed import build
 from attnres_train.data.identity import TokenizerIdentity
 from attnres_train.data.load_tokenizer import load_tokenizer
@@ -138,7 +138,7 @@ def reading(checkpoint: AnyPath) -> Iterator[None]:
     try:
         yield
     except DamagedCheckpointError as error:
-        if checkpoint.exists():
+        if (checkpoint / MANIFEST).exists():
             raise InputError(f"{error}. Restore it from a copy, or name an earlier checkpoint.") from None
         raise RunError(
             f"{checkpoint} was deleted while it was being read, as a training run does beyond checkpoint.keep. "

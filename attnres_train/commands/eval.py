@@ -127,11 +127,12 @@ def _benchmarks(args: argparse.Namespace, trained: Trained, config: Config) -> t
 
 def _keep(trained: Trained, results: dict[str, Any]) -> None:
     """In the folder of the run that saved the checkpoint, where `report` finds it."""
+    from attnres_train.checkpoint.places import name_of
     from attnres_train.monitor.run_folder import append_row
 
     progress = trained.manifest.progress
     try:
-        if folder := trained.run_dir:
+        if (folder := trained.run_dir) and trained.path.name == name_of(progress.step):  # not one that was set aside
             append_row(folder, "evals", {"step": progress.step, "training_tokens": progress.tokens} | results)
     except RunError as error:
         print(f"The scores are not kept in the run's folder. {error}", file=sys.stderr)

@@ -135,7 +135,7 @@ def check_without_torch(config: Config) -> None:
     from attnres_parallel.runtime.world import world_size
     from attnres_train.data.paths import entries_by_key, find_prefixes
     from attnres_train.files.disk import require_writable
-    from attnres_train.monitor.run_folder import require_known_format
+    from attnres_train.monitor.run_folder import require_own_folder
     from attnres_train.schema.recipe import Recipe
 
     recipe = Recipe(config)
@@ -163,4 +163,4 @@ def check_without_torch(config: Config) -> None:
     if config.checkpoint.dir and not is_url(config.checkpoint.dir):
         require_writable(Path(config.checkpoint.dir), f"checkpoint.dir={config.checkpoint.dir}")
     require_writable(Path(config.run.dir), f"run.dir={config.run.dir}")
-    require_known_format(Path(config.run.dir))
+    require_own_folder(Path(config.run.dir))

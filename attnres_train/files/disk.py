@@ -41,14 +41,18 @@ def require_format(path: AnyPath, version: int, newest: int) -> None:
 
 
 def replace_text(path: AnyPath, text: str) -> None:
-    """A reader sees the old text or the new, never a part."""
+    replace_bytes(path, text.encode())
+
+
+def replace_bytes(path: AnyPath, content: bytes) -> None:
+    """A reader sees the old content or the new, never a part."""
     if isinstance(path, Remote):
         with writing(path):
-            path.write_bytes(text.encode())
+            path.write_bytes(content)
         return
     draft = path.with_name(f".{path.name}.partial")
     with writing(path):
-        draft.write_text(text, encoding="utf-8")
+        draft.write_bytes(content)
         sync(draft)
         draft.replace(path)
 
@@ -78,6 +82,11 @@ def try_to_lock(file: IO[Any]) -> bool:
 def staging(folder: Path, output: object) -> Iterator[None]:
     """A folder for the drafts of `output`, removed on leaving. One that a killed process left is taken over."""
     folder.mkdir(parents=True, exist_ok=True)
+    names = {path.name for path in folder.iterdir()}
+    require(
+        "lock" in names or all(name.startswith(".nfs") for name in names),
+        f"{folder} is needed for the drafts of {output}, and holds other files. Move it, or give another --out.",
+    )
     with (folder / "lock").open("wb") as lock:
         require(try_to_lock(lock), f"another process is writing {output}. Wait for it, or give another --out.")
         try:

@@ -63,6 +63,11 @@ class Remote:
     def unlink(self) -> None:
         self._call("rm_file")
 
+    def rmdir(self) -> None:
+        """Removes an empty folder. In an object store, a prefix goes with its last object."""
+        if self.url.startswith("file://"):
+            self._call("rmdir")
+
     def _call(self, method: str, *after: Any, first: tuple[str, ...] = (), **keywords: Any) -> Any:
         system, path = self._located()
         try:

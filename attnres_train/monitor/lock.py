@@ -12,6 +12,7 @@ from typing import TextIO
 from attnres_parallel.runtime.control import Control
 from attnres_parallel.runtime.errors import require
 from attnres_train.files.disk import try_to_lock, writing
+from attnres_train.monitor.run_folder import identify, require_own_folder
 
 PATIENCE_SECONDS = 10.0  # for a failed job to finish dying, and for a network file system to show a new file
 
@@ -23,8 +24,10 @@ def claimed(folder: Path, control: Control) -> Iterator[None]:
     with ExitStack() as held:
         with control.together(), writing(folder):
             if control.rank == 0:
+                require_own_folder(folder)
                 folder.mkdir(parents=True, exist_ok=True)
                 _lock(held.enter_context((folder / "lock").open("a+")), folder)
+                identify(folder)
                 marker.touch()
         try:
             with control.together():

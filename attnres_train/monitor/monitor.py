@@ -28,7 +28,7 @@ class Monitor:
 
     def __init__(self, recipe: Recipe, progress: Progress) -> None:
         config = self._config = recipe.config
-        self._folder = RunFolder(Path(config.run.dir), to_yaml(config))
+        self._folder = RunFolder(Path(config.run.dir), to_yaml(config), progress.step)
         write_status(self._folder.path, "running", progress.step)
         if progress.inherited:
             replace_text(self._folder.path / "origin.json", json.dumps(progress.inherited) + "\n")

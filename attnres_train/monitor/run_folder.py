@@ -4,19 +4,28 @@ import json
 import math
 import os
 import re
+import shutil
 import uuid
+import zlib
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from attnres_parallel.runtime.errors import InputError, RunError
-from attnres_train.files.disk import replace_text, require_format, writing
+from attnres_parallel.runtime.errors import InputError, RunError, require
+from attnres_train.files.disk import replace_bytes, replace_text, require_format, writing
+from attnres_train.monitor.software import this_start
 
 FORMAT_VERSION = 1
 
 State = Literal["running", "stopped", "finished", "failed"]
-Rows = Literal["metrics", "diagnostics", "layers", "evals"]
+Rows = Literal["metrics", "diagnostics", "layers", "evals", "abandoned_evals", "starts"]
+# The files that a run replaces or adds to.
+_OWN_FILES = (
+    *("config.yaml", "run.json", "status.json", "origin.json", "saved.json", "last_checkpoint"),
+    *(f"{rows}.jsonl" for rows in get_args(Rows)),
+)
 
 
 def require_known_format(folder: Path) -> None:
@@ -24,6 +33,39 @@ def require_known_format(folder: Path) -> None:
     path = folder / "run.json"
     with suppress(OSError, ValueError, KeyError, TypeError):
         require_format(path, json.loads(path.read_bytes())["format_version"], FORMAT_VERSION)
+
+
+def require_own_folder(folder: Path) -> None:
+    """Refuses a folder that is not yet a run's, if the run would replace a file in it."""
+    require_known_format(folder)
+    if _run_id(folder) or saved_step(folder) or read_status(folder).keys() == {"state", "step", "reason"}:
+        return
+    taken = [name for name in _OWN_FILES if os.path.lexists(folder / name)]
+    with suppress(OSError):
+        if not re.fullmatch(rb"(process \d+ on .*)?", (folder / "lock").read_bytes()):
+            taken.append("lock")
+    require(
+        not taken,
+        f"run.dir={folder} holds {', '.join(taken)}, which no run has written and this one would replace. "
+        f"Choose a folder of its own, such as run.dir={folder / 'run'}.",
+    )
+
+
+def identify(folder: Path) -> str:
+    """The run's id. The first call makes the folder a run's."""
+    path = folder / "run.json"
+    if not path.exists():
+        replace_text(path, json.dumps({"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex[:12]}) + "\n")
+    if not (run_id := _run_id(folder)):
+        raise InputError(f"{path} is damaged. Delete it, and the run goes on as a new one in W&B.")
+    return run_id
+
+
+def _run_id(folder: Path) -> str | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        content = json.loads((folder / "run.json").read_bytes())
+        return str(content["id"]) if "format_version" in content else None
+    return None
 
 
 def write_status(folder: Path, state: State, step: int, reason: str | None = None) -> None:
@@ -73,13 +115,17 @@ def task_scores(row: Mapping[str, Any]) -> dict[str, float]:
 class RunFolder:
     """Keeps a run's identity and configuration, and appends to its logs."""
 
-    def __init__(self, path: Path, config_yaml: str) -> None:
+    def __init__(self, path: Path, config_yaml: str, step: int) -> None:
+        """The run goes on after `step`."""
         self.path = path
         with writing(path):
-            self.run_id = self._identify()
+            self.run_id = identify(path)
             for rows in (path / f"{name}.jsonl" for name in get_args(Rows)):
                 if rows.exists():
                     os.truncate(rows, rows.read_bytes().rfind(b"\n") + 1)  # drops a torn line
+            self._abandon_scores_after(step)
+            self._keep_edited_config(config_yaml)
+        self.append("starts", {"step": step, **this_start(), "config_crc32": zlib.crc32(config_yaml.encode())})
         replace_text(path / "config.yaml", config_yaml)
 
     def append(self, rows: Rows, row: dict[str, Any]) -> None:
@@ -89,14 +135,28 @@ class RunFolder:
         path = self.path / f"{rows}.jsonl"
         return list(map(int, re.findall(rb'(?m)^\{"step": (\d+)', path.read_bytes()))) if path.exists() else []
 
-    def _identify(self) -> str:
-        path = self.path / "run.json"
-        if not path.exists():
-            replace_text(path, json.dumps({"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex[:12]}) + "\n")
-        try:
-            return str(json.loads(path.read_bytes())["id"])
-        except (ValueError, KeyError, TypeError):
-            raise InputError(f"{path} is damaged. Delete it, and the run goes on as a new one in W&B.") from None
+    def _abandon_scores_after(self, step: int) -> None:
+        """They belong to weights that the run has gone back from."""
+        if max(self.logged_steps("evals"), default=0) <= step:
+            return
+        path = self.path / "evals.jsonl"
+        kept = []
+        with (self.path / "abandoned_evals.jsonl").open("ab") as abandoned:
+            for line in path.read_bytes().splitlines(keepends=True):
+                if (found := re.match(rb'\{"step": (\d+)', line)) and int(found[1]) > step:
+                    abandoned.write(line)
+                else:
+                    kept.append(line)
+        replace_bytes(path, b"".join(kept))
+
+    def _keep_edited_config(self, config_yaml: str) -> None:
+        """A `config.yaml` that no start is known to have written may hold the user's edits, so a copy stays."""
+        path, starts = self.path / "config.yaml", self.path / "starts.jsonl"
+        if not path.exists() or (content := path.read_bytes()) == config_yaml.encode():
+            return
+        if not (starts.exists() and f'"config_crc32": {zlib.crc32(content)}}}'.encode() in starts.read_bytes()):
+            names = (self.path / f"config.before{number or ''}.yaml" for number in count())
+            shutil.copyfile(path, next(name for name in names if not name.exists()))
 
 
 def without_nan(value: Any) -> Any:

@@ -8,7 +8,7 @@ import errno
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -16,7 +16,7 @@ import numpy as np
 
 from attnres_parallel.runtime.errors import InputError, RunError, require
 from attnres_train.data.index import DTYPES, HEADER, MAGIC
-from attnres_train.data.metadata import Metadata
+from attnres_train.data.metadata import Metadata, read_metadata
 from attnres_train.data.tokenizer import TokenBatch, Tokenizer
 from attnres_train.files.disk import staging
 from attnres_train.files.remote import is_url
@@ -46,6 +46,25 @@ def check_prefix(prefix: str) -> None:
     )
     for path in dataset_paths(prefix):
         require(not os.path.isdir(path), f"--out {prefix}: {path} is a folder. Choose another prefix.")  # noqa: PTH112
+
+
+def _require_replaceable(prefix: str) -> None:
+    """Only a dataset that `prepare` has written may be replaced."""
+    paths = dataset_paths(prefix)
+    if not (present := [path for path in paths if os.path.lexists(path)]):
+        return
+    with suppress(InputError, OSError):
+        if metadata := read_metadata(prefix):
+            was_interrupted = not (paths.idx.exists() and paths.bin.exists())
+            sizes = (2 * metadata.tokens, 4 * metadata.tokens)
+            if was_interrupted or (
+                paths.bin.stat().st_size in sizes and (metadata.mask_checksum or paths.mask not in present)
+            ):
+                return
+    raise InputError(
+        f"--out {prefix} would replace {', '.join(map(str, present))}, which is no dataset as `prepare` wrote it. "
+        "Choose another prefix, or delete those files first."
+    )
 
 
 class DatasetWriter:
@@ -110,10 +129,10 @@ class DatasetWriter:
         # Several renames are not atomic. With the index gone first and back last, no mixture can be opened.
         self._final.idx.unlink(missing_ok=True)
         self._final.mask.unlink(missing_ok=True)
+        self._staged.metadata.replace(self._final.metadata)  # by which the next `prepare` knows the others as its own
         if self._mask:
             self._staged.mask.replace(self._final.mask)
         self._staged.bin.replace(self._final.bin)
-        self._staged.metadata.replace(self._final.metadata)
         self._staged.idx.replace(self._final.idx)
         return metadata
 
@@ -137,6 +156,7 @@ class DatasetWriter:
 @contextmanager
 def open_dataset(prefix: str, tokenizer: Tokenizer) -> Iterator[DatasetWriter]:
     """Until `commit`, everything is in a hidden folder beside the output, which is removed on leaving."""
+    _require_replaceable(prefix)
     hidden = Path(prefix).with_name(f".{Path(prefix).name}.partial")
     try:
         with staging(hidden, prefix), ExitStack() as files:

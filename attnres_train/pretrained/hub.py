@@ -1,14 +1,16 @@
 """From a model's name or folder to files on this machine."""
 
+import filecmp
 import re
 import shutil
 from pathlib import Path
 
 from attnres_parallel.runtime.errors import InputError, require
-from attnres_train.files.disk import writing
+from attnres_train.files.disk import replace_text, writing
 
 CONFIG = "config.json"
 KEPT = "pretrained"  # the folder in `run.dir` with the config and companions of the model that the run began from
+_COPIES = ".copies"  # in that folder: the names of the files that the run has put there
 WEIGHTS = ("model*.safetensors", "model.safetensors.index.json")
 TOKENIZER = (
     "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json",
@@ -49,14 +51,27 @@ def files_in(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
 
 
-def keep_companions(folder: Path, run_dir: Path) -> None:
-    """So that an export has them when the folder has gone. What an earlier attempt kept goes."""
+def keep_companions(folder: Path | None, run_dir: Path) -> None:
+    """So that an export has them when the folder has gone. What an earlier attempt kept goes, and nothing else."""
     kept = run_dir / KEPT
-    if folder.resolve() == kept.resolve():
+    if folder and folder.resolve() == kept.resolve():
         return
+    wanted = {path.name: path for path in files_in(folder, (CONFIG, *COMPANIONS))} if folder else {}
+    listing = kept / _COPIES
     with writing(kept):
+        copies = listing.read_text(encoding="utf-8").splitlines() if listing.exists() else []
         for path in files_in(kept, (CONFIG, *COMPANIONS)):
-            path.unlink()
-        for path in files_in(folder, (CONFIG, *COMPANIONS)):
+            require(
+                path.name in copies or (path.name in wanted and filecmp.cmp(path, wanted[path.name], shallow=False)),
+                f"{path} is not this run's, which keeps the files of the model that it begins from in {kept}. "
+                "Move that folder, or choose another run.dir.",
+            )
+        for path in files_in(kept, (CONFIG, *COMPANIONS)):
+            if path.name in copies:
+                path.unlink()
+        missing = [name for name in wanted if not (kept / name).exists()]
+        if missing or copies:
             kept.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, kept / path.name)
+            replace_text(listing, "".join(f"{name}\n" for name in missing))
+        for name in missing:
+            shutil.copyfile(wanted[name], kept / name)

@@ -184,6 +184,11 @@ class CheckpointConfig:
     """A folder or [URL](recipes.md#object-storage) for this run's checkpoints alone; by default `checkpoints/` in
     `run.dir`."""
 
+    @property
+    def for_good_every(self) -> int:
+        """The steps between the checkpoints that no later start may prune; 0 for none."""
+        return self.keep_every if self.keep else 1
+
 
 @dataclass(frozen=True)
 class WandbConfig:

@@ -208,6 +208,6 @@ class Save(Periodic):
         self._saved_step = step.progress.step
         checkpoint = self.leg.config.checkpoint
         keep = 0 if step.was_skipped else checkpoint.keep  # 0 keeps all
-        self.leg.saver.start(self.leg.manifest(step.progress), keep, checkpoint.keep_every, step.is_last)
+        self.leg.saver.start(self.leg.manifest(step.progress), keep, step.is_last)
         if step.is_last or step.ends_leg or not checkpoint.background:
             self.leg.saver.wait()

@@ -30,8 +30,9 @@ class Leg:
             self.corpus = open_corpus(config, recipe)
         _require_same_data(job, self.corpus)
         self.engine = Engine(config, *job.begin(config))
+        keys = config.checkpoint
         checkpoints = Checkpoints(
-            Path(config.run.dir), job.background_control, config.checkpoint.dir, recipe.stage_ends
+            Path(config.run.dir), job.background_control, keys.dir, recipe.stage_ends, keys.for_good_every
         )
         self.saver = Saver(checkpoints, self.engine.shards(with_copies=False), job.control)
 

@@ -42,6 +42,8 @@ def resume_or_start(job: Job, config: Config) -> tuple[Leg, Progress]:
         return _fork(job, config)
     with control.together():
         settled = with_like_sum(config) if control.rank == 0 else config
+        if control.rank == 0 and not config.checkpoint.init_from:
+            keep_companions(None, Path(config.run.dir))
     leg = Leg(job, Recipe(control.from_rank(0, settled)), 1)
     announce(leg.recipe, leg.corpus)
     log.info(f"Starting a new run in {config.run.dir}")

@@ -172,9 +172,9 @@ def test_what_cannot_be_deleted_does_not_block_saving(train, tmp_path):
     train(1, "train.stop_at=2 checkpoint.every=1")
     folder = tmp_path / "run" / "checkpoints"
     (folder / "step_00000001").symlink_to((folder / "step_00000001").rename(tmp_path / "archive"))
-    (folder / "step_00000000.deleting").write_text("no folder")
+    (folder / "step_00000002" / "rank_00007.safetensors").mkdir()
     assert "Cannot delete" in train(1, "checkpoint.every=1 checkpoint.keep=1").stdout
-    assert names_in(tmp_path / "run") == ["step_00000000.deleting", "step_00000006"]
+    assert names_in(tmp_path / "run") == ["step_00000002", "step_00000006"]
     assert (tmp_path / "archive" / "manifest.json").exists()
 
 

@@ -138,8 +138,8 @@ def test_metadata_is_absent_whole_or_refused(change, message):
     ],
 )
 def test_bad_input_exits_2_and_changes_nothing(words, message):
-    for name in ("a.txt", "d/notes.bin", "out.bin", "out.idx", "out.meta.json"):
-        save(name, "earlier")
+    save("d/notes.bin", "earlier")
+    run(save("a.txt", "earlier"), workers=1)
     save("blank.json", "\n\n")
     save("broken.json", jsonl(["x" * BATCH_BYTES]) + "{")
     os.mkfifo("pipe")

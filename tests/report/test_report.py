@@ -263,7 +263,7 @@ def test_a_report_replaces_its_own_files_and_no_others(make_run, tmp_path, capsy
     assert "index.html is not from an earlier report" in capsys.readouterr().err
     assert [path.read_text() for path in out.iterdir()] == ["earlier"] * 3
 
-    (out / "report.json").write_text('{"figures": ["scaling.png"]}')
+    (out / "report.json").write_text('{"format_version": 1, "experiments": [], "figures": ["scaling.png"]}')
     assert main(["report", str(folder), "--out", str(out)]) == 0
     assert {path.name for path in out.iterdir()} == {"index.html", "report.json", "training_loss.png", "mine.png"}
 
