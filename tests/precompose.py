@@ -8,12 +8,12 @@ from attnres_train.schema.load import load_config
 _merge_groups, _trees = compose._merge_groups, {}
 
 
-def _remembered(schema, search, own, choices, base):
+def _remembered(layering, search, own, choices, base):
     if own or base or search != [compose.SHIPPED]:
-        return _merge_groups(schema, search, own, choices, base)
+        return _merge_groups(layering, search, own, choices, base)
     key = tuple(choices.items())
     if key not in _trees:
-        _trees[key] = _merge_groups(schema, search, own, choices, base)
+        _trees[key] = _merge_groups(layering, search, own, choices, base)
     return deepcopy(_trees[key])
 
 

@@ -1,21 +1,26 @@
 """From Hydra's flags and overrides to a tree of plain values.
 
 Later wins: the dataclasses' defaults, the groups, the experiment, the user's file, the command line's keys.
+Hydra finds the files and their order, and `layers.py` says how each one wins.
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
 import hydra
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf import DictConfig, OmegaConf
+from hydra.types import RunMode
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from attnres_parallel.runtime.errors import InputError, require
-from attnres_train.config import targets
+from attnres_train.config import secrets, targets
+from attnres_train.config.layers import Layering
 from attnres_train.config.overrides import GROUPS, TARGETED, parse_overrides
 from attnres_train.config.typed import defaults, flatten, key_types
 from attnres_train.config.yaml_files import LEFT_OPEN, YamlFolder, read_yaml
@@ -23,10 +28,11 @@ from attnres_train.config.yaml_files import LEFT_OPEN, YamlFolder, read_yaml
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the configs inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_DEFAULTS, _PRIMARY = "attnres_defaults", "attnres_primary"  # in Hydra's store
 
 
 def compose(
-    schema: type,
+    layering: Layering,
     overrides: Sequence[str],
     folders: Sequence[str],
     name: str | Mapping[str, Any] | None,
@@ -44,14 +50,14 @@ def compose(
     if own_file and own_file.parent not in search:
         search.insert(0, own_file.parent)
     groups = {entry.name for folder in search for entry in _folders_of_yaml(folder)}
-    known = key_types(schema)
+    known = layering.known
     choices, values = parse_overrides(overrides, groups, known)
     own = _read_own_file(own_file) if own_file else dict(name) if isinstance(name, Mapping) else {}
     try:
-        tree = _merge_groups(schema, search, own, choices, base or {})
+        tree = _merge_groups(layering, search, own, choices, base or {})
         for key, value in values:
-            OmegaConf.update(tree, key, value, merge=key not in known, force_add=True)
-        plain = cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
+            tree = layering.assign(tree, key.replace("[", ".").replace("]", "").split("."), value)
+        plain = secrets.resolved(tree, layering.is_argument)
     except MissingConfigException as error:
         raise InputError(_missing(error, groups)) from None
     except RecursionError:
@@ -119,39 +125,59 @@ def _missing(error: MissingConfigException, groups: set[str]) -> str:
 
 
 def _merge_groups(
-    schema: type, search: list[Path], own: dict[str, Any], choices: dict[str, str], base: Mapping[str, Any]
-) -> DictConfig:
+    layering: Layering, search: list[Path], own: dict[str, Any], choices: dict[str, str], base: Mapping[str, Any]
+) -> dict[str, Any]:
     Plugins.instance().register(YamlFolder)
-    ConfigStore.instance().store("attnres_defaults", OmegaConf.merge(_without_lists(defaults(schema)), base))
+    ConfigStore.instance().store(_DEFAULTS, {})
     # Hydra lets a file win over every group. One that spells out the whole model, as a run's config.yaml does,
     # would so undo every group on the command line. And any file could undo `residual=` or `optim=`.
-    is_whole = flatten(own).keys() >= key_types(schema).keys() - flatten(defaults(schema)).keys()
+    is_whole = _is_whole(own, layering.schema)
     winners = {group: choice for group, choice in choices.items() if is_whole or group in ("residual", "optim")}
     with hydra.initialize(version_base="1.3"):
         nothing = {"defaults": [*({group: None} for group in GROUPS), "_self_"]}
-        on_top = _compose_file(nothing, winners, search) if winners else OmegaConf.create()
-        if "model" in on_top:
+        on_top = _layers_of(nothing, winners, search) if winners else []
+        if any("model" in layer for _, layer in on_top):
             own = own | {"model": {}}
-        own = own | {group: {} for group in TARGETED if group in on_top and own.get(group, {}).get(targets.KEY)}
-        tree = _compose_file(own | {"defaults": _on_top_of_base(own.get("defaults") or [])}, choices, search)
-    tree.merge_with(on_top)
+        sections = {section for _, layer in on_top for section in layer}
+        own = own | {group: {} for group in TARGETED if group in sections and own.get(group, {}).get(targets.KEY)}
+        layers = _layers_of(own | {"defaults": _on_top_of_base(own.get("defaults") or [])}, choices, search)
+    tree = layering.apply(json.loads(json.dumps(defaults(layering.schema))), base)
+    for file, layer in [*layers, *on_top]:
+        if "history" not in layer:  # a saved configuration has every key, also those that others override
+            layering.require_one_alternative(layer, file)
+        tree = layering.apply(tree, layer)
     return tree
 
 
-def _without_lists(values: dict[str, Any]) -> dict[str, Any]:
-    """Hydra's error for merging anything else into a list names no key. Ours, later, does."""
-    kept = {key: value for key, value in values.items() if not isinstance(value, tuple)}
-    return {key: _without_lists(value) if isinstance(value, dict) else value for key, value in kept.items()}
+def _is_whole(values: Mapping[str, Any], schema: type) -> bool:
+    return flatten(values).keys() >= key_types(schema).keys() - flatten(defaults(schema)).keys()
 
 
-def _compose_file(content: dict[str, Any], choices: dict[str, str], search: list[Path]) -> DictConfig:
+def _layers_of(
+    content: dict[str, Any], choices: dict[str, str], search: list[Path]
+) -> list[tuple[str, dict[str, Any]]]:
+    """Each file that a file with this content brings in, itself too, in order: its name, and its keys from the top."""
     search_path = {"hydra": {"searchpath": [f"yaml://{folder}" for folder in search]}}
-    ConfigStore.instance().store("attnres_primary", content | search_path)
+    ConfigStore.instance().store(_PRIMARY, {"defaults": content["defaults"]} | search_path)
     listed = {*GROUPS, *(group for entry in content["defaults"] if isinstance(entry, dict) for group in entry)}
     picks = [
         f"{'' if group in listed else '+'}{group}={choice}" for group, choice in choices.items() if choice != "null"
     ]
-    return hydra.compose("attnres_primary", picks)
+    layers = []
+    for entry in GlobalHydra.instance().config_loader().compute_defaults_list(_PRIMARY, picks, RunMode.RUN).defaults:
+        name = entry.config_path or ""
+        if name == _DEFAULTS or name.startswith("hydra/"):
+            continue
+        file, layer = "Your file", content
+        if name != _PRIMARY:
+            paths = (folder / (name.removesuffix(".yaml") + ".yaml") for folder in search)
+            path = next(path for path in paths if path.is_file())
+            file, layer = str(path), cast(dict[str, Any], OmegaConf.to_container(read_yaml(path)[1]))
+        layer = {key: value for key, value in layer.items() if key != "defaults"}
+        for section in reversed(entry.package.split(".") if entry.package else []):
+            layer = {section: layer}
+        layers.append((file, layer))
+    return layers
 
 
 def _on_top_of_base(entries: Any) -> list[Any]:

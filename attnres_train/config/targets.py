@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from attnres_parallel.runtime.errors import InputError, require
+from attnres_train.config.secrets import revealed
 
 KEY = "_target_"
 CUSTOM = "custom"  # the `name` of a section that has a `_target_`
@@ -33,8 +34,8 @@ def modules_in(values: Mapping[str, Any]) -> set[str]:
 
 
 def split(section: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The class's name, and the keys beside it."""
-    return section[KEY], {name: value for name, value in section.items() if name != KEY}
+    """The class's name, and the keys beside it, with their secrets."""
+    return section[KEY], revealed({name: value for name, value in section.items() if name != KEY})
 
 
 def target_class(key: str, target: str, base: type, arguments: Mapping[str, Any], given: int = 0) -> Any:

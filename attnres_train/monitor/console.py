@@ -7,6 +7,7 @@ from typing import TextIO
 
 from attnres_parallel.runtime.errors import ON_ALL_RANKS
 from attnres_parallel.runtime.layout import Layout
+from attnres_train.config.secrets import concealed
 from attnres_train.residual.config import ResidualConfig
 from attnres_train.schema.config import Config
 from attnres_train.schema.cost import part_costs
@@ -14,12 +15,17 @@ from attnres_train.schema.cost import part_costs
 log = logging.getLogger(__name__)
 
 
+class _Concealing(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return str(concealed(super().format(record)))
+
+
 def start_logging(rank: int, stream: TextIO | None = None) -> None:
     """Rank 0 tells the whole story. The others add only the warnings that are their own."""
     handler = logging.StreamHandler(stream or (sys.stderr if rank else sys.stdout))
+    handler.setFormatter(_Concealing(f"rank {rank}: %(message)s" if rank else "%(message)s"))
     if rank:
         handler.setLevel(logging.WARNING)
-        handler.setFormatter(logging.Formatter(f"rank {rank}: %(message)s"))
         handler.addFilter(lambda record: not ON_ALL_RANKS.items() <= vars(record).items())
     package = logging.getLogger("attnres_train")
     package.handlers = [handler]

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from attnres_parallel.runtime.errors import InputError, RunError, require
+from attnres_train.config.secrets import concealed
 from attnres_train.files.disk import replace_bytes, replace_text, require_format, writing
 from attnres_train.monitor.software import this_start
 
@@ -69,7 +70,8 @@ def _run_id(folder: Path) -> str | None:
 
 
 def write_status(folder: Path, state: State, step: int, reason: str | None = None) -> None:
-    replace_text(folder / "status.json", json.dumps({"state": state, "step": step, "reason": reason}) + "\n")
+    status = {"state": state, "step": step, "reason": concealed(reason)}
+    replace_text(folder / "status.json", json.dumps(status) + "\n")
 
 
 def read_status(folder: Path) -> dict[str, Any]:

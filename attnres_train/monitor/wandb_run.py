@@ -4,13 +4,16 @@ import io
 import logging
 import os
 import shlex
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
 from queue import Full, Queue
 from threading import Thread
 from typing import Any
 
+from attnres_train.config.secrets import concealed
 from attnres_train.config.typed import as_plain
 from attnres_train.schema.config import Config
 
@@ -115,7 +118,22 @@ def _start(config: Config, run_id: str, online: bool) -> Any:
 
     if online and not wandb.login(prompt=False, verify=False):
         raise PermissionError("there is no login. Run `wandb login`, or set WANDB_API_KEY.")
-    run = wandb.init(
+    with _concealed_command_line():
+        run = _init(config, run_id, online)
+    run.define_metric("step")
+    run.define_metric("*", step_metric="step")
+    log.info(
+        f"W&B: {run.url}"
+        if online
+        else f"W&B is offline. To upload: wandb sync {shlex.quote(str(Path(run.dir).parents[1]))}/offline-run-*"
+    )
+    return run
+
+
+def _init(config: Config, run_id: str, online: bool) -> Any:
+    import wandb
+
+    return wandb.init(
         id=run_id,
         mode="online" if online else "offline",
         resume="allow",  # offline too, or `wandb sync` would let each start replace the one before
@@ -130,11 +148,13 @@ def _start(config: Config, run_id: str, online: bool) -> Any:
         allow_val_change=True,
         settings=wandb.Settings(silent=True, console="off", finish_timeout=FINISH_SECONDS * 2 / 3),
     )
-    run.define_metric("step")
-    run.define_metric("*", step_metric="step")
-    log.info(
-        f"W&B: {run.url}"
-        if online
-        else f"W&B is offline. To upload: wandb sync {shlex.quote(str(Path(run.dir).parents[1]))}/offline-run-*"
-    )
-    return run
+
+
+@contextmanager
+def _concealed_command_line() -> Iterator[None]:
+    """W&B records the command line, in which a shell may have expanded a secret."""
+    words, sys.argv = sys.argv, concealed(sys.argv)
+    try:
+        yield
+    finally:
+        sys.argv = words

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from attnres_parallel.roles import Role
 from attnres_parallel.runtime.errors import require
+from attnres_train.config.secrets import revealed
 from attnres_train.config.targets import target_class
 from attnres_train.optim.config import MUON_BATCH_ELEMENTS, OptimConfig
 
@@ -44,7 +45,9 @@ class UpdateRule(ABC):
 
 def custom_rule(config: OptimConfig) -> UpdateRule:
     assert config._target_
-    rule: UpdateRule = target_class("optim", config._target_, UpdateRule, config.arguments)(**config.arguments)
+    rule: UpdateRule = target_class("optim", config._target_, UpdateRule, config.arguments)(
+        **revealed(config.arguments)
+    )
     for name in rule.state_names:
         require(
             name.isidentifier() and name not in ("weight", "buffer", "fp8"),

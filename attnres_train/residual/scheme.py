@@ -20,6 +20,7 @@ from attnres_parallel.pipeline.plan import Carried
 from attnres_parallel.pipeline.state import DepthState
 from attnres_parallel.roles import Role
 from attnres_parallel.runtime.fusion import fusable
+from attnres_train.config.secrets import revealed
 from attnres_train.config.targets import target_class
 from attnres_train.kernels.fast_paths import FastPaths
 from attnres_train.residual.config import ResidualConfig
@@ -155,7 +156,7 @@ def normalise(hidden_states: Tensor, gain: Tensor | None, eps: float) -> Tensor:
 def scheme_for(config: ResidualConfig, model: ModelShape) -> Scheme:
     if config._target_:
         own = target_class("residual", config._target_, Scheme, config.arguments, given=2)
-        return own(config, model, **config.arguments)
+        return own(config, model, **revealed(config.arguments))
     module = import_module(f"attnres_train.residual.schemes.{config.name}")
     (scheme,) = (
         member

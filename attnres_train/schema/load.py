@@ -13,15 +13,20 @@ from omegaconf import OmegaConf
 
 from attnres_parallel.runtime.errors import require
 from attnres_train.config.compose import compose
+from attnres_train.config.layers import Layering
 from attnres_train.config.overrides import GROUPS, MOST_RUNS, swept_words
+from attnres_train.config.secrets import concealed, concealing_errors, escaped
 from attnres_train.config.typed import FrozenDict, as_plain, build
 from attnres_train.files.remote import is_url
 from attnres_train.schema.auto import MARK, source_section
 from attnres_train.schema.config import Config
 from attnres_train.schema.history import without_stale_history
-from attnres_train.schema.recipe import Recipe, cleared_by
+from attnres_train.schema.recipe import ALTERNATIVES, Recipe
+
+_LAYERING = Layering(Config, ALTERNATIVES)
 
 
+@concealing_errors()
 def load_config(
     overrides: Sequence[str] = (),
     folders: Sequence[str] = (),
@@ -30,13 +35,10 @@ def load_config(
     subfolder: str = "",
 ) -> Config:
     """See `compose`. A sweep gives each of its runs a `subfolder` of `run.dir`."""
-    values = compose(Config, overrides, folders, name, is_trusted)
+    values = compose(_LAYERING, overrides, folders, name, is_trusted)
     if isinstance(values["model"], dict) and values["model"].get(MARK):
-        values = compose(Config, overrides, folders, name, is_trusted, {"model": source_section(values, subfolder)})
+        values = compose(_LAYERING, overrides, folders, name, is_trusted, {"model": source_section(values, subfolder)})
         del values["model"][MARK]
-    for key in cleared_by([word.lstrip("+").partition("=")[0] for word in overrides]):
-        section, field = key.split(".")
-        values[section][field] = None
     config = build(Config, values)
     require(
         config.model.family or not config.model.source,
@@ -92,10 +94,11 @@ def load_sweep(overrides: Sequence[str], folders: Sequence[str], name: str | Non
 
 
 def to_yaml(config: Config) -> str:
-    return OmegaConf.to_yaml(as_plain(config))
+    """It loads back to the same configuration. Secrets appear as their `${oc.env:NAME}`."""
+    return OmegaConf.to_yaml(escaped(as_plain(config)))
 
 
 def _label(word: str) -> str:
     """`residual=block` gives block, and `run.seed=1` seed1."""
     key, _, value = word.lstrip("+").partition("=")
-    return re.sub(r"[^\w.+-]+", "_", value if key in GROUPS else key.rpartition(".")[2] + value).strip("_")
+    return re.sub(r"[^\w.+-]+", "_", value if key in GROUPS else key.rpartition(".")[2] + concealed(value)).strip("_")

@@ -137,7 +137,7 @@ def with_keys(config: Config, changes: dict[str, Any]) -> Config:
     return build(Config, patched(as_plain(config), changes, key_types(Config)))
 
 
-def cleared_by(keys: Sequence[str]) -> list[str]:
+def _cleared_by(keys: Sequence[str]) -> list[str]:
     """The keys that would otherwise override some of those that are set in this order."""
     given = [(group, [key for key in keys if key in group]) for group in ALTERNATIVES]
     return [key for group, own in given if own for key in group[group.index(own[-1]) + 1 :]]
@@ -154,6 +154,7 @@ def _stage_configs(config: Config) -> list[Config]:
     configs = [replace(config, stages=FrozenDict(), history=HistoryConfig())]
     for name, stage in config.stages.items():
         keys = list(flatten(stage.changes))
+        given = [key for key, value in flatten(stage.changes).items() if value is not None]
         with _blaming(f"In stages.{name}, "):
             before = configs[-1]
             if stage.optim.get("schedule", "wsd") != "wsd":  # which alone has these
@@ -168,7 +169,7 @@ def _stage_configs(config: Config) -> list[Config]:
                 not (config.data.phases and "weights" in stage.data),
                 "data.weights would compete with data.phases. Change the mixture in only one of these ways.",
             )
-        for key in cleared_by(keys):
+        for key in _cleared_by(given):
             section, field = key.split(".")
             changed = with_keys(changed, {section: {field: None}})
         configs.append(changed)

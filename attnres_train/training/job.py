@@ -13,6 +13,7 @@ from attnres_parallel.runtime.groups import Groups, make_groups
 from attnres_parallel.runtime.layout import Layout
 from attnres_parallel.runtime.watchdog import Watchdog
 from attnres_parallel.runtime.world import joined, world_size
+from attnres_train.config.secrets import concealing_errors
 from attnres_train.config.typed import as_plain, flatten
 from attnres_train.monitor.console import describe_layout, describe_model, start_logging
 from attnres_train.schema.config import Config
@@ -65,7 +66,7 @@ def join_job(configs: Sequence[Config]) -> Iterator[Job]:
     with joined(device, patience):
         control = Control.among([list(range(world_size()))])
         watchdog = Watchdog(control, patience)
-        with watchdog.guarding():
+        with watchdog.guarding(), concealing_errors():
             _require_agreement(configs, device, control)
             start_logging(control.rank)
             yield Job(device, control, watchdog)

@@ -3,10 +3,12 @@
 import json
 import logging
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from attnres_parallel.runtime.errors import require
 from attnres_train.checkpoint.storage import Manifest, UnusableCheckpointError
+from attnres_train.config.secrets import has_reference
 from attnres_train.config.typed import as_plain, build, defaults, flatten
 from attnres_train.data.corpus import Corpus, same_tokens
 from attnres_train.schema.config import Config
@@ -36,13 +38,27 @@ def changed_keys(manifest: Manifest, config: Config) -> dict[str, tuple[Any, Any
     return {key: (old.get(key), new.get(key)) for key in new | old if old.get(key) != new.get(key)}
 
 
+def without_stored_secrets(manifest: Manifest, config: Config) -> Manifest:
+    """Release 0.2 stored a variable's value where the configuration now has its reference."""
+
+    def replaced(old: Any, new: Any) -> Any:
+        if isinstance(old, dict) and isinstance(new, dict):
+            return {name: replaced(value, new.get(name)) for name, value in old.items()}
+        return new if has_reference(new) and not has_reference(old) and old is not None else old
+
+    return replace(manifest, config=replaced(manifest.config, as_plain(config)))
+
+
 def announce_changes(manifest: Manifest, recipe: Recipe) -> None:
     step = manifest.progress.step + 1
     changes = changed_keys(manifest, recipe.config)
     begun = list(recipe.config.stages.items())[: recipe.at(step).stage]
     overriding = {key: name for name, stage in begun for key in flatten(stage.changes)}
     for key, (old, new) in changes.items():
-        log.info(f"  {key} changes from {old} to {new}")
+        if key in ("checkpoint.init_from", "checkpoint.fork_from"):  # which only a run without checkpoints reads
+            continue
+        is_argument = key.startswith("callbacks.")  # release 0.2 may have stored a secret there
+        log.info(f"  {key} changes{'' if is_argument else f' from {old}'} to {new}")
         if name := overriding.get(key):
             log.warning(f"warning: that has no effect now, since a stage overrides it. Set stages.{name}.{key}.")
     if step <= recipe.config.train.steps and any(key.startswith(_SCHEDULING) for key in changes):

@@ -27,6 +27,7 @@ from attnres_train.training.resume import (
     check_long_enough,
     check_resumable,
     check_same_sources,
+    without_stored_secrets,
 )
 from attnres_train.training.sources import announce
 
@@ -76,7 +77,7 @@ def check_fork_from(config: Config) -> Trained | None:
     try:
         trunk = Trained(path, Manifest.read(path), origin)
         require(not trunk.manifest.averaged, f"{key} is an average, with no optimizer state. Use checkpoint.init_from.")
-        recipe = _recipe_after(trunk.manifest, config, key)
+        recipe = _recipe_after(without_stored_secrets(trunk.manifest, config), config, key)
     except UnusableCheckpointError as error:
         raise InputError(f"{key}: {error}. Name an earlier checkpoint.") from None
     step = trunk.manifest.progress.step
@@ -106,7 +107,7 @@ def _fork(job: Job, config: Config) -> tuple[Leg, Progress]:
 
 
 def _go_on_from(job: Job, config: Config, origin: str, path: AnyPath) -> tuple[Leg, Progress]:
-    manifest = read_manifest(path, job.control)
+    manifest = without_stored_secrets(read_manifest(path, job.control), config)
     progress = manifest.progress
     checkpoint = f"the checkpoint of step {progress.step} in {origin}"
     with job.control.together():

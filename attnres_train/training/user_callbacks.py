@@ -9,6 +9,7 @@ from typing import Any
 from attnres_parallel.runtime.control import Control
 from attnres_parallel.runtime.errors import RunError
 from attnres_train.config import targets
+from attnres_train.config.secrets import concealed, revealed
 from attnres_train.schema.config import Config
 from attnres_train.training.callback import Callback, TrainerView
 
@@ -39,7 +40,7 @@ class UserCallbacks(Callback):
             with self._guarded(name):
                 self._callbacks[name] = own(**arguments)
                 if name in states:
-                    self._callbacks[name].load_state_dict(states[name])
+                    self._callbacks[name].load_state_dict(revealed(states[name]))
 
     def on_start(self, trainer: TrainerView) -> None:
         self._call("on_start", trainer)
@@ -54,7 +55,8 @@ class UserCallbacks(Callback):
         for name, callback in self._callbacks.items():
             with self._guarded(name):
                 getattr(callback, hook)(trainer)
-                self._states[name] = json.loads(json.dumps(callback.state_dict()))  # fails now, and not in a save
+                state = json.loads(json.dumps(callback.state_dict()))  # fails now, and not in a save
+                self._states[name] = concealed(state)
 
     @contextmanager
     def _guarded(self, name: str) -> Iterator[None]:
@@ -64,6 +66,6 @@ class UserCallbacks(Callback):
             except Exception as error:
                 log.warning(f"callbacks.{name} failed:", exc_info=True)
                 raise CallbackError(
-                    f"callbacks.{name} failed with {type(error).__name__}: {error}. No step is lost. Correct it, or "
-                    f"leave it out with callbacks.{name}=null, and the run goes on."
+                    f"callbacks.{name} failed with {type(error).__name__}: {concealed(str(error))}. No step is lost. "
+                    f"Correct it, or leave it out with callbacks.{name}=null, and the run goes on."
                 ) from None

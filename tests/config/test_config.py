@@ -258,3 +258,50 @@ def test_a_folder_of_data_or_a_run_is_no_group(tmp_path):
     for key, meant in {"steps": "train.steps", "seed": "run.seed"}.items():
         with pytest.raises(InputError, match=f"Did you mean {meant}"):
             load_config([f"{key}=5"], name=write(tmp_path / "a.yaml", "{}"))
+
+
+FULL = "defaults: [{experiment: paper_48b_full}]\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("train: {steps: 100}", "train.steps=100"),
+        ("optim: {decay_fraction: 0.5}", "optim.decay_fraction=0.5"),
+        ("data: {weights: {quality: 1}}", "data.weights={quality:1}"),
+        ("data: {weights: [1, 2, 3]}", "data.weights=[1,2,3]"),
+        ("stages: {}", "stages={}"),
+        ("stages: {a: {first_step: 9}}", "stages={a:{first_step:9}}"),
+        ("stages: {long_context: null}", "stages.long_context=null"),
+        ("stages: {long_context: {after_tokens: 1.3e12}}", "stages.long_context.after_tokens=1.3e12"),
+        ("stages: {long_context: {data: {weights: {long: 1}}}}", "stages.long_context.data.weights={long:1}"),
+        ("stages: {mid_training: {optim: {warmup_tokens: 5}}}", "stages={mid_training:{optim:{warmup_tokens:5}}}"),
+    ],
+)
+def test_a_key_means_the_same_in_any_file_as_on_the_command_line(tmp_path, text, words):
+    expected = load_config(["experiment=paper_48b_full", words])
+    assert expected != load_config(["experiment=paper_48b_full"])
+    assert load_config(name=write(tmp_path / "a.yaml", FULL + text)) == expected
+    write(tmp_path / "experiment" / "mine.yaml", f"# @package _global_\ndefaults: [paper_48b_full, _self_]\n{text}")
+    assert load_config(["experiment=mine"], [str(tmp_path)]) == expected
+
+
+def test_a_later_layer_replaces_a_key_whole_and_clears_its_alternatives(tmp_path):
+    text = "train: {steps: 100}\ndata: {weights: {quality: 1}}\nstages: {long_context: {data: {weights: {long: 1}}}}"
+    config = load_config(name=write(tmp_path / "a.yaml", FULL + text))
+    assert (config.train.steps, config.train.tokens, config.data.weights) == (100, None, {"quality": 1})
+    assert list(config.stages) == ["mid_training", "long_context"]
+    assert config.stages["long_context"].changes == {
+        "parallel": {"cp": 8},
+        "data": {"weights": {"long": 1}},
+        "train": {"seq_len": 32768, "global_batch": 256},
+    }
+    assert not load_config(name=write(tmp_path / "a.yaml", FULL + "stages: {}")).stages
+    assert load_config(["experiment=paper_48b_full", "data.weights.long=2"]).data.weights == {"web": 1, "long": 2}
+    assert load_config(["data.paths=[a,b]", "data.paths.1=c"]).data.paths == ("a", "c")
+    assert load_config(["optim._target_=mine.Lion", "optim.name=adamw"]).optim.name == "adamw"
+
+
+def test_a_file_that_gives_one_thing_in_two_ways_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"sets train\.steps and train\.tokens"):
+        load_config(name=write(tmp_path / "a.yaml", "train: {steps: 100, tokens: 1e6}"))
