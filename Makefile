@@ -3,6 +3,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 STDLIB = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('stdlib'))")
 FROM_CHECKOUT = PYTHONPATH="$(CURDIR):$(CURDIR)/parallel$${PYTHONPATH:+:$$PYTHONPATH}"
+SEES_GPU = $(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' 2>/dev/null
+REHEARSES = $(filter --rehearse,$(PARTS))
 # The ends of the range in pyproject.toml.
 TORCH_ENDS := 2.11.0 2.16.*
 INSTALL_CHECK_DIR ?= runs/install-check
@@ -26,7 +28,6 @@ test: .venv/installed-dev | .venv/seaweedfs
 
 docs: .venv/installed
 	$(BIN)/python -m attnres_train.schema.reference > docs/keys.md
-	$(BIN)/python -m benchmarks.gpu_queue docs
 
 # Each end takes about 6 GB. The newer one needs PYTHON=python3.12.
 install-check:
@@ -36,11 +37,13 @@ install-check:
 
 # It installs nothing, so that it checks the torch and Triton that the machine trains with.
 gpu-check:
-	$(FROM_CHECKOUT) $(PYTHON) -m benchmarks.gpu_check $(PARTS)
+	@[ -n '$(REHEARSES)' ] || $(SEES_GPU) || { echo "$(PYTHON) sees no GPU. Set PYTHON=, or PARTS=--rehearse."; exit 2; }
+	$(FROM_CHECKOUT) $(PYTHON) -m pytest tests/gpu --timeout=900 -m '$(if $(REHEARSES),not gpu,gpu)' \
+		-k "$$(echo $(filter-out --rehearse,$(PARTS)) | sed 's/ / or /g')" $(ARGS)
 
 # With a GPU it runs the next piece, on the machine's own Python. Without one it prepares the kit, or rehearses.
 gpu-queue:
-	@if $(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' 2>/dev/null; then \
+	@if $(SEES_GPU); then \
 		$(FROM_CHECKOUT) $(PYTHON) -m benchmarks.gpu_queue run $(ARGS); \
 	elif [ -n '$(if $(ARGS),yes)' ]; then \
 		$(if $(filter --rehearse,$(ARGS)),$(MAKE) .venv/installed-dev && $(BIN)/python,$(FROM_CHECKOUT) $(PYTHON)) \

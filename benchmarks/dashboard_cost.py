@@ -4,6 +4,7 @@ A difference between two runs would drown in their noise, so a profile times the
 """
 
 import cProfile
+import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -16,7 +17,6 @@ import attnres_train
 from attnres_train.training.callbacks import Report
 from attnres_train.training.interval import Interval
 from attnres_train.training.layers import LayerProbe
-from benchmarks.gpu_check.launch import output_of
 from benchmarks.speed.cpu_throughput import SHAPE
 
 KEYS = "optim=adamw train.steps=40 eval.every=0 diagnostics.every=0 wandb.mode=offline"
@@ -30,7 +30,8 @@ PARTS: dict[str, Callable[..., object]] = {
 def main() -> None:
     torch.set_num_threads(1)  # as under torchrun
     with tempfile.TemporaryDirectory() as folder:
-        output_of(f"prepare {sysconfig.get_path('stdlib')}/*.py --out {folder}/text")
+        prepare = ["prepare", f"{sysconfig.get_path('stdlib')}/*.py", "--out", f"{folder}/text"]
+        subprocess.run([sys.executable, "-m", "attnres_train", *prepare], check=True, stdout=subprocess.DEVNULL)
         config = {"data": {"paths": [f"{folder}/text"]}, "run": {"dir": f"{folder}/run"}}
         with cProfile.Profile() as profile:
             outcome = attnres_train.train(config, *f"{SHAPE} {KEYS}".split(), *sys.argv[1:])

@@ -49,12 +49,12 @@ def main() -> int:
     return 0
 
 
-def measure(is_rehearsal: bool, seconds: float, only: str | None = None) -> Iterator[dict[str, Any]]:
-    """All results so far, after each case. No case starts after `seconds`. `only` chooses a phase."""
+def measure(is_rehearsal: bool, seconds: float) -> Iterator[dict[str, Any]]:
+    """All results so far, after each case. No case starts after `seconds`."""
     started = time.monotonic()
     config = load_config(["model=tiny_hybrid", "run.device=cpu"]) if is_rehearsal else _largest_that_fits()
     rounds, steps = (2, 2) if is_rehearsal else (7, 32)
-    cases = [case for case in (REHEARSAL if is_rehearsal else CASES) if only in (None, case[0])]
+    cases = REHEARSAL if is_rehearsal else CASES
     results: dict[str, Any] = {"rehearsal": is_rehearsal, "experts": config.model.moe.experts, "target": TARGET}
     results |= {"chunk": CHUNK, "cases": [], "skipped": []}
     print(f"{results['experts']} experts")

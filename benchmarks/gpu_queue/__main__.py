@@ -1,156 +1,139 @@
-"""Runs whatever has no result on a GPU for today's source, in pieces of under 9 minutes.
-
-In the manual: docs/hardware.md
-"""
+"""Runs whatever has no result on a GPU for today's source, in pieces of 9 minutes. CONTRIBUTING.md explains it."""
 
 import argparse
+import hashlib
 import math
+import os
 import shutil
+import signal
 import sys
 import time
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
-from attnres_parallel.runtime.errors import InputError, RunError, require
-from benchmarks.gpu_queue import kit, machine, tables
-from benchmarks.gpu_queue.findings import findings
-from benchmarks.gpu_queue.job import Job
-from benchmarks.gpu_queue.jobs import JOBS
-from benchmarks.gpu_queue.results import Results
-from benchmarks.gpu_queue.schedule import matches
-from benchmarks.gpu_queue.source import RESULTS, ROOT, source_hash
+from attnres_parallel.runtime.errors import InputError, require
+from benchmarks.gpu_queue import kit
+from benchmarks.gpu_queue.jobs import JOBS, Job
+from benchmarks.gpu_queue.results import COMMITTED, ROOT, Results, headline
 
-COMMITTED = ROOT / RESULTS / "gpu.json"
-_MINUTES = 8.5  # which leaves time to pack the kernels
+MINUTES = 9
 
 
 def main(argv: list[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_queue", description=__doc__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    add = {}
+    for command in (prepare, run, merge, status):
+        own = commands.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
+        own.set_defaults(command=command)
+        add[command] = own.add_argument
+    for command in (prepare, run):
+        add[command]("--kit", type=Path, default=ROOT / "gpu-kit", help="the kit's folder (gpu-kit)")
+    add[prepare]("--python", default="3.12", metavar="VERSION", help="of the GPU machine (3.12)")
+    add[merge]("folder", type=Path, help="what `run --out` wrote")
+    add[run]("jobs", nargs="*", metavar="JOB", help="only these; a name, or a pattern such as 'check/*'")
+    add[run]("--out", type=Path, help="write the results and the log here, and leave the committed ones alone")
+    add[run]("--minutes", type=float, help=f"the length of this piece ({MINUTES}; a rehearsal goes on to the end)")
+    add[run]("--again", action="store_true", help="also run jobs that have a result")
+    add[run]("--rehearse", action="store_true", help="run tiny versions on the CPU, to test the queue")
+    add[run]("--work", type=Path, default=ROOT / "runs" / "gpu-queue", help="kept between pieces (runs/gpu-queue)")
+    args = parser.parse_args(argv)
     try:
         return int(args.command(args) or 0)
-    except (InputError, RunError) as error:
+    except InputError as error:
         print(f"gpu_queue: error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
+        return 2
     except KeyboardInterrupt:
         print("gpu_queue: interrupted. The same command again goes on.", file=sys.stderr)
         return 1
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_queue", description=__doc__)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    own = {}
-    for command in (prepare, run, merge, status, docs):
-        own[command.__name__] = commands.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
-        own[command.__name__].set_defaults(command=command)
-    for name in ("prepare", "run", "merge"):
-        own[name].add_argument("--kit", type=Path, default=kit.KIT, help="the kit's folder (gpu-kit)")
-    own["prepare"].add_argument("--python", default="3.12", metavar="VERSION", help="of the GPU machine (3.12)")
-    own["merge"].add_argument("folder", type=Path, help="what `run --out` wrote")
-    add = own["run"].add_argument
-    add("jobs", nargs="*", metavar="JOB", help="only these; a name, or a pattern such as 'check/*'")
-    add("--out", type=Path, help="write the results, the log and the kernels here, and leave the committed file alone")
-    add("--minutes", type=float, help=f"the length of this piece ({_MINUTES}; a rehearsal goes on to the end)")
-    add("--again", action="store_true", help="also run jobs that have a result")
-    add("--rehearse", action="store_true", help="run tiny versions on the CPU, to test the queue")
-    add("--work", type=Path, default=ROOT / "runs" / "gpu-queue", help="what is kept between pieces (runs/gpu-queue)")
-    return parser
-
-
 def prepare(args: argparse.Namespace) -> None:
     """Fetch what a machine without a network needs."""
     kit.prepare(args.kit, args.python)
-    size = kit.size_of(args.kit) / 2**20
-    print(f"{args.kit} holds {size:.0f} MiB. Copy it to the GPU machine with the checkout, and run: make gpu-queue")
+    print(f"{args.kit} holds {kit.size_of(args.kit) / 2**20:.0f} MiB. Copy it to the GPU machine with the checkout.")
 
 
 def run(args: argparse.Namespace) -> int:
     """Run the next piece."""
-    minutes = args.minutes if args.minutes is not None else math.inf if args.rehearse else _MINUTES
+    minutes = args.minutes if args.minutes is not None else math.inf if args.rehearse else MINUTES
     require(minutes > 0, f"--minutes={minutes} must be above 0.")
     deadline = time.monotonic() + 60 * minutes
-    jobs = _chosen(args.jobs)
+    for pattern in args.jobs:
+        is_known = any(fnmatchcase(job.name, pattern) for job in JOBS)
+        require(is_known, f"No job matches {pattern!r}. `python -m benchmarks.gpu_queue status` lists them.")
+    jobs = [job for job in JOBS if any(fnmatchcase(job.name, pattern) for pattern in args.jobs or ["*"])]
     name = "rehearsal" if args.rehearse else "gpu"
     work = args.work.resolve() / name
-    machine.provide_packages(args.kit, work / f"python{sys.version_info.minor}")
-    # These need the kit's packages.
-    from benchmarks.gpu_queue.kernel_cache import KernelCache
-    from benchmarks.gpu_queue.run import Run
+    kit.provide_packages(args.kit, work / f"python{sys.version_info.minor}")
+    from benchmarks.gpu_queue.piece import Piece  # it may need the kit's packages
 
-    description = machine.describe(args.rehearse)
+    machine = _describe_machine(args.rehearse)
     if args.rehearse:
+        os.environ["TRITON_INTERPRET"] = "1"
         print("REHEARSAL on the CPU: this shows nothing about a GPU")
+    for cache in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):  # or they would go with a job's temporary files
+        os.environ.setdefault(cache, str(work / cache.lower()))
+    committed = [] if args.rehearse else [COMMITTED]
     # The copy in `work` outlasts a checkout that is copied over this one.
-    copies = [work / f"{name}.json"]
-    if args.out or not args.rehearse:
-        copies.append(args.out / f"{name}.json" if args.out else COMMITTED)
+    copies = [work / f"{name}.json", *([args.out / f"{name}.json"] if args.out else committed)]
     results = Results(args.rehearse)
-    for path in {*copies, *([] if args.rehearse else [COMMITTED])}:
-        if path.exists():
-            results.read(path)
-    source = source_hash()
-    kernels = KernelCache(work / "kernels", source)
-    if not args.rehearse:
-        kernels.unpack(args.kit)
-    kernels.use()
-    machine.provide_text(args.kit, work / "text")
+    for path in filter(Path.exists, [*committed, *copies]):
+        results.read(path)
+    for path in copies:
+        results.write(path)
+    kit.provide_text(args.kit, work / "text")
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     log = (args.out or work) / f"{name}.log"
-    passed = Run(results, source, description, work, kernels, copies, log).piece(jobs, deadline, args.again)
-    if args.out and not kernels.pack(args.out):
-        print("The compiled kernels are too large to travel, and stay on this machine.")
+    passed = Piece(results, machine, work, copies, log, deadline).run(jobs if args.again else pending(jobs, results))
+    print(*results.ratios(), f"{len(pending(jobs, results))} job(s) have no result yet.", sep="\n")
     print(f"The results are in {copies[-1]}, and all output is in {log}")
     return int(not passed)
 
 
-def merge(args: argparse.Namespace) -> None:
-    """Add a folder of results to the committed ones, put its kernels into the kit, and rewrite the tables."""
-    from benchmarks.gpu_queue.kernel_cache import PARTS
+def pending(jobs: list[Job], results: Results) -> list[Job]:
+    """In their order. One that the end of a piece has cut off goes behind the rest, since it may never end."""
+    untried = [job for job in jobs if not results.of(job.name)]
+    return untried + [job for job in jobs if results.of(job.name).get("status") == "cut off"]
 
-    results = _committed()
-    results.read(args.folder / COMMITTED.name)
+
+def merge(args: argparse.Namespace) -> None:
+    """Add a folder of results to the committed ones."""
+    results = Results(is_rehearsal=False)
+    for path in (COMMITTED, args.folder / COMMITTED.name):
+        results.read(path)
     results.write(COMMITTED)
-    docs(args)
-    if parts := list(args.folder.glob(PARTS)):
-        args.kit.mkdir(parents=True, exist_ok=True)
-        for old in args.kit.glob(PARTS):
-            old.unlink()
-        if kit.size_of(args.kit) + sum(part.stat().st_size for part in parts) > kit.MOST_BYTES:
-            print("The compiled kernels do not fit into the kit, so a new machine compiles them again.")
-        else:
-            for part in parts:
-                shutil.copyfile(part, args.kit / part.name)
+    for job in JOBS:
+        if job.keeps and (args.folder / job.name).exists():
+            shutil.copytree(
+                args.folder / job.name, COMMITTED.parent / job.name, copy_function=shutil.copyfile, dirs_exist_ok=True
+            )
     print(f"Merged into {COMMITTED}")
 
 
 def status(_: argparse.Namespace) -> None:
     """List the jobs, with their committed results for today's source."""
-    results = _committed()
-    source = source_hash()
-    print(f"Source {source}")
-    for job in (job for job in JOBS if not job.warms):
-        result = results.of(job.name, source)
-        print(f"{job.name:40} {f'{result.status}. {tables.headline(result)}' if result else f'to run: {job.about}'}")
-    for compared, finding in findings(lambda job: results.of(job, source)):
-        print(f"{compared}: {finding}".replace("`", ""))
-
-
-def docs(_: argparse.Namespace) -> None:
-    """Rewrite the manual's tables of what ran where."""
-    for path, text in tables.pages(ROOT, _committed()).items():
-        path.write_text(text)
-
-
-def _committed() -> Results:
     results = Results(is_rehearsal=False)
     results.read(COMMITTED)
-    return results
+    for job in JOBS:
+        print(f"{job.name:32} {headline(result) if (result := results.of(job.name)) else 'to run'}")
+    print(*results.ratios(), sep="\n")
 
 
-def _chosen(patterns: list[str]) -> list[Job]:
-    for pattern in patterns:
-        is_known = any(matches(job.name, [pattern]) for job in JOBS if not job.warms)
-        require(is_known, f"No job matches {pattern!r}. `python -m benchmarks.gpu_queue status` lists them.")
-    return [job for job in JOBS if job.warms or not patterns or matches(job.name, patterns)]
+def _describe_machine(is_rehearsal: bool) -> dict[str, Any]:
+    import torch
+
+    from benchmarks.record import versions
+
+    if is_rehearsal:
+        return {"card": None, "versions": versions()}
+    way_out = "Choose another Python with PYTHON=, or pass --rehearse."
+    require(torch.cuda.is_available(), f"torch {torch.__version__} sees no GPU. {way_out}")
+    card = torch.cuda.get_device_properties(0)
+    card_id = hashlib.sha256(str(card.uuid).encode()).hexdigest()[:8]  # two cards of one kind differ by a few percent
+    return {"card": card.name, "card_id": card_id, "versions": versions()}
 
 
 if __name__ == "__main__":

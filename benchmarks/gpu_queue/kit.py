@@ -1,25 +1,27 @@
-"""What a machine without a network needs, in one folder: wheels, real text, and kernels from earlier pieces."""
+"""What a machine without a network needs, in one folder: wheels and real text."""
 
+import os
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
 import zipfile
-from importlib import metadata
+from importlib import invalidate_caches, metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 from attnres_parallel.runtime.errors import require
-from benchmarks.gpu_queue.source import ROOT
+from attnres_parallel.runtime.requirements import require_torch
+from benchmarks.gpu_queue.results import ROOT
 
-KIT = ROOT / "gpu-kit"
 MOST_BYTES = 56 * 2**20  # with the checkout, under 64 MiB
 TEXTS = ("train", "validation")
 
 # What an image for PyTorch may lack. The versions are those of constraints.txt, where it has them.
 REQUIRED = (
     "megatron-core hydra-core omegaconf antlr4-python3-runtime backports.zstd fla-core psutil "
-    "charset-normalizer tabulate tqdm"
+    "charset-normalizer tabulate tqdm pytest pytest-timeout pytest-xdist execnet iniconfig pluggy pygments"
 )
 OPTIONAL = [
     "torchtitan==0.2.2 torchdata==0.11.0 tyro==1.0.17 typeguard==4.7.0 docstring-parser==0.18.0 "
@@ -27,6 +29,7 @@ OPTIONAL = [
     "liger-kernel==0.8.7 flash-attn-res==0.1.12 fast-attnres==2.1.0",
     "deepspeed hjson pydantic pydantic-core annotated-types typing-inspection",
 ]
+_MODULES = ("triton", "safetensors", "numpy", "megatron", "hydra", "backports", "psutil", "pytest_timeout", "xdist")
 _WITHOUT_WHEELS = {"antlr4-python3-runtime", "deepspeed"}  # pure Python, so one that is built here works there
 _PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(17, 36))]
 
@@ -58,6 +61,29 @@ def write_text(folder: Path) -> None:
         write_corpus(*(Path(scratch, name) for name in TEXTS))
         for name in TEXTS:
             (folder / f"{name}.jsonl.zst").write_bytes(zstd.compress(Path(scratch, name).read_bytes(), level=9))
+
+
+def provide_text(kit: Path, folder: Path) -> None:
+    """Token files of the kit's text, or without a kit of this machine's own Python source."""
+    source = kit / "text" if (kit / "text").exists() else folder
+    write_text(source)
+    for name in TEXTS:
+        if not (folder / f"{name}.idx").exists():
+            words = ["prepare", str(source / f"{name}.jsonl.zst"), "--out", str(folder / name)]
+            subprocess.run([sys.executable, "-m", "attnres_train", *words], check=True)
+
+
+def provide_packages(kit: Path, site: Path) -> None:
+    """For this process and those that it starts. Nothing is installed into the machine's Python."""
+    require_torch()
+    paths = [str(ROOT), str(ROOT / "parallel"), str(site), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    sys.path.append(str(site))
+    unpack_wheels(kit, site)
+    invalidate_caches()
+    missing = ", ".join(module for module in _MODULES if not find_spec(module))
+    way_out = f"Install that, or run `make gpu-kit` where there is a network and copy its folder to {kit}."
+    require(not missing, f"{sys.executable} cannot import {missing}. {way_out}")
 
 
 def unpack_wheels(kit: Path, site: Path) -> None:

@@ -1,93 +1,82 @@
-"""The jobs that check or time something. Each calls the code of `benchmarks.gpu_check` or `benchmarks.speed`."""
+"""The jobs that train or time something. The arguments are DEVICE TEXT FOLDER METHOD, and then that method's."""
 
 import json
-from collections.abc import Iterator, Sequence
-from importlib import import_module
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
 from pathlib import Path
-from pkgutil import resolve_name
-from typing import Any
 
 import torch
 
-from attnres_train.files.disk import replace_text
-from benchmarks import inference
-from benchmarks.gpu_queue.job import Context, Figures
+from attnres_train.schema.load import load_config
 from benchmarks.speed import rows
-from benchmarks.speed.arms import Arms, Measure, Result
+from benchmarks.speed.arms import Arms, Result
 from benchmarks.speed.residual_path import time_path
-from benchmarks.speed.trainers import time_peer
-from benchmarks.speed.whole_step import config_for, most_experts_that_fit, time_step, with_fast_paths
+from benchmarks.speed.whole_step import MODELS, REHEARSAL, config_for, most_experts_that_fit, time_step
 
-# A kernel is compiled for a layer's sizes, so a model with few layers, experts and words needs nearly the same ones.
-_WARM_UP = "model.layers=2 model.vocab_size=1024 model.moe.experts=8 train.global_batch=4"
-_TIME_TO_REPORT = 20  # seconds of a job's timeout
-
-
-def check(context: Context, part: str) -> Figures:
-    return {"passed": bool(import_module(f"benchmarks.gpu_check.{part}").check(_device(context)))}
+LOSS_TO_REACH = 4.0  # nats a byte. A model that knew only that the text is bytes would have 5.5
+# A kernel is compiled for a layer's sizes, so a model with few layers and words needs nearly the same ones.
+_WARM_UP = "model.layers=2 model.vocab_size=1024 train.global_batch=4"
 
 
-def step(context: Context, model: str, overrides: str, *fast_paths: str) -> Figures:
-    device = _device(context)
-    keys = with_fast_paths(device, *fast_paths)
-    if model == "48b":  # as many as fit under Block AttnRes, for its twin too
-        keys += f" model.moe.experts={most_experts_that_fit(model, device, keys)}"
-    config = config_for(model, f"{keys} {overrides}", device)
-    return {"overrides": f"{keys} {overrides}".strip()} | time_step(device, config)
+@dataclass(frozen=True)
+class Measures:
+    """Each method returns a job's figures. One with an `error` has failed."""
+
+    device: torch.device  # the CPU in a rehearsal
+    text: Path  # holds the token files `train` and `validation`
+    folder: Path
+    is_warm_up: bool
+
+    def train(self, *overrides: str) -> Result:
+        """`throughput`'s shape, with few experts and a vocabulary of bytes, so that it starts and saves in seconds."""
+        keys = "model.moe.experts=16 model.vocab_size=264 train.steps=40 optim.warmup_steps=10 train.spike_sigmas=null"
+        with tempfile.TemporaryDirectory() as run:
+            self._attnres("train", f"{keys} log.every=1 eval.batches=1 {' '.join(overrides)}", f"run.dir={run}")
+            steps = [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+        figures = {"val_loss": steps[-1]["val_loss"], "losses": [step["loss"] for step in steps]}
+        if overrides:  # without them it runs beside the warm-ups
+            figures["tokens_per_second"] = round(statistics.median(step["tokens_per_second"] for step in steps))
+        return figures if figures["val_loss"] < LOSS_TO_REACH else figures | {"error": "it did not learn"}
+
+    def tune(self) -> Result:
+        minutes = "6" if self.device.type == "cuda" else "0.5"
+        self._attnres("tune", "optim=adamw", "--out", str(self.folder), "--minutes", minutes)
+        config = load_config(name=str(self.folder / "config.yaml"))
+        paths = f"train.fast_paths=[{','.join(sorted(config.fast_paths_on(self.device.type)))}]"
+        passes = f"train.micro_batch={config.train.micro_batch} train.recompute={config.train.recompute}"
+        kernels = f"train.compile={config.train.compiles_on(self.device.type)} model.backend={config.model.backend}"
+        return {"fast_paths": paths, "tuned": f"{paths} {passes} {kernels}"}
+
+    def step(self, model: str, *overrides: str) -> Result:
+        keys = " ".join([*overrides, _WARM_UP if self.is_warm_up else ""])
+        if model == "48b":  # as many as fit under Block AttnRes, for its twin too
+            keys += f" model.moe.experts={most_experts_that_fit(model, self.device, f'{keys} residual=block')}"
+        return {"overrides": keys} | time_step(self.device, config_for(model, keys, self.device))
+
+    def peer(self, name: str) -> Result:
+        config = config_for("436m-gqa", f"optim=adamw {_WARM_UP if self.is_warm_up else ''}", self.device)
+        return rows.peer_that_fits(Arms(self.device, seconds=3600), name, config, share=1)  # the queue has the limit
+
+    def residual(self, arm: str) -> Result:
+        case = rows.MAIN_CASE._replace(tokens=256) if self.is_warm_up else rows.MAIN_CASE
+        return time_path(self.device, arm, rows.sized(case, self.device))
+
+    def _attnres(self, command: str, keys: str, *words: str) -> None:
+        tiny = f"{REHEARSAL} model.vocab_size=264 optim.lr=0.03" if self.device.type == "cpu" else ""
+        settings = f"{MODELS['436m-gqa']} {keys} {tiny} run.device={self.device.type} wandb.mode=disabled".split()
+        data = [f"data.paths=[{self.text / 'train'}]", f"data.val_paths=[{self.text / 'validation'}]"]
+        subprocess.run([sys.executable, "-m", "attnres_train", command, *settings, *data, *words], check=True)
 
 
-def peer_step(context: Context, name: str) -> Figures:
-    arms = Arms(_device(context), context.seconds - _TIME_TO_REPORT)
-    return rows.peer_that_fits(arms, name, config_for("436m-gqa", "optim=adamw", arms.device), share=1)
+def main(device: str, text: str, folder: str, name: str, *arguments: str) -> int:
+    measures = Measures(torch.device(device), Path(text), Path(folder), "--warm-up" in arguments)
+    figures = getattr(measures, name)(*" ".join(arguments).replace("--warm-up", "").split())
+    Path(folder, "figures.json").write_text(json.dumps(figures))
+    return int("error" in figures)
 
 
-def residual_path(context: Context, arm: str, tokens: int = rows.MAIN_CASE.tokens) -> Figures:
-    device = _device(context)
-    return time_path(device, arm, rows.sized(rows.MAIN_CASE._replace(tokens=tokens), device))
-
-
-def generation(context: Context, phase: str) -> Iterator[tuple[str, Any]]:
-    for results in inference.measure(context.is_rehearsal, 0.8 * context.seconds, phase):
-        yield from results.items()
-
-
-def row(context: Context, name: str) -> Iterator[tuple[str, Any]]:
-    """A whole row of `benchmarks.speed`."""
-    arms = _ResumingArms(_device(context), context.seconds - _TIME_TO_REPORT, context.folder / "arms.json")
-    yield from resolve_name(name)(arms)
-    yield "passed", not arms.one_of_ours_failed
-
-
-def warm_step(context: Context, model: str) -> Figures:
-    device = _device(context)
-    return time_step(device, config_for(model, _WARM_UP, device))
-
-
-def warm_peer(context: Context, name: str) -> Figures:
-    """Its compiled layers depend on the number of experts."""
-    device = _device(context)
-    experts = config_for("436m-gqa", "", device).model.moe.experts
-    return time_peer(device, name, config_for("436m-gqa", f"{_WARM_UP} model.moe.experts={experts}", device))
-
-
-def _device(context: Context) -> torch.device:
-    return torch.device(context.device)
-
-
-class _ResumingArms(Arms):
-    """Keeps each arm's result, so that a row that was cut off does not measure it again on the same machine."""
-
-    def __init__(self, device: torch.device, seconds: float, path: Path) -> None:
-        super().__init__(device, seconds)
-        self._path = path
-        self._kept: dict[str, list[Result]] = json.loads(path.read_text()) if path.exists() else {}
-        self._calls = 0
-
-    def together(self, calls: Sequence[tuple[Measure, tuple[Any, ...]]], share: float) -> list[Result]:
-        self._calls += 1
-        key = f"{self._calls}: {[(measure.__name__, arguments) for measure, arguments in calls]}"
-        results = self._kept.get(key) or super().together(calls, share)
-        if not any("no result within" in result.get("error", "") for result in results):
-            self._kept[key] = results
-            replace_text(self._path, json.dumps(self._kept))
-        return results
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -21,6 +21,7 @@ from benchmarks.speed.clock import measure
 
 PEAK_FLOPS = 989e12  # an H100's, in bf16
 LEARNING_RATE = 1e-5  # so low that the routing stays as even as at the start
+PLAN_ERROR = 0.15  # of its estimate of the memory
 _ONE_RANK = "parallel.pp=1 parallel.vpp=1 parallel.ep=1"
 MODELS = {
     "48b": f"experiment=paper_48b {_ONE_RANK} train.global_batch=8",
@@ -40,9 +41,9 @@ def config_for(model: str, overrides: str, device: torch.device) -> Config:
 
 
 def most_experts_that_fit(model: str, device: torch.device, overrides: str) -> int:
-    """By `attnres plan`'s estimate for Block AttnRes."""
+    """By `attnres plan`'s estimate for Block AttnRes, with room for that estimate's error."""
     memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 80 * 2**30
-    cluster, moe = Cluster(1, 1, memory, 1, 1, 1), load_config(MODELS[model].split()).model.moe
+    cluster, moe = Cluster(1, 1, int(memory / (1 + PLAN_ERROR)), 1, 1, 1), load_config(MODELS[model].split()).model.moe
     for experts in range(moe.experts, moe.top_k, -4):
         setup = Setup(load_config(f"{MODELS[model]} {overrides} model.moe.experts={experts}".split()), cluster)
         if fits(peak_memory(setup)[0], setup):

@@ -17,8 +17,8 @@ from attnres_train.model.moe import decoding as experts
 from attnres_train.model.stage import Microbatch
 from attnres_train.model.sublayer import AuxOutputs, Sequences
 from attnres_train.training.engine import Engine
-from benchmarks.gpu_check.simulated_graphs import SimulatedPool
 from ranks import run_ranks
+from simulated_graphs import SimulatedPool
 from small import HYBRID, OTHER_SCHEMES, perturb, small_config
 
 LENGTHS, STEPS = (19, 1, 7), 4  # beyond a chunk of the delta rule, and shorter than its convolution

@@ -15,8 +15,7 @@ from attnres_parallel.runtime.fusion import set_compiler
 from attnres_train.kernels import fused, plain
 from attnres_train.kernels.fused import inputs as fused_inputs
 from attnres_train.kernels.segment import Segment
-from benchmarks.gpu_check import kernels as gpu_check
-from benchmarks.gpu_check.kernels import FORMS, PLAIN, Phases
+from depth_forms import FORMS, PLAIN, Phases
 from tracing import traced
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -295,15 +294,6 @@ def test_the_compiled_plain_form_serves_any_number_of_tokens() -> None:
             read(11)
     finally:
         set_compiler(None)
-
-
-@pytest.mark.usefixtures("bfloat16")
-@fused_forms
-def test_the_gpu_check_passes_a_stack_and_fails_a_wrong_one(kernels: Phases) -> None:
-    case = gpu_check.Case(torch.bfloat16, tokens=6, width=300, sublayers=5, block_size=3)
-    assert gpu_check.check_case(case, kernels, torch.device(DEVICE))
-    wrong = kernels._replace(read_blocks=lambda queries, *rest: plain.read_blocks(1.1 * queries, *rest))
-    assert not gpu_check.check_case(case, wrong, torch.device(DEVICE))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ from attnres_train.kernels import max_logit
 from attnres_train.kernels.attention import repeat_heads
 from attnres_train.kernels.documents import Documents
 from attnres_train.model.attention import softmax
-from benchmarks.gpu_check import attention as gpu_check
 from ranks import run_ranks
 from small import engine_for, own_rows, random_batch, small_config
 
@@ -67,9 +66,3 @@ def largest_logit_by_each_path():
 def test_the_key_chooses_the_form():
     ((fused, plain),) = run_ranks(1, largest_logit_by_each_path)
     assert fused == pytest.approx(plain, rel=1e-6)
-
-
-def test_the_gpu_check_fails_a_factor_that_is_too_small(monkeypatch):
-    assert gpu_check.check_largest_logits(CPU)
-    monkeypatch.setattr(max_logit, "CPU_FACTOR", 2.0)
-    assert not gpu_check.check_largest_logits(CPU)

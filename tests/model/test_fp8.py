@@ -12,9 +12,9 @@ from attnres_train.model.backend.scaled import ScaledAccumulatingGemm, ScaledGem
 from attnres_train.training.device import require_backend
 from attnres_train.training.engine import Engine
 from attnres_train.training.job import join_job
-from benchmarks.gpu_check.fp8 import LARGE_CASES, ROUNDING_TOLERANCE, SMALL_CASES, Case, operands, products, reference
-from benchmarks.gpu_check.simulated_graphs import simulate_graphs
+from fp8_products import LARGE_CASES, ROUNDING_TOLERANCE, SMALL_CASES, Case, operands, products, reference
 from ranks import run_ranks
+from simulated_graphs import simulate_graphs
 from small import (
     assert_close,
     engine_for,

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from attnres_parallel.runtime.graphs import Replay, between_graphs
-from benchmarks.gpu_check.simulated_graphs import CaptureError, SimulatedPool, simulate_graphs
 from ranks import run_ranks
+from simulated_graphs import CaptureError, SimulatedPool, simulate_graphs
 from small import HYBRID, assert_close, engine_for, metrics_of, own_rows, perturb, random_batch, small_config, state_of
 
 CPU = torch.device("cpu")

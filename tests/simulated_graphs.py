@@ -1,11 +1,9 @@
-"""The rules of CUDA graphs on a CPU, for tests and rehearsals. It says nothing about speed.
+"""The rules of CUDA graphs on a CPU, for tests. It says nothing about speed.
 
 A capture records operations with their addresses and their numbers, and a replay runs those and no Python. It fails on
 what would spoil a real graph: a wait for the device, a copy from the host, or memory that has been freed.
-`python -m benchmarks.gpu_check.simulated_graphs` is the `attnres` command with such graphs.
 """
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -19,7 +17,6 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from attnres_parallel.runtime.graphs import GraphPool, borrowed
-from attnres_train.commands import main as cli
 from attnres_train.training import engine
 
 _WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -146,8 +143,3 @@ def _tensors_of(tree: Any) -> list[Tensor]:
 
 def _storages(tree: Any) -> list[UntypedStorage]:
     return [tensor.untyped_storage() for tensor in _tensors_of(tree) if tensor.numel()]
-
-
-if __name__ == "__main__":
-    simulate_graphs()
-    sys.exit(cli.main())

@@ -1,1 +1,0 @@
-"""The parts of `make gpu-check`. Each can be run alone."""
