@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from typing import Any
+from unittest.mock import patch
 
 from lm_eval import simple_evaluate
 from lm_eval.api.model import TemplateLM
@@ -48,14 +49,16 @@ def run_tasks(generator: Generator, tasks: Tasks | None, batch: int, limit: int 
 
 def _evaluate(adapter: "Adapter", tasks: Tasks, limit: int | None) -> dict[str, Any]:
     try:
-        results: dict[str, Any] = simple_evaluate(
-            adapter,
-            tasks=tasks.specs,
-            task_manager=tasks,
-            limit=limit,
-            log_samples=False,
-            confirm_run_unsafe_code=tasks.allows_code,
-        )
+        # The harness asks git for a commit that we do not keep, and outside a repository git complains on stderr.
+        with patch("lm_eval.evaluator.get_git_commit_hash", lambda: None):
+            results: dict[str, Any] = simple_evaluate(
+                adapter,
+                tasks=tasks.specs,
+                task_manager=tasks,
+                limit=limit,
+                log_samples=False,
+                confirm_run_unsafe_code=tasks.allows_code,
+            )
     except Exception as error:  # a task's templates, filters and metrics raise anything
         if isinstance(error, InputError | RunError) or adapter.is_running_the_model:
             raise

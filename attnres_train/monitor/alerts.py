@@ -53,8 +53,8 @@ class Alerts:
                 "A router has collapsed",
                 f"At step {step} the router has collapsed in {', '.join(layers)}: up to "
                 f"{max(idle[layer] for layer in layers):.0f} of {moe.experts} experts get under {IDLE_LOAD:.0%} of an "
-                f"even share. If that lasts, raise model.moe.bias_rate={moe.bias_rate} or "
-                f"model.moe.balance_weight={moe.balance_weight}, or warm up for longer.",
+                f"even share. If that lasts, set model.moe.bias_rate={2 * moe.bias_rate or 0.001:g} or "
+                f"model.moe.balance_weight={10 * moe.balance_weight or 0.0001:g}, or warm up for longer.",
             )
 
     def check_depth(self, step: int, weights: Sequence[Sequence[float]], config: Config) -> None:
@@ -71,8 +71,7 @@ class Alerts:
                     f"At step {step} the depth weights have collapsed onto one source in the {kind} of layer(s) "
                     f"{', '.join(map(str, narrow))}: layer {worst} gives {shares[worst]:.0%} to "
                     f"{f'its source {source}' if source else 'the embedding'}. Such a model may gain nothing over "
-                    f"PreNorm. Lower residual.query_lr_multiplier={config.residual.query_lr_multiplier}, say to a "
-                    "fifth.",
+                    f"PreNorm. Try residual.query_lr_multiplier={config.residual.query_lr_multiplier / 5:g}.",
                 )
 
     def check_source(self, step: int, name: str, epochs: float, planned: float) -> None:
@@ -91,8 +90,6 @@ class Alerts:
         for own in ranks:
             by_stage.setdefault(own.pipeline_rank, []).append(own.compute)
         usual = {stage: statistics.median_low(times) for stage, times in by_stage.items()}
-        if len(usual) == len(ranks):  # no rank has a twin, and stages differ by design
-            usual = dict.fromkeys(usual, SLOWER * statistics.median_low(usual.values()))
 
         def is_slow(own: RankTimes) -> bool:
             return own.compute > max(SLOWER * usual[own.pipeline_rank], usual[own.pipeline_rank] + noticeable)

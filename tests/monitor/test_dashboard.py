@@ -171,3 +171,18 @@ def test_uneven_stages_and_one_slow_row_are_no_stragglers():
             alerts.check_ranks(step, [RankTimes("host", stage, 3, 0, compute) for stage, compute in times])
 
     assert not warnings_of(check)
+
+
+def test_a_rank_that_alone_does_its_work_is_no_straggler():
+    def check(alerts):
+        for step in range(5):
+            alerts.check_ranks(step, [RankTimes("host", stage, 9, 0, 1 + 7 * stage) for stage in range(2)])
+
+    assert not warnings_of(check)
+
+
+def test_advice_can_be_pasted():
+    config = small_config()
+    (text,) = warnings_of(lambda alerts: alerts.check_routers(1, {"layer_01": 6}, config, 4096))
+    advised = small_config(" ".join(re.findall(r"model\.\S+=[\d.e-]*\d", text))).model.moe
+    assert advised.bias_rate > config.model.moe.bias_rate and advised.balance_weight > config.model.moe.balance_weight
