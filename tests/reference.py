@@ -197,7 +197,7 @@ def forward(w, batch, config):
     model, embedding = config.model, w["embedding"][batch.tokens]
     seen = SimpleNamespace(embedding=embedding, reads=[], outputs=[], counts={}, largest_logits={})
     seen.aux_loss = seen.router_z_loss = 0
-    seen.documents = batch.starts.cumsum(1) * config.data.separate_documents
+    seen.documents = batch.starts.cumsum(1) * bool(config.data.separate_documents)
     for number, name in enumerate(read_names(config)):
         seen.reads.append(read(embedding, seen.outputs, w, config))
         x = rms_norm(seen.reads[-1], w[f"{name}.norm"], model.norm_eps)

@@ -9,9 +9,11 @@ import torch
 
 from attnres_parallel.params.sharding import Shard
 from attnres_parallel.runtime.errors import InputError, require
+from attnres_train.checkpoint.ancestry import ancestor_of, require_related
 from attnres_train.checkpoint.storage import MODEL_KINDS, Chunk, chunks_by_name, read_shards, write_shards
 from attnres_train.checkpoint.trained import Trained, reading
 from attnres_train.config.typed import as_plain, flatten
+from attnres_train.data.position import joined_splits
 from attnres_train.files.disk import require_writable, staging, sync, writing
 from attnres_train.files.tensors import is_finite
 from attnres_train.pretrained.hub import KEPT
@@ -25,6 +27,7 @@ def write_average(checkpoints: Sequence[Trained], out: Path) -> None:
     latest = max(checkpoints, key=lambda each: each.manifest.progress.step)
     for each in checkpoints:
         _require_alike(each, latest)
+        require_related(each, latest)
     require_writable(out, f"--out {out}")
     require(not out.exists() or not any(out.iterdir()), f"--out {out} is not empty. Give a new folder.")
     out = out.resolve()
@@ -38,7 +41,10 @@ def write_average(checkpoints: Sequence[Trained], out: Path) -> None:
             chunks += write_shards(draft / f"part_{number:05d}.safetensors", shards)
         if latest.companions.is_dir():
             shutil.copytree(latest.companions, draft / KEPT)
-        replace(latest.manifest, chunks=chunks, averaged=[str(each.path) for each in checkpoints]).write(draft)
+        splits = joined_splits(*(each.manifest.progress.splits for each in checkpoints))
+        progress = replace(latest.manifest.progress, splits=splits, ancestor=ancestor_of(latest.manifest))
+        averaged = [str(each.path) for each in checkpoints]
+        replace(latest.manifest, progress=progress, chunks=chunks, averaged=averaged).write(draft)
         sync(draft)
         draft.replace(out)
 

@@ -17,12 +17,11 @@ from attnres_parallel.params.sharding import Shard
 from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.checkpoint.progress import Progress
 from attnres_train.data.identity import TokenizerIdentity
-from attnres_train.data.position import DataPosition
 from attnres_train.files.disk import replace_text, require_format, unreadable
 from attnres_train.files.remote import AnyPath
 from attnres_train.files.tensors import checksum, open_tensors, write_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 MODEL_KINDS = ("weight/", "buffer/")  # the tensors that make the model; the others serve its training
 
@@ -74,11 +73,15 @@ class Manifest:
         path = folder / MANIFEST
         try:
             content = json.loads(path.read_bytes())
-            require_format(path, content.pop("format_version"), FORMAT_VERSION)
+            version = content.pop("format_version")
+            require_format(path, version, FORMAT_VERSION)
             if content.pop("crc32") != zlib.crc32(json.dumps(content).encode()):
                 raise DamagedCheckpointError(f"{path} does not match its checksum")
             chunks = [Chunk(**chunk) for chunk in content["chunks"]]
-            progress = Progress(**content["progress"] | {"data": DataPosition(**content["progress"]["data"])})
+            if version == 1:
+                progress = Progress.from_version_1(content["progress"], content["config"]["train"]["seq_len"])
+            else:
+                progress = Progress.from_json(content["progress"])
             return cls(progress, content["config"], content["data"], chunks, content.get("averaged", []))
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedCheckpointError(f"{path} cannot be read ({error})") from None

@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     require(args.out, "--out is empty. Give a new folder.")
+    from attnres_train.checkpoint.ancestry import require_neighbours
     from attnres_train.checkpoint.average import write_average
     from attnres_train.checkpoint.places import newest_first
     from attnres_train.checkpoint.trained import Trained
@@ -46,6 +47,7 @@ def run(args: argparse.Namespace) -> None:
                 "checkpoint.keep says how many a run keeps.",
             )
             checkpoints += [replace(Trained.at(str(path)), origin=newest.origin) for path in earlier[: args.last - 1]]
+            require_neighbours(checkpoints[-args.last :])
     paths = [str(each.path) for each in checkpoints]
     require(len(set(paths)) == len(paths), f"A checkpoint is named twice among {', '.join(paths)}. Name each once.")
     require(len(paths) > 1, f"{paths[0]} is only one checkpoint. Name more, or give --last N.")

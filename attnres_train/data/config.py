@@ -41,8 +41,9 @@ class DataConfig:
     val_fraction: BelowOne = 0.01
     """Without validation sets, this share of each source's end is held out for validation, and at least one
     sequence."""
-    separate_documents: bool = False
-    """Mask attention, and reset KDA's state, at the start of each document in a packed sequence."""
+    separate_documents: bool | None = None
+    """Mask attention, and reset KDA's state, at the start of each document in a packed sequence. By default only in
+    the stages that train on [chats](data.md#chats-and-answers)."""
     skip_steps: tuple[tuple[Count, ...], ...] = ()
     """[Windows of data to leave out](launching.md#going-back): `[[1001,1050]]`."""
     allow_changes: bool = False
@@ -84,6 +85,13 @@ class DataConfig:
         """For the sample that follows so many tokens."""
         weights = next((each.weights for each in reversed(self.phases) if has_begun(each, step, tokens)), self.weights)
         return None if weights is None else self._listed(weights)
+
+    def drawn_sources(self) -> set[int]:
+        """The numbers of those that have a weight at some time."""
+        if self.weights is None:
+            return set(range(len(self.training)))
+        mixtures = [self.weights, *(phase.weights for phase in self.phases)]
+        return {number for weights in mixtures for number, weight in enumerate(self._listed(weights)) if weight}
 
     def _listed(self, weights: Weights) -> list[float]:
         return [weights.get(name, 0.0) for name, _ in self.training] if isinstance(weights, dict) else list(weights)

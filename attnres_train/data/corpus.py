@@ -4,9 +4,10 @@ import hashlib
 import math
 import resource
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from itertools import accumulate, combinations
 from typing import Any
 
@@ -14,8 +15,9 @@ from attnres_parallel.runtime.errors import require
 from attnres_train.data.config import DataConfig
 from attnres_train.data.identity import TokenizerIdentity
 from attnres_train.data.paths import entries_by_key, find_prefixes
-from attnres_train.data.position import DataPosition
+from attnres_train.data.position import DataPosition, Split, Splits, joined_splits
 from attnres_train.data.samples import Samples
+from attnres_train.data.tape import Tape
 from attnres_train.data.token_file import TokenFile
 
 _PROBED_TOKENS = 2**22  # of one source. It decides the source's key, and so is part of the checkpoint format
@@ -30,28 +32,32 @@ class Source:
     key: str  # follows from the tokens, so that the files may move
     files: list[TokenFile]
     samples: Samples
-    first_length: int  # of the samples in the run's first stage
+    _tapes: dict[tuple[int, int], Tape] = field(default_factory=dict, compare=False)
 
-    @property
-    def counter(self) -> str:
-        """Its key in `DataPosition.drawn`. Samples of another length are counted apart."""
-        return self.key if self.samples.length == self.first_length else f"{self.key}@{self.samples.length}"
+    def tape(self, block: int, grain: int) -> Tape:
+        if (block, grain) not in self._tapes:
+            blocks = self.samples if block == self.samples.length else Samples(self.samples.spans, block, False)
+            self._tapes[block, grain] = Tape(blocks, grain)
+        return self._tapes[block, grain]
 
     def used(self, position: DataPosition) -> tuple[int, float]:
         """The tokens that the run has drawn from it, and the epochs that these make."""
-        tokens = 0
-        for counter, count in position.drawn.items():
-            key, _, length = counter.partition("@")
-            tokens += count * int(length or self.first_length) * (key == self.key)
+        tokens = position.tokens.get(self.key, 0)
         return tokens, tokens / (len(self.samples) * self.samples.length)
 
 
 class Corpus:
     """All of a run's data, opened and checked: its training sources and its validation sets."""
 
-    def __init__(self, data: DataConfig, seq_len: int, vocab_size: int, lengths: Sequence[int]) -> None:
-        """`lengths` are all that the run's samples ever have, the first stage's first."""
+    def __init__(
+        self, data: DataConfig, seq_len: int, vocab_size: int, lengths: Sequence[int], past: Splits | None = None
+    ) -> None:
+        """`lengths` are those planned for the run's samples. `past` is how the model has used files so far.
+
+        Nothing that it has been trained on is validated on, and nothing that it has held out is trained on.
+        """
         self._data = data
+        self._past = past or {}
         self._seq_len = seq_len
         self._vocab_size = vocab_size
         _allow_many_open_files()
@@ -70,14 +76,15 @@ class Corpus:
                 f"{trained_on.get(identity[file])}. Take it out of one.",
             )
         self.fingerprints = {entry: _fingerprint(files) for entry, files in training + validation}
-        held_out = {entry: self._samples(entry, _spans(files, 0, _tokens(files))) for entry, files in validation}
+        held_out = {entry: self._validation_set(entry, files) for entry, files in validation}
         ends = {entry: _tokens(files) for entry, files in training}
+        self.unvalidated: list[str] = []  # the sources whose ends have been trained on
         if data.val_fraction and not validation:
             for entry, files in training:
-                # Enough for a sample, even if the boundary between two files cuts through the held-out part.
-                least = (max(lengths) + 1) * min(2, len(files))
-                ends[entry] = max(0, _tokens(files) - max(math.ceil(data.val_fraction * _tokens(files)), least))
-                held_out[entry] = self._samples(entry, _spans(files, ends[entry], _tokens(files)))
+                if found := self._held_out_end(entry, files, max(lengths)):
+                    ends[entry], held_out[entry] = found
+                else:
+                    self.unvalidated.append(entry)
         # Sources may share a file. What one of them holds out is always that file's end, and none may train on it.
         limits: dict[str, int] = {}
         for file, span in (each for samples in held_out.values() for each in samples.spans if each[1]):
@@ -85,16 +92,41 @@ class Corpus:
         self.sources: list[Source] = []
         for (name, _), (entry, files) in zip(data.training, training, strict=True):
             spans = [(file, span[: limits.get(identity[file])]) for file, span in _spans(files, 0, ends[entry])]
-            samples = self._samples(entry, spans)
+            samples = self._samples(entry, self._without_held_out(entry, spans))
             fingerprint = f"{self.fingerprints[entry]}-{samples.tokens}"
             twins = sum(source.key.startswith(f"{fingerprint}-") for source in self.sources)
-            key = f"{fingerprint}-{twins}"
-            self.sources.append(Source(name, entry, key, files, samples, lengths[0]))
-        # Validation losses can be compared only if this number is the same.
-        covered = sorted(self.fingerprints[entry] for entry in held_out), 0 if validation else data.val_fraction
-        self.validation_id = int(hashlib.sha256(repr(covered).encode()).hexdigest()[:12], 16)
+            self.sources.append(Source(name, entry, f"{fingerprint}-{twins}", files, samples))
         names = {entry: name for name, entry in reversed(data.validation or data.training)}
         self.validation = {names[entry]: samples for entry, samples in held_out.items()}
+        self._held_out = held_out
+
+    @property
+    def validation_id(self) -> int:
+        """A hash of the held-out tokens. Where the keys alone decide those, it is the `val_set` of release 0.2."""
+        fraction = 0 if self._data.validation else self._data.val_fraction
+        names = []
+        for entry, samples in self._held_out.items():
+            total = _tokens([file for file, _ in samples.spans])
+            is_usual = samples.tokens == (math.ceil(fraction * total) if fraction else total)
+            names.append(self.fingerprints[entry] + ("" if is_usual else str([len(span) for _, span in samples.spans])))
+        return short_hash((sorted(names), fraction))
+
+    @cached_property
+    def identities(self) -> dict[TokenFile, str]:
+        return {file: file_identity(file) for file in self.files}
+
+    def splits(self, drawn: Collection[str]) -> Splits:
+        """The past together with this run, which has drawn from the sources of those keys."""
+        used = [
+            {self.identities[file]: Split(len(span), file.tokens) for file, span in source.samples.spans}
+            for source in self.sources
+            if source.key in drawn
+        ]
+        held_out = [
+            {self.identities[file]: Split(0, span.start) for file, span in samples.spans if span}
+            for samples in self.validation.values()
+        ]
+        return joined_splits(self._past, *used, *held_out)
 
     @property
     def tokenizer(self) -> TokenizerIdentity | None:
@@ -115,8 +147,52 @@ class Corpus:
         prefixes = find_prefixes(key, entry)
         return [TokenFile(prefix, self._vocab_size, _PROBED_TOKENS // len(prefixes)) for prefix in prefixes]
 
+    def _past_of(self, file: TokenFile) -> Split:
+        unused = Split(0, file.tokens)
+        return self._past.get(self.identities[file], unused) if self._past else unused
+
+    def _validation_set(self, entry: str, files: list[TokenFile]) -> Samples:
+        for file in files:
+            require(
+                self._data.allow_changes or not self._past_of(file).trained,
+                f"{file.prefix} is validation data, but these weights have been trained on it. Validate on other data, "
+                "or set data.allow_changes=true if that is meant.",
+            )
+        return self._samples(entry, _spans(files, 0, _tokens(files)))
+
+    def _held_out_end(self, entry: str, files: list[TokenFile], longest: int) -> tuple[int, Samples] | None:
+        """Where training on a source ends, and the samples after that. None if all of those have been trained on."""
+        total = _tokens(files)
+        inherited = 0
+        for file in reversed(files):
+            inherited += file.tokens - self._past_of(file).held
+            if self._past_of(file).held:
+                break
+        # Enough for a sample, even if the boundary between two files cuts through the held-out part. A boundary
+        # that an earlier run has drawn stays, and a sample that is longer than what lies behind it is padded.
+        least = min((longest + 1) * min(2, len(files)), inherited or math.inf)
+        end = max(0, total - max(math.ceil(self._data.val_fraction * total), int(least)))
+        planned = _spans(files, end, total)
+        spans = [(file, range(max(span.start, self._past_of(file).trained), span.stop)) for file, span in planned]
+        if not inherited and spans == planned and self._seq_len <= longest:
+            return end, self._samples(entry, spans)
+        for may_pad in (False, True):
+            if samples := Samples(spans, self._seq_len, bool(self._data.separate_documents), may_pad):
+                return end, samples
+        return None
+
+    def _without_held_out(self, entry: str, spans: list[tuple[TokenFile, range]]) -> list[tuple[TokenFile, range]]:
+        if any(self._past_of(file).held for file, _ in spans):
+            return [(file, span[: self._past_of(file).held]) for file, span in spans]
+        require(
+            self._data.allow_changes,
+            f"{entry} is training data, but has been held out from these weights so far. Train on other data, or set "
+            "data.allow_changes=true if that is meant.",
+        )
+        return spans
+
     def _samples(self, entry: str, spans: list[tuple[TokenFile, range]]) -> Samples:
-        samples = Samples(spans, self._seq_len, self._data.separate_documents)
+        samples = Samples(spans, self._seq_len, bool(self._data.separate_documents))
         require(
             len(samples) or not samples.cut_documents,
             f"No document of {entry} has its answer within train.seq_len={self._seq_len} tokens. Raise it.",
@@ -127,6 +203,18 @@ class Corpus:
             f"{self._seq_len} in each split that it serves. Add text, or lower train.seq_len or data.val_fraction.",
         )
         return samples
+
+
+def file_identity(file: TokenFile) -> str:
+    """The same wherever the file lies, and whichever source has it. It is part of the checkpoint format."""
+    count = min(file.tokens, 256)
+    parts = (file.read((file.tokens - count) * half // 2, count).tolist() for half in range(3))
+    return f"{short_hash((file.tokens, *parts)):012x}"
+
+
+def short_hash(value: object) -> int:
+    """Of 48 bits, which a metric's float holds exactly."""
+    return int(hashlib.sha256(repr(value).encode()).hexdigest()[:12], 16)
 
 
 def same_tokens(one: dict[str, Any], other: dict[str, Any]) -> bool:

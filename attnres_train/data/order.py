@@ -1,7 +1,7 @@
 """The order of samples, computed where it is needed and never stored.
 
-Each source is read in a fresh permutation for every epoch, from a counter of its own. Neither the layout, a longer
-run nor a change of weights can therefore repeat or drop a sample. Checkpoints hold only the counters, so the
+Each source is read in a fresh permutation for every epoch, from a place of its own. Neither the layout, a longer
+run nor a change of weights can therefore repeat or drop a sample. Checkpoints hold only the places, so the
 functions below are part of their format.
 """
 
@@ -21,15 +21,26 @@ def source_at(position: int, bounds: Sequence[float]) -> int:
 
 def sample_at(position: int, samples: int, seed: str) -> int:
     epoch, index = divmod(position, samples)
-    half_bits = max(1, ((samples - 1).bit_length() + 1) // 2)
+    return _permuted(index, samples, f"{seed}/{epoch}", is_inverse=False)
+
+
+def position_of(sample: int, samples: int, epoch: int, seed: str) -> int:
+    """Where `sample_at` gives that sample, counted from the start of the epoch."""
+    return _permuted(sample, samples, f"{seed}/{epoch}", is_inverse=True)
+
+
+def _permuted(index: int, count: int, seed: str, is_inverse: bool) -> int:
+    half_bits = max(1, ((count - 1).bit_length() + 1) // 2)
     mask = (1 << half_bits) - 1
     # A Feistel network permutes a power of four. Walking on past values that are too large permutes the rest.
+    # With its halves swapped and its rounds reversed, it undoes itself.
+    direction = -1 if is_inverse else 1
     while True:
-        left = index >> half_bits
-        right = index & mask
-        for round_ in range(_ROUNDS):
-            digest = hashlib.blake2b(f"{seed}/{epoch}/{round_}/{right}".encode(), digest_size=8).digest()
+        left, right = (index >> half_bits, index & mask)[::direction]
+        for round_ in range(_ROUNDS)[::direction]:
+            digest = hashlib.blake2b(f"{seed}/{round_}/{right}".encode(), digest_size=8).digest()
             left, right = right, left ^ (int.from_bytes(digest) & mask)
+        left, right = (left, right)[::direction]
         index = left << half_bits | right
-        if index < samples:
+        if index < count:
             return index

@@ -2,7 +2,8 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,59 +13,121 @@ from attnres_train.data.batch import UNSCORED, Batch
 from attnres_train.data.token_file import TokenFile
 
 
+class Piece(NamedTuple):
+    """Consecutive tokens of one file: a document if the file has a loss mask, and otherwise any run of inputs."""
+
+    part: int  # the number of its span
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
 class Samples:
     """The samples of several files, end to end. A file with a loss mask is packed, and any other cut evenly."""
 
-    def __init__(self, spans: Sequence[tuple[TokenFile, range]], length: int, marks_documents: bool) -> None:
+    def __init__(
+        self, spans: Sequence[tuple[TokenFile, range]], length: int, marks_documents: bool, may_pad: bool = False
+    ) -> None:
+        """With `may_pad`, a span of text that is too short for a sample gives a padded one."""
         self.spans = spans
         self.length = length
-        self._parts = [
-            _Packed(file, span, length) if file.mask else _Windows(file, span, length, marks_documents)
-            for file, span in spans
+        self._marks_documents = marks_documents
+        self.parts = [
+            Packed(file, span, length) if file.mask else Windows(span, length, may_pad) for file, span in spans
         ]
-        self._firsts = [0, *accumulate(part.count for part in self._parts)]
+        self._firsts = [0, *accumulate(part.count for part in self.parts)]
         self.tokens = sum(len(span) for _, span in spans)
-        self.cut_documents = sum(part.cut_documents for part in self._parts if isinstance(part, _Packed))
+        self.cut_documents = sum(part.cut_documents for part in self.parts if isinstance(part, Packed))
 
     def __len__(self) -> int:
         return self._firsts[-1]
 
-    def read(self, index: int | None) -> Batch:
-        """One sequence. `None` gives padding that is not scored."""
-        if index is None:
+    def pieces(self, index: int) -> list[Piece]:
+        part = bisect_right(self._firsts, index) - 1
+        return [Piece(part, *ends) for ends in pairwise(self.parts[part].bounds(index - self._firsts[part]))]
+
+    def find(self, piece: Piece) -> tuple[int, int, int] | None:
+        """The sample that has the piece's start, the tokens or documents before it there, and where that run ends."""
+        found = self.parts[piece.part].find(piece.start)
+        return found and (self._firsts[piece.part] + found[0], found[1], found[2])
+
+    def is_document(self, piece: Piece) -> bool:
+        return isinstance(self.parts[piece.part], Packed)
+
+    def scores_within(self, document: Piece, length: int) -> bool:
+        return _scores_within(self.spans[document.part][0], document.start, length)
+
+    def read(self, sample: int | Sequence[Piece] | None) -> Batch:
+        """One sequence, by its number or from pieces of one kind. `None` gives padding that is not scored."""
+        if sample is None:
             zeros = torch.zeros(1, self.length, dtype=torch.int64)
             return Batch(zeros, zeros + UNSCORED, zeros.bool())
-        number = bisect_right(self._firsts, index) - 1
-        return Batch(*(row[None] for row in self._parts[number].read(index - self._firsts[number])))
+        pieces = self.pieces(sample) if isinstance(sample, int) else sample
+        row = self._read_documents(pieces) if self.is_document(pieces[0]) else self._read_text(pieces)
+        return Batch(*(each[None] for each in row))
+
+    def _read_text(self, pieces: Sequence[Piece]) -> Batch:
+        """A piece's last label is the token that follows it in its file."""
+        rows: list[Batch] = []
+        for part, start, stop in _merged(pieces):
+            file = self.spans[part][0]
+            window = torch.from_numpy(file.read(start, stop - start + 1))
+            starts = torch.zeros(stop - start, dtype=torch.bool)
+            if self._marks_documents:
+                starts[[token - start for token in file.document_starts(start, stop)]] = True
+                starts[0] |= bool(rows)
+            rows.append(Batch(window[:-1], window[1:], starts))
+        tokens, labels, starts = map(torch.cat, zip(*rows, strict=True))
+        padding = 0, self.length - len(tokens)
+        return Batch(pad(tokens, padding), pad(labels, padding, value=UNSCORED), pad(starts, padding))
+
+    def _read_documents(self, pieces: Sequence[Piece]) -> Batch:
+        """Whole documents, and then padding. One that is too long loses its end."""
+        window = torch.zeros(self.length + 1, dtype=torch.int64)
+        is_scored = torch.zeros_like(window, dtype=torch.bool)
+        filled = 0
+        for part, start, stop in _merged(pieces):
+            file = self.spans[part][0]
+            assert file.mask
+            count = min(stop - start, len(window) - filled)
+            window[filled : filled + count] = torch.from_numpy(file.read(start, count))
+            is_scored[filled : filled + count] = torch.frombuffer(
+                bytearray(file.mask.read(start, count)), dtype=torch.bool
+            )
+            filled += count
+        starts = torch.zeros_like(is_scored)
+        starts[[at for at in accumulate((piece.size for piece in pieces), initial=0) if at <= self.length]] = True
+        return Batch(window[:-1], window.where(is_scored & ~starts, UNSCORED)[1:], starts[:-1])
 
 
-class _Windows:
+class Windows:
     """Consecutive windows. A window's last label is the next window's first token."""
 
-    def __init__(self, file: TokenFile, span: range, length: int, marks_documents: bool) -> None:
-        self._file = file
-        self._starts = span[:-length:length]
-        self._marks_documents = marks_documents
-        self.count = len(self._starts)
+    def __init__(self, span: range, length: int, may_pad: bool) -> None:
+        self._inputs = span[:-1]
+        self._length = length
+        self.count = len(self._inputs) // length or int(may_pad and bool(self._inputs))
 
-    def read(self, index: int) -> Batch:
-        start, length = self._starts[index], self._starts.step
-        window = torch.from_numpy(self._file.read(start, length + 1))
-        starts = torch.zeros(length, dtype=torch.bool)
-        if self._marks_documents:
-            starts[[token - start for token in self._file.document_starts(start, start + length)]] = True
-        return Batch(window[:-1], window[1:], starts)
+    def bounds(self, index: int) -> list[int]:
+        window = self._inputs[index * self._length :][: self._length]
+        return [window.start, window.stop]
+
+    def find(self, token: int) -> tuple[int, int, int] | None:
+        index, within = divmod(token - self._inputs.start, self._length)
+        return (index, within, token - within + self._length) if index < self.count else None
+
+    def rest(self) -> range:
+        """The inputs that no window has."""
+        return self._inputs[self.count * self._length :]
 
 
-class _Packed:
-    """As many whole documents as fit, in their order, and then padding. One that is too long loses its end.
-
-    A document belongs to the span that has its last token.
-    """
+class Packed:
+    """As many whole documents as fit, in their order. A document belongs to the span that has its last token."""
 
     def __init__(self, file: TokenFile, span: range, length: int) -> None:
-        self._file = file
-        self._length = length
         ends = file.document_ends()
         first, stop = ends.searchsorted([span.start, span.stop], "right")
         self._bounds = np.concatenate([[0], ends])[first : stop + 1]
@@ -75,21 +138,39 @@ class _Packed:
             firsts.append(max(firsts[-1] + 1, int(following[firsts[-1]])))
         documents = np.column_stack([firsts[:-1], firsts[1:]]).astype(int)  # each sample's first, and one past its last
         starts, stops = self._bounds[documents].T
-        # A cut may take all that a document has to score.
-        assert file.mask
         cut = np.flatnonzero(stops - starts > length + 1)
-        unscored = [sample for sample in cut if not any(file.mask.read(int(starts[sample]) + 1, length))]
+        unscored = [sample for sample in cut if not _scores_within(file, int(starts[sample]), length)]
         self._documents = np.delete(documents, unscored, axis=0)
+        self._first_documents = self._documents[:, 0].copy()
         self.count = len(self._documents)
 
-    def read(self, index: int) -> Batch:
-        assert self._file.mask
+    def bounds(self, index: int) -> list[int]:
         first, stop = self._documents[index]
-        bounds = self._bounds[first : stop + 1].tolist()
-        count = min(bounds[-1] - bounds[0], self._length + 1)
-        padding = 0, self._length + 1 - count
-        window = pad(torch.from_numpy(self._file.read(bounds[0], count)), padding)
-        is_scored = pad(torch.frombuffer(bytearray(self._file.mask.read(bounds[0], count)), dtype=torch.bool), padding)
-        starts = torch.zeros_like(is_scored)
-        starts[[bound - bounds[0] for bound in bounds if bound - bounds[0] <= self._length]] = True
-        return Batch(window[:-1], window.where(is_scored & ~starts, UNSCORED)[1:], starts[:-1])
+        return list(map(int, self._bounds[first : stop + 1]))
+
+    def find(self, token: int) -> tuple[int, int, int] | None:
+        document = int(self._bounds.searchsorted(token))
+        index = int(self._first_documents.searchsorted(document, "right")) - 1
+        if index < 0 or document >= self._documents[index, 1]:
+            return None
+        return index, document - int(self._first_documents[index]), int(self._bounds[document + 1])
+
+    def rest(self) -> range:
+        return range(0)
+
+
+def _scores_within(file: TokenFile, start: int, length: int) -> bool:
+    """A cut may take all that a document has to score."""
+    assert file.mask
+    return any(file.mask.read(start + 1, length))
+
+
+def _merged(pieces: Sequence[Piece]) -> list[Piece]:
+    """Neighbours become one read."""
+    merged = list(pieces[:1])
+    for piece in pieces[1:]:
+        if (piece.part, piece.start) == (merged[-1].part, merged[-1].stop):
+            merged[-1] = merged[-1]._replace(stop=piece.stop)
+        else:
+            merged.append(piece)
+    return merged

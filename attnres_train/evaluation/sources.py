@@ -50,7 +50,7 @@ def held_out(trained: Trained, limit: int | None) -> list[Selection]:
     if data.validation:  # the training data need not be here
         config = replace(config, data=replace(data, paths=(), sources=FrozenDict(), weights=None, phases=()))
     try:
-        corpus = open_corpus(config, trained.recipe)
+        corpus = open_corpus(config, trained.recipe, trained.manifest.progress.splits)
     except InputError as error:
         raise InputError(
             f"Cannot open the run's held-out data: {error}\nOr work in the folder that training ran in, or {way_out}."
@@ -63,6 +63,7 @@ def held_out(trained: Trained, limit: int | None) -> list[Selection]:
         )
     for _, entry in data.validation:
         _require_same_tokenizer(trained, find_prefixes("data.val_paths", entry))
+    require(corpus.validation, f"{trained.path} has been trained on all of its data. Please {way_out}.")
     limit = limit or config.eval.samples_each(len(corpus.validation), config.train)
     return [Selection(name, [samples], limit, samples.tokens) for name, samples in corpus.validation.items()]
 
@@ -70,7 +71,7 @@ def held_out(trained: Trained, limit: int | None) -> list[Selection]:
 def whole_files(trained: Trained, entries: Sequence[str], length: int, limit: int | None) -> list[Selection]:
     """Every token but each file's first, in windows of `length` and a shorter last one; or a masked file's answers."""
     selections = []
-    separate = trained.config.data.separate_documents
+    separate = bool(trained.config.data.separate_documents)
     for entry in dict.fromkeys(entries):
         prefixes = find_prefixes("--data", entry)
         parts = []

@@ -4,7 +4,8 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ from attnres_train.config.typed import flatten
 from attnres_train.monitor.depth_plots import MATRICES, PROFILES, as_arrays
 from attnres_train.monitor.drawing import Floats
 from attnres_train.monitor.run_folder import require_known_format, task_scores
+from attnres_train.schema.incidental import in_effect
 
 TAIL_SHARE = 0.05  # of the steps. One step's training loss is too noisy to compare runs by.
 _METRICS = (
@@ -29,11 +31,13 @@ _METRICS = (
     "loss",
     "val_loss",
     "val_set",
+    "val_data",
     "skipped_steps",
     "grad_norm",
     "expert_load_min",
     "expert_load_max",
 )
+_USED = frozenset(["step", *_METRICS])
 FAMILIES = ("data/loss/", "val_loss/", "eval/")  # the beginnings of names that go on with a source or a task
 COSTS = ("tokens", "flops", "seconds")
 _WAY_OUT = "Restore the file, or leave this run out."
@@ -115,7 +119,7 @@ def _load_run(folder: Path, name: str) -> Run:
     require_known_format(folder)
     config = _read_config(folder / "config.yaml")
     path = folder / "metrics.jsonl"
-    rows = _read_log(path)
+    rows = _read_log(path, _used_of)
     state, status_step = _read_status(folder / "status.json")
     if state in ("finished", "stopped"):  # only then is the status's step the end
         rows = [row for row in rows if row["step"] <= status_step]
@@ -125,6 +129,7 @@ def _load_run(folder: Path, name: str) -> Run:
 
     names = [*_METRICS, *sorted({key for row in rows for key in row if key.startswith(FAMILIES)})]
     metrics = {key: {row["step"]: _number(row, key, path) for row in rows if key in row} for key in names}
+    metrics["val_set"] |= metrics.pop("val_data")  # the held-out tokens, which release 0.2 logged as `val_set`
     for scored_step, scores in _read_scores(folder / "evals.jsonl", step).items():
         for key, score in scores.items():
             metrics[key] = dict(sorted((metrics.get(key, {}) | {scored_step: score}).items()))
@@ -148,9 +153,8 @@ def _inherited(folder: Path, config: dict[str, Any], depth: int = 0) -> dict[str
     with suppress(InputError, OSError, IndexError, KeyError, TypeError):
         checkpoint = re.fullmatch(r"step_(\d+)", Path(origin).name)
         parent = Path(origin).parents[1] if checkpoint else Path(origin)
-        rows = [
-            row for row in _read_log(parent / "metrics.jsonl") if not checkpoint or row["step"] == int(checkpoint[1])
-        ]
+        rows = _read_log(parent / "metrics.jsonl", _used_of)
+        rows = [row for row in rows if not checkpoint or row["step"] == int(checkpoint[1])]
         before = _inherited(parent, _read_config(parent / "config.yaml"), depth + 1) if depth < 16 else None
         return before and {key: before[key] + rows[-1][key] for key in COSTS}
     return None
@@ -164,7 +168,7 @@ def _read_config(path: Path) -> dict[str, Any]:
             raise InputError(f"{path} is not YAML in UTF-8. {_WAY_OUT}") from None
     config = flatten(nested) if isinstance(nested, dict) else {}
     require(isinstance(config.get("residual.name"), str), f"{path} has no residual.name. {_WAY_OUT}")
-    return config
+    return {key: in_effect(key, value) for key, value in config.items()}
 
 
 def _read_status(path: Path) -> tuple[str | None, int]:
@@ -178,7 +182,14 @@ def _read_status(path: Path) -> tuple[str | None, int]:
             raise InputError(f"{path} is damaged. Delete it, and the run is judged by its last logged step.") from None
 
 
-def _read_log(path: Path, restarts_void: bool = True) -> list[dict[str, Any]]:
+def _used_of(row: dict[str, Any]) -> dict[str, Any]:
+    """Most of a row is not reported. All rows share one copy of each name."""
+    return {sys.intern(key): value for key, value in row.items() if key in _USED or key.startswith(FAMILIES)}
+
+
+def _read_log(
+    path: Path, keep: Callable[[dict[str, Any]], dict[str, Any]] = dict, restarts_void: bool = True
+) -> list[dict[str, Any]]:
     """The rows that count. A restart voids every row from its first step on, whether or not it gets as far again."""
     if not path.exists():
         return []
@@ -197,7 +208,7 @@ def _read_log(path: Path, restarts_void: bool = True) -> list[dict[str, Any]]:
                 continue
             while restarts_void and rows and rows[-1]["step"] >= row["step"]:
                 rows.pop()
-            rows.append(row)
+            rows.append(keep(row))
     return rows
 
 
@@ -221,7 +232,8 @@ def _number(row: dict[str, Any], key: str, path: Path) -> float:
 
 
 def _read_diagnostics(path: Path, last_step: int) -> tuple[int, dict[str, Floats]]:
-    rows = [row for row in _read_log(path) if row["step"] <= last_step]
+    as_text = _read_log(path, lambda row: {"step": row["step"], "text": json.dumps(row)})  # a fraction of the memory
+    rows = [json.loads(row["text"]) for row in [row for row in as_text if row["step"] <= last_step][-1:]]
     if not rows:
         return 0, {}
     problem = f"Step {rows[-1]['step']} of {path} does not hold lists of numbers by depth. Delete that line."

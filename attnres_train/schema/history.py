@@ -11,7 +11,7 @@ from typing import Any
 from attnres_parallel.runtime.world import launcher_rank
 from attnres_train.config.typed import FrozenDict, as_plain, defaults, flatten, key_types
 from attnres_train.schema.config import Config
-from attnres_train.schema.incidental import VALIDATION_KEYS, is_incidental
+from attnres_train.schema.incidental import VALIDATION_KEYS, in_effect, is_incidental
 from attnres_train.schema.recipe import with_keys
 from attnres_train.schema.sections import Earlier, HistoryConfig
 
@@ -74,6 +74,8 @@ def _differences(values: Mapping[str, Any], others: Mapping[str, Any], prefix: s
         if key not in key_types(Config):
             if within := _differences(value, others.get(name, {}), f"{key}."):
                 found[name] = within
-        elif value != others.get(name) and not is_incidental(key) and not key.startswith(_TIMELESS):
+        elif in_effect(key, value) == in_effect(key, others.get(name)):
+            continue
+        elif not is_incidental(key) and not key.startswith(_TIMELESS):
             found[name] = value
     return found

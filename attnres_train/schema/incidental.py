@@ -49,3 +49,8 @@ def is_incidental(key: str) -> bool:
 def changes_the_function(key: str) -> bool:
     """Whether the same weights would compute something else under another value of it."""
     return key.startswith(("model.", "residual.")) and key not in (*TRAINING_KEYS, "model.init_std")
+
+
+def in_effect(key: str, value: object) -> object:
+    """For comparing runs. Once a run has begun, `data.separate_documents` is true wherever it was needed."""
+    return bool(value) if key == "data.separate_documents" else value

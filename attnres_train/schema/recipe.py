@@ -56,6 +56,7 @@ class Stretch:
     stage: int  # 0 is the one before the first of `stages`
     unit: int | None = None  # the tokens of one tick of the clock, in a run that is measured in tokens
     schedule: Schedule = Schedule(0, 0, 0, None)  # noqa: RUF009
+    later: tuple[Config, ...] = ()  # of the stages to come, as the run was configured at the time
 
     @property
     def step_tokens(self) -> int:
@@ -88,17 +89,25 @@ class Recipe:
 
     def __init__(self, config: Config) -> None:
         self.stretches: list[Stretch] = []
+        first_plan: list[Stretch] = []
         for earlier in config.history.earlier:
             planned = _plan(with_keys(config, earlier.keys), self.stretches)
+            first_plan = first_plan or planned
             kept = (each for each in planned if each.first <= earlier.until_step)
             self.stretches = [replace(each, last=min(each.last, earlier.until_step)) for each in kept]
         self.stretches = _plan(config, self.stretches)
+        # Of the samples, as the run was planned at its start. They decide how much is held out, once and for all.
+        self.lengths = [each.config.train.seq_len for each in first_plan or self.stretches]
         steps = self.stretches[-1].last if config.train.tokens else config.train.steps
         self.config = replace(config, train=replace(config.train, steps=steps))
 
     def at(self, step: int) -> Stretch:
         """Before the first step the first stretch, and after the last step the last."""
         return _at(self.stretches, step)
+
+    def step_with(self, token: int) -> int:
+        """The step that follows so many tokens, or that has the next one."""
+        return _reaching(self.stretches, token + 1)
 
     def from_step(self, step: int) -> list[Stretch]:
         """At least the last."""
@@ -112,10 +121,6 @@ class Recipe:
         """Whether keys change there that may move the loss by more than a spike does."""
         before, now = self.at(step - 1).config, self.at(step).config
         return before is not now and _shaping_the_loss(before) != _shaping_the_loss(now)
-
-    @property
-    def lengths(self) -> list[int]:
-        return [self.config.train.seq_len, *(each.config.train.seq_len for each in self.stretches)]
 
     @property
     def stage_ends(self) -> set[int]:
@@ -146,7 +151,8 @@ def _cleared_by(keys: Sequence[str]) -> list[str]:
 def _shaping_the_loss(config: Config) -> tuple[object, ...]:
     train = config.train
     length = train.tokens or train.steps
-    return config.optim, config.model.rope, config.data.separate_documents, length, train.global_batch, train.seq_len
+    is_separate = bool(config.data.separate_documents)
+    return config.optim, config.model.rope, is_separate, length, train.global_batch, train.seq_len
 
 
 def _stage_configs(config: Config) -> list[Config]:
@@ -196,7 +202,8 @@ def _plan(config: Config, past: list[Stretch]) -> list[Stretch]:
         for following in stages[stage : stage + 1]:
             first = following.first_step
             limits.append(first - 1 - done if first else -((tokens - (following.after_tokens or 0)) // size))
-        stretches.append(Stretch(done + 1, done + min(limits), tokens, batch, configs[stage], stage, unit))
+        later = tuple(configs[stage + 1 :])
+        stretches.append(Stretch(done + 1, done + min(limits), tokens, batch, configs[stage], stage, unit, later=later))
         require(
             stretches[-1].last <= MOST_STEPS, f"train.tokens={train.tokens} takes over {MOST_STEPS:,} steps. Lower it."
         )

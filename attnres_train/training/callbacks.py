@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from attnres_train.checkpoint.progress import Progress
 from attnres_train.data.batch import Batch
-from attnres_train.data.corpus import Corpus
+from attnres_train.data.corpus import Corpus, short_hash
 from attnres_train.data.loader import validation_batches
 from attnres_train.monitor.hardware import peak_memory_bytes
 from attnres_train.monitor.monitor import Monitor
@@ -81,14 +81,19 @@ class Validate(Periodic):
         config = engine.config
         rows = engine.rows(config.train.global_batch)
         sources = corpus.validation if config.eval.every else {}
-        self._set = corpus.validation_id
+        counts = {
+            name: min(len(samples), config.eval.samples_each(len(sources), config.train))
+            for name, samples in sources.items()
+        }
+        self._data = corpus.validation_id
+        is_separate = bool(config.data.separate_documents)
+        self._set = short_hash((self._data, config.train.seq_len, sorted(counts.values()), is_separate))
         self._is_named = bool(config.data.val_sets)
+        self._packed = {name for name, samples in sources.items() if any(file.mask for file, _ in samples.spans)}
         self._sizes = {name: samples.tokens for name, samples in sources.items()}
         with engine.groups.control.together():
             self._batches = {
-                name: validation_batches(
-                    samples, config.eval.samples_each(len(sources), config.train), config.train.global_batch, rows
-                )
+                name: validation_batches(samples, counts[name], config.train.global_batch, rows)
                 for name, samples in sources.items()
             }
 
@@ -99,10 +104,13 @@ class Validate(Periodic):
     def run(self, step: Step) -> None:
         losses = {}
         for name, batches in self._batches.items():
-            loss_sums, tokens = zip(*map(self._engine.evaluate, batches), strict=True)
+            loss_sums, tokens = zip(
+                *(self._engine.evaluate(each, name in self._packed) for each in batches), strict=True
+            )
             losses[name] = sum(loss_sums) / sum(tokens) if sum(tokens) else math.nan
         step.metrics["val_loss"] = statistics.fmean(losses.values(), self._sizes.values())
         step.metrics["val_set"] = self._set
+        step.metrics["val_data"] = self._data
         if len(losses) > 1 or self._is_named:
             step.metrics.update({f"val_loss/{name}": loss for name, loss in losses.items()})
 

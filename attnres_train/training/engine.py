@@ -150,9 +150,9 @@ class Engine:
             self.weights.all_gather_params()
         self.backend.update()
 
-    def evaluate(self, batch: Batch) -> tuple[float, int]:
-        """The job's loss sum, and its number of scored tokens."""
-        microbatches = self.split(batch)
+    def evaluate(self, batch: Batch, is_packed: bool = False) -> tuple[float, int]:
+        """The job's loss sum, and its number of scored tokens. Packed documents are kept apart in any stage."""
+        microbatches = self._microbatches(self._sequences(batch, is_packed), *self._own_positions(batch, 0))
         stats = self.new_stats(microbatches)
         tokens = self._scored_tokens(torch.cat([microbatch.labels for microbatch in microbatches]))
         self.run_forward(partial(self._run_stage, microbatches, stats, False), len(microbatches))
@@ -224,8 +224,8 @@ class Engine:
         tokens, labels = (rows.chunk(context.size(), dim=2)[context.rank()] for rows in (tokens, labels))
         return tokens.to(self.groups.device), labels.to(self.groups.device)
 
-    def _sequences(self, batch: Batch) -> list[Sequences]:
-        size, separate = self.config.train.micro_batch, self.config.data.separate_documents
+    def _sequences(self, batch: Batch, is_packed: bool = False) -> list[Sequences]:
+        size, separate = self.config.train.micro_batch, self.config.data.separate_documents or is_packed
         return [
             Sequences(size, Documents.starting_at(starts, self.groups.device) if separate else None)
             for starts in batch.starts.split(size)

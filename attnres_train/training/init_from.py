@@ -9,12 +9,15 @@ from pathlib import Path
 from attnres_parallel.params.initialise import initialise
 from attnres_parallel.params.sharding import Shard
 from attnres_parallel.runtime.errors import ON_ALL_RANKS, InputError, require
+from attnres_train.checkpoint.ancestry import ancestor_of, model_as_ancestor
 from attnres_train.checkpoint.folder import load, read_manifest
 from attnres_train.checkpoint.places import find_checkpoint, folder_of, newest_first
+from attnres_train.checkpoint.progress import Progress
 from attnres_train.checkpoint.storage import MODEL_KINDS, DamagedCheckpointError, Manifest
 from attnres_train.checkpoint.trained import Trained
 from attnres_train.config.typed import build
 from attnres_train.data.corpus import Corpus
+from attnres_train.data.position import Splits
 from attnres_train.files.remote import AnyPath, any_path
 from attnres_train.huggingface.importer import ModelFolder
 from attnres_train.huggingface.settings import as_overrides, block_size
@@ -28,6 +31,7 @@ from attnres_train.schema.config import Config
 from attnres_train.schema.cost import training_flops_per_token
 from attnres_train.training.engine import Engine
 from attnres_train.training.resume import check_can_start_from, leaves_prenorm
+from attnres_train.training.sources import open_corpus, splits_of
 
 log = logging.getLogger(__name__)
 _KEY = "checkpoint.init_from"
@@ -67,8 +71,16 @@ def check_init_from(config: Config, corpus: Corpus) -> None:
     config = with_like_sum(config)
     if checkpoint := find_checkpoint(any_path(origin)):
         check_can_start_from(_manifest_of(checkpoint, origin), config, corpus)
+        open_corpus(config, past=inherited_splits(config))
     else:
         _checked_folder(config, corpus, origin)
+
+
+def inherited_splits(config: Config) -> Splits:
+    """How the weights that a new run starts from have used files."""
+    origin = config.checkpoint.init_from
+    checkpoint = origin and find_checkpoint(any_path(origin))
+    return splits_of(_manifest_of(checkpoint, origin), config) if checkpoint and origin else {}
 
 
 def _checked_folder(config: Config, corpus: Corpus, origin: str) -> Path:
@@ -98,8 +110,8 @@ def _manifest_of(checkpoint: AnyPath, origin: str) -> Manifest:
         return Manifest.read(checkpoint)
 
 
-def take_weights(engine: Engine, corpus: Corpus, origin: str) -> dict[str, float] | None:
-    """Returns what they cost, if that is known. The optimizer's state, the step and the data start afresh."""
+def take_weights(engine: Engine, corpus: Corpus, origin: str) -> Progress:
+    """Returns the new run's progress. The optimizer's state, the step and the data start afresh."""
     control = engine.groups.control
     checkpoint = folder = None
     with control.together():
@@ -113,16 +125,16 @@ def take_weights(engine: Engine, corpus: Corpus, origin: str) -> dict[str, float
             keep_companions(folder, Path(engine.config.run.dir))
     checkpoint, folder = control.from_rank(0, (checkpoint, folder))
     assert folder
-    inherited = None
     if checkpoint:
-        inherited = _take_checkpoint(engine, corpus, checkpoint)
+        progress = _take_checkpoint(engine, corpus, checkpoint)
     else:
         _take_model_folder(engine, folder)
+        progress = Progress(ancestor=model_as_ancestor(origin))
     engine.weights.all_gather_params()
-    return inherited
+    return progress
 
 
-def _take_checkpoint(engine: Engine, corpus: Corpus, path: AnyPath) -> dict[str, float] | None:
+def _take_checkpoint(engine: Engine, corpus: Corpus, path: AnyPath) -> Progress:
     config, control = engine.config, engine.groups.control
     with _naming(config.checkpoint.init_from):
         manifest = read_manifest(path, control)
@@ -136,11 +148,16 @@ def _take_checkpoint(engine: Engine, corpus: Corpus, path: AnyPath) -> dict[str,
             f"  its rotary positions change: that model had base {rope.base:g}, stretched {rope.scaling.factor:g} x"
         )
     for source in corpus.sources:
-        if seen := manifest.progress.data.drawn.get(source.key):
+        if seen := manifest.progress.data.tokens.get(source.key):
             log.warning(
-                f"  {source.entry} starts anew, though that run has trained on {seen:,} of its samples",
+                f"  {source.entry} starts anew, though that run has trained on {seen:,} of its tokens",
                 extra=ON_ALL_RANKS,
             )
+    return Progress(inherited=_cost_of(manifest), ancestor=ancestor_of(manifest))
+
+
+def _cost_of(manifest: Manifest) -> dict[str, float] | None:
+    """Of its weights, if that is known."""
     parent = manifest.progress
     if manifest.config["checkpoint"]["init_from"] and not parent.inherited:
         return None

@@ -1,6 +1,7 @@
 """What is built for the steps that share one configuration. A stage of the recipe builds it anew."""
 
 import gc
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ from attnres_train.checkpoint.saver import Saver
 from attnres_train.checkpoint.storage import Manifest
 from attnres_train.config.typed import as_plain
 from attnres_train.data.corpus import Corpus
+from attnres_train.data.position import Splits
 from attnres_train.schema.recipe import Recipe
 from attnres_train.training.engine import Engine
 from attnres_train.training.job import Job
@@ -21,13 +23,15 @@ from attnres_train.training.sources import open_corpus
 class Leg:
     """The data, the engine and the saver with which a run takes `step`. The engine's weights are not yet set."""
 
-    def __init__(self, job: Job, recipe: Recipe, step: int) -> None:
+    def __init__(self, job: Job, recipe: Recipe, step: int, past: Splits | None = None) -> None:
+        """`past` is how the weights have used files so far."""
         release_memory(job.device)  # of the leg before
         self.recipe = recipe
         self.config = config = recipe.at(step).config
         with job.control.together():
             recipe.check_layout(job.control.group.size(), step)
-            self.corpus = open_corpus(config, recipe)
+            self.corpus = open_corpus(config, recipe, past)
+            self.corpus.splits(())  # reads each file now, since a run must be able to save after one has failed
         _require_same_data(job, self.corpus)
         self.engine = Engine(config, *job.begin(config))
         keys = config.checkpoint
@@ -37,6 +41,7 @@ class Leg:
         self.saver = Saver(checkpoints, self.engine.shards(with_copies=False), job.control)
 
     def manifest(self, progress: Progress) -> Manifest:
+        progress = replace(progress, splits=self.corpus.splits(progress.data.tokens))
         return Manifest(progress, as_plain(self.recipe.config), self.corpus.description(), chunks=[])
 
 

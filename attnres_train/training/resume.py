@@ -12,7 +12,7 @@ from attnres_train.config.secrets import has_reference
 from attnres_train.config.typed import as_plain, build, defaults, flatten
 from attnres_train.data.corpus import Corpus, same_tokens
 from attnres_train.schema.config import Config
-from attnres_train.schema.incidental import TRAINING_KEYS
+from attnres_train.schema.incidental import TRAINING_KEYS, in_effect
 from attnres_train.schema.recipe import Recipe
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ def changed_keys(manifest: Manifest, config: Config) -> dict[str, tuple[Any, Any
     old = flatten(json.loads(json.dumps(defaults(Config)))) | flatten(manifest.config)
     new = flatten(as_plain(config))
     old, new = (
-        {key: value for key, value in each.items() if value != {} and not key.startswith("history.")}
+        {key: in_effect(key, value) for key, value in each.items() if value != {} and not key.startswith("history.")}
         for each in (old, new)
     )
     return {key: (old.get(key), new.get(key)) for key in new | old if old.get(key) != new.get(key)}

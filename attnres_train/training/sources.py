@@ -1,22 +1,55 @@
 """Opens a run's data for each of its stages, and says how much of it the run will use."""
 
 import logging
+from contextlib import suppress
 from dataclasses import replace
 
-from attnres_parallel.runtime.errors import ON_ALL_RANKS, require
+from attnres_parallel.runtime.errors import ON_ALL_RANKS, InputError, require
+from attnres_train.checkpoint.storage import Manifest
+from attnres_train.config.typed import build
 from attnres_train.data.corpus import Corpus
 from attnres_train.data.loader import Loader
+from attnres_train.data.position import DataPosition, Splits, joined_splits
 from attnres_train.schema.config import Config
 from attnres_train.schema.recipe import Recipe, Stretch
+from attnres_train.schema.separation import with_documents_separated
 
 log = logging.getLogger(__name__)
 
 MANY_EPOCHS = 4
 
 
-def open_corpus(config: Config, recipe: Recipe | None = None) -> Corpus:
-    """`config` is that of one of the recipe's stages."""
-    return Corpus(config.data, config.train.seq_len, config.model.vocab_size, (recipe or Recipe(config)).lengths)
+def open_corpus(config: Config, recipe: Recipe | None = None, past: Splits | None = None) -> Corpus:
+    """`config` is that of one of the recipe's stages. `past` is how its weights have used files so far."""
+    lengths = (recipe or Recipe(config)).lengths
+    corpus = Corpus(config.data, config.train.seq_len, config.model.vocab_size, lengths, past)
+    require(
+        corpus.validation or not corpus.unvalidated or not config.eval.every,
+        f"data.val_fraction={config.data.val_fraction} would validate on the end of {', '.join(corpus.unvalidated)}, "
+        "which these weights have been trained on. Give data.val_sets, or set eval.every=0.",
+    )
+    return corpus
+
+
+def splits_of(manifest: Manifest, config: Config) -> Splits:
+    """Format version 1 stored none. They follow from its data: where it lay then, or among that of `config`."""
+    if manifest.progress.splits or not manifest.data:
+        return manifest.progress.splits
+    old = build(Config, manifest.config)
+    moved = replace(old.data, paths=config.data.paths, sources=config.data.sources, weights=None, phases=())
+    if old.data.validation and config.data.validation:
+        moved = replace(moved, val_paths=config.data.val_paths, val_sets=config.data.val_sets)
+    keys = {source["key"] for source in manifest.data}
+    lengths = [each.config.train.seq_len for each in Recipe(old).stretches]
+    found = []
+    for data in dict.fromkeys([old.data, moved]):
+        with suppress(InputError):
+            corpus = Corpus(data, old.train.seq_len, old.model.vocab_size, lengths)
+            splits = corpus.splits(manifest.progress.data.tokens)
+            own = [source for source in corpus.sources if source.key in keys]
+            files = corpus.files if data == old.data and own == corpus.sources else [f for s in own for f in s.files]
+            found.append({name: splits[name] for name in map(corpus.identities.get, files) if name in splits})
+    return joined_splits(*found)
 
 
 def checked_against_data(config: Config, step: int = 1) -> Config:
@@ -27,22 +60,29 @@ def checked_against_data(config: Config, step: int = 1) -> Config:
     for each in recipe.configs(step):
         if (each.train.seq_len, each.data.training) != (last.train.seq_len, last.data.training):
             open_corpus(each, recipe)
-
-    if any(file.mask for source in corpus.sources for file in source.files):
-        config = replace(config, data=replace(config.data, separate_documents=True))
-    since_history = max((each.until_step for each in config.history.earlier), default=0) + 1
-    if masked := next((file.prefix for file in corpus.files if file.mask), None):
-        require(
-            all(each.data.separate_documents for each in Recipe(config).configs(since_history)),
-            f"{masked} has a loss mask, so attention must stay within its documents. "
-            "Set data.separate_documents=true, in every stage.",
-        )
-    return config
+    masked = {number: each.entry for number, each in enumerate(corpus.sources) if any(file.mask for file in each.files)}
+    return with_documents_separated(config, masked) if masked else config
 
 
-def loader_for(stretch: Stretch, corpus: Corpus) -> Loader:
+def loader_for(stretch: Stretch, corpus: Corpus, recipe: Recipe | None = None) -> Loader:
+    """With the `recipe`, a window of `data.skip_steps` may reach beyond the stretch."""
     config = stretch.config
-    return Loader(corpus.sources, config.data, stretch.batch, config.run.seed, stretch.first, stretch.tokens_before)
+
+    def loader_at(step: int) -> Loader:
+        own = recipe.at(step) if recipe else stretch
+        return loader_for(own if own.config.data.training == config.data.training else stretch, corpus)
+
+    return Loader(
+        corpus.sources,
+        config.data,
+        stretch.batch,
+        config.run.seed,
+        first_step=stretch.first,
+        tokens_before=stretch.tokens_before,
+        length=config.train.seq_len,
+        later=[(each.train.seq_len, each.data) for each in stretch.later],
+        loader_at=loader_at,
+    )
 
 
 def planned_epochs(recipe: Recipe, corpus: Corpus) -> list[float]:
@@ -59,7 +99,7 @@ def planned_epochs(recipe: Recipe, corpus: Corpus) -> list[float]:
             )
             loader = replace(loader_for(stretch, corpus), sources=[corpus.sources[number] for number in own])
             last = min(stretch.last, recipe.config.train.steps)
-            for number, tokens in zip(own, loader.planned_tokens(last, stretch.config.train.seq_len), strict=True):
+            for number, tokens in zip(own, loader.planned_tokens(last), strict=True):
                 samples = corpus.sources[number].samples
                 epochs[number] += tokens / (len(samples) * samples.length)
     return epochs
@@ -72,6 +112,8 @@ def announce(recipe: Recipe, corpus: Corpus) -> None:
         log.warning(f"warning: the run ends before stages.{name} begins. Lengthen it, or begin that stage earlier.")
     if (config.optim.warmup_tokens or 0) > last.tokens_after(config.train.steps):
         log.warning("warning: the run ends within its warm-up. Lengthen it, or lower optim.warmup_tokens.")
+    for entry in corpus.unvalidated:
+        log.info(f"Data: {entry} is left out of validation, since these weights have been trained on its end")
     for source, epochs in zip(corpus.sources, planned_epochs(recipe, corpus), strict=True):
         log.info(f"Data: {source.entry}, {len(source.samples):,} samples, {epochs:.2f} epochs")
         if epochs > MANY_EPOCHS:
@@ -84,5 +126,17 @@ def announce(recipe: Recipe, corpus: Corpus) -> None:
             log.warning(
                 f"warning: {cut:,} documents of {source.entry} are longer than train.seq_len={source.samples.length}, "
                 "and lose their ends; those that keep no answer are left out. Raise it, or shorten them.",
+                extra=ON_ALL_RANKS,
+            )
+
+
+def announce_joined_samples(stretch: Stretch, corpus: Corpus, position: DataPosition) -> None:
+    loader = loader_for(stretch, corpus)
+    for number in sorted(stretch.config.data.drawn_sources()):
+        if loader.cursor(number, position).joins_pieces:
+            log.warning(
+                f"warning: the present epoch of {corpus.sources[number].entry} began before train.seq_len="
+                f"{stretch.config.train.seq_len} was planned. To repeat nothing, its samples are joined from the runs "
+                "of text that are left. For whole long documents, give this stage a source of its own.",
                 extra=ON_ALL_RANKS,
             )

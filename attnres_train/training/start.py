@@ -1,10 +1,12 @@
 """Gives a run its first state: from its own checkpoint, another run's, a model's weights, or the seed."""
 
 import logging
+import uuid
 from functools import partial
 from pathlib import Path
 
 from attnres_parallel.runtime.errors import InputError, require
+from attnres_train.checkpoint.ancestry import ancestor_of
 from attnres_train.checkpoint.folder import Checkpoints, load, read_manifest
 from attnres_train.checkpoint.places import checkpoint_of, find_checkpoint, folder_of, newest_first
 from attnres_train.checkpoint.progress import Progress
@@ -19,7 +21,7 @@ from attnres_train.schema.cost import training_flops_per_token
 from attnres_train.schema.history import with_history
 from attnres_train.schema.recipe import Recipe
 from attnres_train.training.engine import Engine
-from attnres_train.training.init_from import take_weights, with_like_sum
+from attnres_train.training.init_from import inherited_splits, take_weights, with_like_sum
 from attnres_train.training.job import Job
 from attnres_train.training.leg import Leg
 from attnres_train.training.resume import (
@@ -29,7 +31,7 @@ from attnres_train.training.resume import (
     check_same_sources,
     without_stored_secrets,
 )
-from attnres_train.training.sources import announce
+from attnres_train.training.sources import announce, announce_joined_samples, splits_of
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +47,8 @@ def resume_or_start(job: Job, config: Config) -> tuple[Leg, Progress]:
         settled = with_like_sum(config) if control.rank == 0 else config
         if control.rank == 0 and not config.checkpoint.init_from:
             keep_companions(None, Path(config.run.dir))
-    leg = Leg(job, Recipe(control.from_rank(0, settled)), 1)
+        past = inherited_splits(config) if control.rank == 0 else {}
+    leg = Leg(job, Recipe(control.from_rank(0, settled)), 1, control.from_rank(0, past))
     announce(leg.recipe, leg.corpus)
     log.info(f"Starting a new run in {config.run.dir}")
     return leg, first_weights(leg.engine, leg.corpus)
@@ -53,16 +56,29 @@ def resume_or_start(job: Job, config: Config) -> tuple[Leg, Progress]:
 
 def first_weights(engine: Engine, corpus: Corpus) -> Progress:
     if origin := engine.config.checkpoint.init_from:
-        return Progress(inherited=take_weights(engine, corpus, origin))
+        return take_weights(engine, corpus, origin)
     engine.initialise()
-    return Progress()
+    return Progress(ancestor=engine.groups.control.from_rank(0, uuid.uuid4().hex))
 
 
 def next_leg(job: Job, recipe: Recipe, step: int) -> Leg:
     """With the state that the run has just saved, after `step`."""
     path = checkpoint_of(recipe.config, step)
-    leg = Leg(job, recipe, step + 1)
-    _fill(leg, path, read_manifest(path, job.control))
+    return _leg_after(job, recipe, path, read_manifest(path, job.control), f"the checkpoint of step {step}")
+
+
+def _leg_after(job: Job, recipe: Recipe, path: AnyPath, manifest: Manifest, checkpoint: str) -> Leg:
+    """The same at a restart and between two stages: in both, the files may have changed since the checkpoint."""
+    control = job.control
+    step = manifest.progress.step + 1
+    config = recipe.at(step).config
+    with control.together():
+        past = splits_of(manifest, config) if control.rank == 0 else {}
+    leg = Leg(job, recipe, step, control.from_rank(0, past))
+    with control.together():
+        check_same_sources(manifest, config, leg.corpus.description(), checkpoint)
+    _fill(leg, path, manifest)
+    announce_joined_samples(recipe.at(step), leg.corpus, manifest.progress.data)
     return leg
 
 
@@ -112,17 +128,15 @@ def _go_on_from(job: Job, config: Config, origin: str, path: AnyPath) -> tuple[L
     checkpoint = f"the checkpoint of step {progress.step} in {origin}"
     with job.control.together():
         recipe = _recipe_after(manifest, config, checkpoint)
-    leg = Leg(job, recipe, progress.step + 1)
-    with job.control.together():
-        check_same_sources(manifest, config, leg.corpus.description(), checkpoint)
-    _fill(leg, path, manifest)
+    leg = _leg_after(job, recipe, path, manifest, checkpoint)
+    progress.ancestor = job.control.from_rank(0, ancestor_of(manifest) if job.control.rank == 0 else "")
 
     announce(recipe, leg.corpus)
     log.info(f"{'Resuming' if origin == config.run.dir else 'Forking'} {origin} after step {progress.step}")
     announce_changes(manifest, recipe)
     for source in leg.corpus.sources:
         if source.key not in {old["key"] for old in manifest.data}:
-            log.info(f"  {source.entry} joins, at its sample {progress.data.drawn.get(source.counter, 0)}")
+            log.info(f"  {source.entry} joins, after {progress.data.tokens.get(source.key, 0):,} of its tokens")
     progress.flops = progress.flops or float(progress.tokens * training_flops_per_token(config))
     return leg, progress
 

@@ -169,7 +169,7 @@ class Trainer:
 
     def _batches(self) -> Iterator[Drawn]:
         for stretch in self.recipe.from_step(self.step + 1):
-            loader = loader_for(stretch, self._leg.corpus)
+            loader = loader_for(stretch, self._leg.corpus, self.recipe)
             batches = loader.batches(self._leg.engine.rows(stretch.batch), self.step + 1, self.progress.data)
             with closing(batches):
                 yield from islice(batches, stretch.last - self.step)
@@ -212,7 +212,7 @@ class Trainer:
         if drawn.position.shares != progress.data.shares or self.recipe.may_jump_at(number):
             progress.recent_losses = []
         with interval.timing("update"), report.probe.around_update() if is_measured else nullcontext():
-            if accept_step(result.loss, result.grad_norm, progress, config.train):
+            if accept_step(result.loss, result.grad_norm, progress, config.train, drawn.mixture):
                 with record_function("update"):
                     engine.update(stretch.learning_rate(number), result.grad_norm, progress.updates)
                 progress.updates += 1

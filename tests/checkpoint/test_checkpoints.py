@@ -297,7 +297,7 @@ def test_a_run_without_a_whole_checkpoint_never_starts_afresh(train, tmp_path):
     checkpoint = tmp_path / "run" / "checkpoints" / "step_00000002"
     flip_last_byte(checkpoint / "rank_00000.safetensors")
     assert "can be used" in train(1, code=2).stderr
-    (checkpoint / "manifest.json").write_text('{"format_version": 2}')
+    (checkpoint / "manifest.json").write_text('{"format_version": 3}')
     assert "Upgrade" in train(1, code=2).stderr
     assert names_in(tmp_path / "run") == ["step_00000002"]
 

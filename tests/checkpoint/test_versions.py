@@ -43,12 +43,13 @@ def test_a_newer_format_is_refused(stored, file, command):
     key = "attnres_format_version" if file == EXPORT else "format_version"
     content = json.loads((stored / file).read_text())
     assert content[key] == 1
-    (stored / file).write_text(json.dumps(content | {key: 2}))
+    newest = 2 if file == CHECKPOINT else 1
+    (stored / file).write_text(json.dumps(content | {key: newest + 1}))
     before = sorted(stored.rglob("*"))
 
     (outcome,) = run_command(1, *command.split())
     assert outcome.code == 2
-    assert f"{file} has format version 2, and this release reads up to 1. Upgrade" in outcome.stderr
+    assert f"{file} has format version {newest + 1}, and this release reads up to {newest}. Upgrade" in outcome.stderr
     assert sorted(stored.rglob("*")) == before
 
 

@@ -14,7 +14,7 @@ from attnres_parallel.runtime.errors import InputError
 from attnres_train.commands.main import main
 from attnres_train.data.batch import UNSCORED, Batch
 from attnres_train.data.loader import Loader, rows_of, validation_batches
-from attnres_train.data.order import sample_at, source_at
+from attnres_train.data.order import position_of, sample_at, source_at
 from attnres_train.data.position import DataPosition
 from attnres_train.data.token_file import TokenFile
 from attnres_train.schema.load import load_config
@@ -62,6 +62,8 @@ def first_tokens(config, steps, step=1, position=None, ranks=1):
 def test_every_epoch_is_a_permutation(samples):
     for epoch in range(3):
         assert sorted(sample_at(epoch * samples + i, samples, "5") for i in range(samples)) == list(range(samples))
+        for i in range(samples):
+            assert position_of(sample_at(epoch * samples + i, samples, "5"), samples, epoch, "5") == i
 
 
 def test_the_order_is_well_mixed_and_differs_by_epoch_and_seed():

@@ -48,10 +48,10 @@ def crash_at(step, home):
     os.environ["WANDB_API_KEY"] = SECRET
     accept = trainer.accept_step
 
-    def crashing(loss, grad_norm, progress, train):
+    def crashing(loss, grad_norm, progress, *others):
         if progress.step + 1 == step:
             raise RunError("a crash")
-        return accept(loss, grad_norm, progress, train)
+        return accept(loss, grad_norm, progress, *others)
 
     trainer.accept_step = crashing
 

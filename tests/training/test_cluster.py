@@ -63,10 +63,10 @@ def test_a_slow_link_and_any_ranks_warning_are_shown(train_words):
 def cut_at_step_2(prefix):
     accept = trainer.accept_step
 
-    def cutting(loss, grad_norm, progress, train):
+    def cutting(loss, grad_norm, progress, *others):
         if progress.step == 1:
             os.truncate(f"{prefix}.bin", 10)
-        return accept(loss, grad_norm, progress, train)
+        return accept(loss, grad_norm, progress, *others)
 
     trainer.accept_step = cutting
 

@@ -20,6 +20,8 @@ from attnres_train.training.engine import Engine
 from faults import at_step, signal_self
 from ranks import exit_codes, outcome_of, run_command, run_ranks, started_command
 from small import assert_close, last_chunks, metrics_of, status_of
+from stored import RELEASE_0_2
+from trained_run import commands
 
 QUIET = "model.layers=2 eval.every=0 diagnostics.every=0"
 
@@ -251,3 +253,23 @@ def test_a_file_url_holds_checkpoints(train, tmp_path):
     keys = f"{QUIET} checkpoint.dir=file://{tmp_path}/store/a"
     train(1, f"{keys} train.stop_at=2")
     assert "after step 2" in train(1, keys).stdout
+
+
+def test_only_related_and_neighbouring_checkpoints_are_averaged(train, tmp_path):
+    keys = "model.layers=1 eval.every=0 diagnostics.every=0 checkpoint.every=1 checkpoint.keep=2"
+    train(1, f"{keys} checkpoint.keep_every=4 train.steps=7", "gap")
+    train(1, f"{keys} stages.a.first_step=3 checkpoint.every=0 run.seed=1", "staged")
+    train(1, f"{keys} checkpoint.init_from={tmp_path}/gap run.seed=2", "tuned")
+    train(1, f"{keys} checkpoint.fork_from={tmp_path}/gap train.steps=8", "fork")
+    stored = RELEASE_0_2 / "store"
+    cases = {
+        "different starts": [tmp_path / "gap", tmp_path / "staged"],
+        "is not the save before step 6": [tmp_path / "gap", "--last", 3],
+        "an earlier stage than step 6": [tmp_path / "staged", "--last", 2],
+        "an earlier stage than step 24": [stored, "--last", 2],
+        "tuned/checkpoints/step_00000006, ": [tmp_path / "tuned", tmp_path / "fork"],
+        "step_00000020, ": [stored / "step_00000020", stored / "step_00000024"],
+    }
+    outcomes = commands(*(["average", *words, "--out", tmp_path / str(n)] for n, words in enumerate(cases.values())))
+    assert [each.code for each in outcomes] == [2, 2, 2, 2, 0, 0], outcomes
+    assert all(text in each.stdout + each.stderr for text, each in zip(cases, outcomes, strict=True))
