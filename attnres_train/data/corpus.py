@@ -56,6 +56,7 @@ class Corpus:
 
         Nothing that it has been trained on is validated on, and nothing that it has held out is trained on.
         """
+        self.lengths = lengths
         self._data = data
         self._past = past or {}
         self._seq_len = seq_len

@@ -17,7 +17,7 @@ from attnres_train.checkpoint.storage import MODEL_KINDS, DamagedCheckpointError
 from attnres_train.checkpoint.trained import Trained
 from attnres_train.config.typed import build
 from attnres_train.data.corpus import Corpus
-from attnres_train.data.position import Splits
+from attnres_train.data.position import DataPosition, Splits
 from attnres_train.files.remote import AnyPath, any_path
 from attnres_train.huggingface.importer import ModelFolder
 from attnres_train.huggingface.settings import as_overrides, block_size
@@ -111,7 +111,7 @@ def _manifest_of(checkpoint: AnyPath, origin: str) -> Manifest:
 
 
 def take_weights(engine: Engine, corpus: Corpus, origin: str) -> Progress:
-    """Returns the new run's progress. The optimizer's state, the step and the data start afresh."""
+    """Returns the new run's progress. The optimizer's state and the step start afresh."""
     control = engine.groups.control
     checkpoint = folder = None
     with control.together():
@@ -147,13 +147,27 @@ def _take_checkpoint(engine: Engine, corpus: Corpus, path: AnyPath) -> Progress:
         log.warning(
             f"  its rotary positions change: that model had base {rope.base:g}, stretched {rope.scaling.factor:g} x"
         )
+    position = _position_after(manifest, corpus, config.run.seed)
+    return Progress(data=position, inherited=_cost_of(manifest), ancestor=ancestor_of(manifest))
+
+
+def _position_after(manifest: Manifest, corpus: Corpus, seed: int) -> DataPosition:
+    """Each source goes on in that run's epoch, unless another seed or longer samples call for another order."""
+    inherited = {}
     for source in corpus.sources:
-        if seen := manifest.progress.data.tokens.get(source.key):
+        if not (orders := manifest.progress.data.orders.get(source.key)):
+            continue
+        has_room = all(length <= orders[-1].block for length in corpus.lengths)
+        if has_room and seed == manifest.config["run"]["seed"]:
+            inherited[source.key] = orders
+            log.info(f"  {source.entry} goes on where that run had got to")
+        else:
             log.warning(
-                f"  {source.entry} starts anew, though that run has trained on {seen:,} of its tokens",
+                f"  {source.entry} starts anew, in the order of {'this run.seed' if has_room else 'longer samples'}, "
+                "though that run has trained on it. checkpoint.fork_from repeats nothing.",
                 extra=ON_ALL_RANKS,
             )
-    return Progress(inherited=_cost_of(manifest), ancestor=ancestor_of(manifest))
+    return DataPosition(orders=inherited)
 
 
 def _cost_of(manifest: Manifest) -> dict[str, float] | None:

@@ -260,3 +260,14 @@ def test_chats_are_validated_apart_in_a_stage_that_does_not_train_on_them(train,
         train(1, f"{keys} data.val_paths=[{folder}/chats] data.separate_documents={name}", name)
         losses.add(metrics_of(tmp_path / name)[-1]["val_loss"])
     assert len(losses) == 1
+
+
+def test_a_run_from_anothers_weights_goes_on_in_its_epoch(train_words, folder, tmp_path):
+    trained, start = [], ""
+    for name, length in [("first", 16), ("second", 16), ("third", 8)]:
+        keys = f"{TINY} eval.every=0 data.paths=[{folder}/one] train.steps=4 train.seq_len={length} {start}"
+        ((outcome, labels, _),) = run_ranks(1, labels_of, train_words(keys, name))
+        assert outcome.code == 0 and labels, outcome
+        trained += labels
+        start = f"checkpoint.init_from={tmp_path / name}"
+    assert len(set(trained)) == len(trained)
