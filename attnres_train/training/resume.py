@@ -10,6 +10,7 @@ from attnres_parallel.runtime.errors import require
 from attnres_train.checkpoint.storage import Manifest, UnusableCheckpointError
 from attnres_train.config.secrets import has_reference
 from attnres_train.config.typed import as_plain, build, defaults, flatten
+from attnres_train.data.config import has_begun
 from attnres_train.data.corpus import Corpus, same_tokens
 from attnres_train.schema.config import Config
 from attnres_train.schema.incidental import TRAINING_KEYS, in_effect
@@ -52,15 +53,11 @@ def without_stored_secrets(manifest: Manifest, config: Config) -> Manifest:
 def announce_changes(manifest: Manifest, recipe: Recipe) -> None:
     step = manifest.progress.step + 1
     changes = changed_keys(manifest, recipe.config)
-    begun = list(recipe.config.stages.items())[: recipe.at(step).stage]
-    overriding = {key: name for name, stage in begun for key in flatten(stage.changes)}
     for key, (old, new) in changes.items():
         if key in ("checkpoint.init_from", "checkpoint.fork_from"):  # which only a run without checkpoints reads
             continue
         is_argument = key.startswith("callbacks.")  # release 0.2 may have stored a secret there
         log.info(f"  {key} changes{'' if is_argument else f' from {old}'} to {new}")
-        if name := overriding.get(key):
-            log.warning(f"warning: that has no effect now, since a stage overrides it. Set stages.{name}.{key}.")
     if step <= recipe.config.train.steps and any(key.startswith(_SCHEDULING) for key in changes):
         before = Recipe(build(Config, manifest.config)).at(step - 1).learning_rate(step - 1)
         log.info(f"  the learning rate goes from {before:.3g} to {recipe.at(step).learning_rate(step):.3g}")
@@ -81,6 +78,30 @@ def check_resumable(manifest: Manifest, config: Config, checkpoint: str) -> None
             raise UnusableCheckpointError(
                 f"step {progress.step} was trained on what data.skip_steps=[[{first},{last}]] leaves out"
             )
+
+
+def check_changes_take_effect(manifest: Manifest, recipe: Recipe, checkpoint: str) -> None:
+    """Refuses a changed key that a stage or a phase has already taken over, unless that has been changed too."""
+    config, progress = recipe.config, manifest.progress
+    changes = changed_keys(manifest, config)
+    begun = list(config.stages.items())[: recipe.at(progress.step + 1).stage]
+    rivals = {
+        _whole_key(key): f"stages.{name}.{_whole_key(key)}" for name, stage in begun for key in flatten(stage.changes)
+    }
+    if any(has_begun(phase, progress.step + 1, progress.tokens) for phase in config.data.phases):
+        rivals["data.weights"] = "data.phases"
+    for key, (old, new) in changes.items():
+        rival = rivals.get(_whole_key(key))
+        require(
+            not rival or any(f"{changed}.".startswith(f"{rival}.") for changed in changes),
+            f"{key}={new} would have no effect, since {rival} has taken its place. Set it back to {old}, as "
+            f"{checkpoint} has it, and change {rival}.",
+        )
+
+
+def _whole_key(key: str) -> str:
+    """A mixture by name is one key, which a stage replaces whole."""
+    return "data.weights" if key.startswith("data.weights.") else key
 
 
 def check_long_enough(manifest: Manifest, recipe: Recipe, checkpoint: str) -> None:

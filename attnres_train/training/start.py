@@ -26,6 +26,7 @@ from attnres_train.training.job import Job
 from attnres_train.training.leg import Leg
 from attnres_train.training.resume import (
     announce_changes,
+    check_changes_take_effect,
     check_long_enough,
     check_resumable,
     check_same_sources,
@@ -147,6 +148,7 @@ def _recipe_after(manifest: Manifest, config: Config, checkpoint: str) -> Recipe
     progress = manifest.progress
     recipe = Recipe(with_history(config, build(Config, manifest.config), progress.step, progress.data.skipped))
     check_long_enough(manifest, recipe, checkpoint)
+    check_changes_take_effect(manifest, recipe, checkpoint)
     return recipe
 
 

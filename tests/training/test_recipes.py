@@ -273,3 +273,17 @@ def test_only_related_and_neighbouring_checkpoints_are_averaged(train, tmp_path)
     outcomes = commands(*(["average", *words, "--out", tmp_path / str(n)] for n, words in enumerate(cases.values())))
     assert [each.code for each in outcomes] == [2, 2, 2, 2, 0, 0], outcomes
     assert all(text in each.stdout + each.stderr for text, each in zip(cases, outcomes, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("later", "change", "rival"),
+    [
+        ("stages.a={first_step:2,optim:{lr:1e-3}}", "optim.lr=1e-4", "stages.a.optim.lr=1e-4"),
+        ("data.phases=[{first_step:2,weights:[1]}]", "data.weights=[2]", "data.phases=[]"),
+    ],
+)
+def test_a_change_that_a_stage_or_phase_would_override_is_refused(train, later, change, rival):
+    keys = f"{QUIET} train.steps=3 {later}"
+    train(1, f"{keys} train.stop_at=2")
+    assert f"no effect, since {rival.partition('=')[0]} has" in train(1, f"{keys} {change}", code=2).stderr
+    assert "after step 2" in train(1, f"{keys} {change} {rival}").stdout
