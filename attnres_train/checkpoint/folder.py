@@ -1,6 +1,8 @@
 """A run's checkpoints: saving, pruning, and finding the one to go on from."""
 
 import logging
+import os
+import uuid
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -26,6 +28,7 @@ from attnres_train.model.mtp.spec import is_predictors
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_NONCE = uuid.uuid4().hex[:12]  # containers give their processes the same numbers
 
 
 class Checkpoints:
@@ -110,6 +113,8 @@ class Checkpoints:
         """To change the store by. Another run may have been given the store since the last save."""
         owner.require_owner(self._folder, self._run_dir)
         ledger = Ledger.read(self._run_dir, self._folder)
+        if ledger.writer not in ("", _this_job()):  # which only a file system without locks allows
+            raise RunError(f"Another job has taken over run.dir={self._run_dir}, so this one ends without saving.")
         # A save that was interrupted has left the last entry.
         while ledger.steps and not places.is_present(last := self._path(max(ledger.steps))) and places.delete(last):
             ledger.steps.remove(places.step_of(last))
@@ -155,15 +160,21 @@ class Checkpoints:
         """Claims the store. Under their old names, those passed over would block the saves of their steps."""
         with self._control.together(), writing(self._folder):
             if self._control.rank == 0:
-                own = set(map(self._path, Ledger.read(self._run_dir, self._folder).steps)) if passed_over else set()
+                ledger = Ledger.read(self._run_dir, self._folder)
+                own = set(map(self._path, ledger.steps))
                 for path, error in passed_over.items():
                     require(path in own, f"{error}. {_foreign(path)}")
                 owner.claim(self._folder, self._run_dir)
+                replace(ledger, writer=_this_job()).write(self._run_dir)
                 for path, error in passed_over.items():
                     aside = places.set_aside(
                         path, "damaged" if isinstance(error, DamagedCheckpointError) else "abandoned"
                     )
                     log.warning(f"Passed over {path.name}, now {aside.name}: {error}.")
+
+
+def _this_job() -> str:
+    return f"{os.getpid()}-{_NONCE}"
 
 
 def _foreign(path: AnyPath) -> str:

@@ -24,13 +24,14 @@ class Ledger:
 
     steps: set[int] = field(default_factory=set)
     for_good: set[int] = field(default_factory=set)
+    writer: str = ""  # the job that has last taken the run over
 
     @classmethod
     def read(cls, run_dir: Path, store: AnyPath) -> "Ledger":
         path = run_dir / LEDGER
         try:
             content = json.loads(path.read_bytes())
-            return cls(set(map(int, content["steps"])), set(map(int, content["for_good"])))
+            return cls(set(map(int, content["steps"])), set(map(int, content["for_good"])), content["writer"])
         except FileNotFoundError:
             return cls._from_store(store) if (run_dir / places.MARKER).exists() else cls()
         except (ValueError, KeyError, TypeError):
@@ -39,7 +40,7 @@ class Ledger:
             raise unreadable(path, error) from None
 
     def write(self, run_dir: Path) -> None:
-        content = {"steps": sorted(self.steps), "for_good": sorted(self.for_good & self.steps)}
+        content = {"steps": sorted(self.steps), "for_good": sorted(self.for_good & self.steps), "writer": self.writer}
         replace_text(run_dir / LEDGER, json.dumps(content) + "\n")
 
     def keep_for_good(self, every: int, spared: Collection[int]) -> None:

@@ -4,7 +4,6 @@ import json
 import math
 import os
 import re
-import shutil
 import uuid
 import zlib
 from collections.abc import Mapping
@@ -158,7 +157,8 @@ class RunFolder:
             return
         if not (starts.exists() and f'"config_crc32": {zlib.crc32(content)}}}'.encode() in starts.read_bytes()):
             names = (self.path / f"config.before{number or ''}.yaml" for number in count())
-            shutil.copyfile(path, next(name for name in names if not name.exists()))
+            text = concealed(content.decode(errors="surrogateescape"))  # release 0.2 stored secrets in it
+            replace_bytes(next(name for name in names if not name.exists()), text.encode(errors="surrogateescape"))
 
 
 def without_nan(value: Any) -> Any:

@@ -1,8 +1,12 @@
 """The product deletes or replaces only what it has written, and one store of checkpoints has one writer."""
 
+import errno
+import fcntl
 import json
 import os
 import shutil
+import subprocess
+import sys
 from functools import partial
 from itertools import pairwise
 
@@ -17,6 +21,7 @@ from attnres_train.files.remote import Remote
 from attnres_train.monitor.run_folder import append_row
 from attnres_train.pretrained.hub import keep_companions
 from attnres_train.report.runs import load_runs
+from faults import at_step
 from ranks import run_command, run_ranks
 from small import rows_in
 from stored import RELEASE_0_2, put_back
@@ -83,6 +88,23 @@ def test_a_copy_of_a_run_does_not_get_its_store_and_a_moved_run_does(train, tmp_
     (store / "owner.json").unlink()
     assert "after step 3" in train(1, keys).stdout
     train(1, keys, "moved", code=2)
+
+
+def without_locks_and_with_a_rival(words):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    fcntl.flock = unsupported
+    alone = {name: value for name, value in os.environ.items() if name not in ("RANK", "WORLD_SIZE", "MASTER_PORT")}
+    at_step(2, 0, partial(subprocess.run, [sys.executable, "-m", "attnres_train", *words], env=alone, check=True))
+
+
+@pytest.mark.slow
+def test_without_locks_only_the_newer_job_saves(train, train_words, tmp_path):
+    keys = f"{QUICK} checkpoint.background=false"
+    rival = partial(without_locks_and_with_a_rival, train_words(f"{keys} checkpoint.every=0 train.stop_at=5"))
+    assert "Another job has taken over" in train(1, keys, code=1, before=rival).stderr
+    assert steps_in(tmp_path / "run" / "checkpoints") == [1, 5]
 
 
 def test_a_runs_own_folder_of_checkpoints_is_no_store_for_another_but_may_be_copied_with_it(train, tmp_path):

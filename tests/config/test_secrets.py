@@ -14,6 +14,7 @@ from attnres_train.commands.main import main
 from attnres_train.config import targets
 from attnres_train.config.secrets import concealing_errors
 from attnres_train.config.typed import as_plain
+from attnres_train.monitor.run_folder import RunFolder
 from attnres_train.schema.load import load_config, to_yaml
 from attnres_train.training.resume import changed_keys, without_stored_secrets
 from ranks import run_command
@@ -139,3 +140,10 @@ def test_a_secret_that_release_0_2_has_stored_is_no_change_and_goes_no_further(m
     old, new = (load_config(["optim._target_=a.B", f"optim.token={each}"]) for each in (SECRET, "${oc.env:CHAT_HOOK}"))
     manifest = without_stored_secrets(Manifest(Progress(), as_plain(old), [], []), new)
     assert not changed_keys(manifest, new) and SECRET not in repr(manifest)
+
+
+def test_the_copy_of_an_earlier_configuration_has_no_secret(tmp_path, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", SECRET)
+    (tmp_path / "config.yaml").write_text(f"token: {SECRET}")
+    RunFolder(tmp_path, "{}", step=1)
+    assert (tmp_path / "config.before.yaml").read_text() == "token: ${oc.env:MY_TOKEN}"
