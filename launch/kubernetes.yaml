@@ -53,6 +53,7 @@ spec:
             # When one pod is evicted, all stop. With exit code 0 the others would count as complete.
             - { name: RETRY_EXIT_CODE, value: "75" }
             - { name: TMPDIR, value: /scratch }
+            - { name: XDG_CACHE_HOME, value: /shared/cache } # so that compiled kernels outlive a pod
             - name: WANDB_API_KEY
               valueFrom:
                 secretKeyRef: { name: wandb, key: api-key, optional: true }

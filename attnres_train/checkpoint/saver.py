@@ -37,6 +37,11 @@ class Saver:
         self._thread = threading.Thread(target=self._write, args=(deepcopy(manifest), keep, is_last), daemon=True)
         self._thread.start()
 
+    @property
+    def has_failed(self) -> bool:
+        """On this rank. Unlike the methods, it asks no other."""
+        return self._error is not None
+
     def check(self) -> None:
         """Raises the error of a save that has failed, without waiting for one that is under way."""
         with self._control.together():

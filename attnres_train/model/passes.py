@@ -6,7 +6,7 @@ Sizes are for one rank and microbatch, with even routing.
 from typing import Literal, NamedTuple
 
 from attnres_parallel.runtime.layout import splits_product
-from attnres_train.model.shapes import COLUMN, ParameterSpec, Sharding, Workload
+from attnres_train.model.shapes import COLUMN, ROW, ParameterSpec, Sharding, Workload
 
 # `nodes` is the first leg of a token's way to its experts, where those span nodes.
 Link = Literal["tensor", "context", "expert", "nodes"]
@@ -19,6 +19,7 @@ class Weight(NamedTuple):
     name: str
     kind: Sharding
     elements: float  # on this rank
+    sides: tuple[float, float]  # of each of its matrices there: the inputs and the outputs
 
 
 class Work(NamedTuple):
@@ -97,7 +98,11 @@ class Outliner:
         pairs = load.tokens * parameter.top_k
         ranks = load.ep if parameter.experts else 1 if parameter.split_axis is None else load.tp
         share = (parameter.experts or 1) / ranks  # of its tensors, on this rank
-        weight = Weight(self._part, self._prefix + name, kind or parameter.sharding, parameter.size * share)
+        inputs = next(iter(parameter.shapes.values()))[-1]
+        outputs = parameter.size / inputs
+        sides = {COLUMN: (inputs, outputs / load.tp), ROW: (inputs / load.tp, outputs), None: (inputs, outputs)}
+        kind = kind or parameter.sharding
+        weight = Weight(self._part, self._prefix + name, kind, parameter.size * share, sides[parameter.split_axis])
         return Work(2 * parameter.size * pairs, weight, pairs / share)
 
     def feed_forward(self, first: str, second: str) -> Passes:

@@ -17,6 +17,7 @@ from attnres_train.config.targets import target_class
 from attnres_train.optim.config import MUON_BATCH_ELEMENTS, OptimConfig
 
 if TYPE_CHECKING:  # `plan` must not import megatron-core
+    from attnres_parallel.params.matrices import Run
     from attnres_parallel.params.optimizer_shard import OptimizerShard
 
 
@@ -63,7 +64,7 @@ class CustomUpdate:
         self.owned = owned
         self._rule = custom_rule(config)
         self._decay = config.weight_decay if owned.role.decays else 0.0
-        self._batches = owned.matrix_batches(MUON_BATCH_ELEMENTS) if owned.role is Role.MATRIX else None
+        self._matrices = owned.whole_matrices(MUON_BATCH_ELEMENTS) if owned.role is Role.MATRIX else None
         self._device = device
         self.state = {name: torch.zeros_like(owned.master) for name in self._rule.state_names}
 
@@ -74,13 +75,15 @@ class CustomUpdate:
         self._rule.update(view, lr, earlier_updates + 1)
 
     def _map_matrices(self, function: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
-        if self._batches is None:
+        if self._matrices is None:
             raise ValueError(f"map_matrices is for Role.MATRIX, not for {self.owned.role}. Check owned.role first.")
+
+        def read(runs: list[Run]) -> Tensor:
+            return torch.cat([values[:0], *(values[span] for span, _ in runs)]).to(self._device)
+
         results = torch.zeros_like(values)
-        for batch in self._batches:
-            spans = [span for span, _ in batch.runs]
-            joined = torch.cat([values[:0], *(values[span] for span in spans)])
-            mapped = batch.apply(function, joined.to(self._device))
+        for runs, mapped in self._matrices.map(function, read):
+            spans = [span for span, _ in runs]
             for span, part in zip(spans, mapped.split([s.stop - s.start for s in spans]) if spans else (), strict=True):
                 results[span] = part
         return results

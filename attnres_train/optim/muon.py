@@ -9,6 +9,7 @@ import math
 import torch
 from torch import Tensor
 
+from attnres_parallel.params.matrices import Run
 from attnres_parallel.params.optimizer_shard import OptimizerShard
 from attnres_parallel.runtime.fusion import fusable
 from attnres_train.optim.config import MUON_BATCH_ELEMENTS, MUON_ITERATIONS, OptimConfig
@@ -26,7 +27,7 @@ class Muon:
         self._dtype = dtype
         self._device = device
         self.state = {"muon_momentum": torch.zeros_like(owned.master)}
-        self._batches = owned.matrix_batches(MUON_BATCH_ELEMENTS)
+        self._matrices = owned.whole_matrices(MUON_BATCH_ELEMENTS)
 
     def step(self, lr: Tensor, clip_divisor: Tensor, earlier_updates: Tensor) -> None:
         config = self._config
@@ -35,14 +36,18 @@ class Muon:
         flat = master, self.state["muon_momentum"], gradients
         for weights, momentum, own in zip(*(tensor.split(MUON_BATCH_ELEMENTS) for tensor in flat), strict=True):
             _decay_and_look_ahead(weights, momentum, own, lr, clip_divisor, config.weight_decay, config.momentum)
-        for batch in self._batches:
-            sizes = [span.stop - span.start for span, _ in batch.runs]
-            directions = master.new_empty(sum(sizes), dtype=self._dtype)
-            if sizes:  # a rank that owns none of the batch still joins its exchanges
-                torch._foreach_copy_(directions.split(sizes), [gradients[span] for span, _ in batch.runs])
-            updates = batch.apply(orthogonalise, directions.to(self._device)).to(master.device)
-            for (span, shape), part in zip(batch.runs, updates.split(sizes) if sizes else (), strict=True):
+        for runs, updates in self._matrices.map(orthogonalise, self._directions):
+            sizes = [span.stop - span.start for span, _ in runs]
+            for (span, shape), part in zip(runs, updates.to(master.device).split(sizes) if sizes else (), strict=True):
                 master[span].addcmul_(part, lr, value=-_ADAMW_RMS * math.sqrt(max(shape)))
+
+    def _directions(self, runs: list[Run]) -> Tensor:
+        gradients = self.owned.owned_gradients
+        sizes = [span.stop - span.start for span, _ in runs]
+        directions = gradients.new_empty(sum(sizes), dtype=self._dtype)
+        if sizes:  # a rank may own none of a batch
+            torch._foreach_copy_(directions.split(sizes), [gradients[span] for span, _ in runs])
+        return directions.to(self._device)
 
 
 @fusable()

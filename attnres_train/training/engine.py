@@ -1,6 +1,6 @@
 """One rank's share of the model and optimizer, and the steps that all ranks take together."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import cast
@@ -53,6 +53,7 @@ class StepResult:
     z_loss: float = 0  # of the head, before its weight
     router_z_loss: float = 0  # likewise, and summed over the layers
     mtp_loss: float = 0  # the mean over the further depths
+    flags: frozenset[str] = frozenset()  # that any rank has raised
 
 
 class Engine:
@@ -115,30 +116,59 @@ class Engine:
             initialise(owned, self.config.run.seed)
         self.weights.all_gather_params()
 
-    def compute_gradients(self, batch: Batch) -> StepResult:
-        """`batch` is this data-parallel rank's rows. Nothing that a checkpoint holds changes."""
-        model = self.config.model
+    def warm_up(self, batch: Batch) -> None:
+        """Runs each of this rank's stages on the first microbatch of `batch`, without waiting for its neighbours.
+
+        A pipeline's ranks then compile their kernels at the same time, and not each when its first input comes.
+        """
+        if self.groups.pp.size() == 1 or not isinstance(self._executor, Executor):
+            return
+        first = Batch(*(part[: self.config.train.micro_batch] for part in batch))
+        microbatches = self._microbatches(self._sequences(first), *self._training_inputs(first)[:3])
+        wants_logits = self.config.optim.qk_clip is not None
+        self.backend.begin_passes()
+        with self.reducer.accumulating(1):
+            self._executor.rehearse(
+                self.pipeline.rehearsal_program(self.groups.pp.rank()),
+                partial(self._run_stage, microbatches, self.new_stats(microbatches), wants_logits),
+            )
+
+    def compute_gradients(self, batch: Batch, flags: Callable[[], Mapping[str, bool]] = dict) -> StepResult:
+        """`batch` is this data-parallel rank's rows. Nothing that a checkpoint holds changes.
+
+        `flags` is asked after the passes, and gives the same names on every rank. They travel with the step's sums.
+        """
         if len(batch.tokens) != self._replayed_rows:
             self._replay_steps_of(len(batch.tokens))
-        tokens, labels = self._own_positions(batch, model.mtp_layers)
-        scored = self._scored_tokens(labels).clamp(min=1)
-        scales = scored.reciprocal()
-        if model.mtp_layers:
-            scales[1:] *= model.mtp_weight / model.mtp_layers
+        tokens, labels, scales, scored = self._training_inputs(batch)
         bytes_before = self._p2p.bytes_sent
         passes = partial(self._run_passes, self._sequences(batch))
         stats = self.stats = self._replay_passes(passes, tokens, labels, scales)
 
         losses, squares = stats.loss_sums.sum((0, 3)) / scored
-        sent = losses.new_full((), self._p2p.bytes_sent - bytes_before)
-        further = losses[1:].sum() / max(1, model.mtp_layers)
-        shares = torch.stack([losses[0], stats.aux_loss, sent, squares[0], stats.router_z_loss, further])
-        numbers = torch.cat([all_reduce(shares, self.groups.world), stats.loss_sums[:, 0, 0].flatten()]).tolist()
-        loss, aux_loss, all_sent, *optional = numbers[: len(shares)]
-        self.row_losses = numbers[len(shares) :]
-        load = stats.reduce_expert_counts()
-        logit = stats.reduce_logits() if self.config.optim.qk_clip else None
-        return StepResult(loss, self.reducer.norm(), aux_loss, load, logit, int(all_sent), *optional)
+        shares = {
+            "loss": losses[0],
+            "aux_loss": stats.aux_loss,
+            "z_loss": squares[0],
+            "router_z_loss": stats.router_z_loss,
+            "mtp_loss": losses[1:].sum() / max(1, self.config.model.mtp_layers),
+        }
+        own_flags = flags()
+        counts = losses.new_tensor([self._p2p.bytes_sent - bytes_before, *own_flags.values()])
+        summed = all_reduce(torch.cat([torch.stack(list(shares.values())), counts]), self.groups.world)
+        numbers = iter(torch.cat([summed, stats.loss_sums[:, 0, 0].flatten()]).tolist())
+        sums = {name: next(numbers) for name in shares}
+        pipeline_bytes = int(next(numbers))
+        raised = frozenset([name for name in own_flags if next(numbers)])
+        self.row_losses = list(numbers)
+        return StepResult(
+            **sums,
+            expert_load=stats.reduce_expert_counts(),
+            largest_logit=stats.reduce_logits() if self.config.optim.qk_clip else None,
+            grad_norm=self.reducer.norm(),
+            pipeline_bytes=pipeline_bytes,
+            flags=raised,
+        )
 
     def update(self, lr: float, grad_norm: float, earlier_updates: int) -> None:
         """Applies what `compute_gradients` found."""
@@ -212,6 +242,16 @@ class Engine:
         self._replayed_rows = rows
         self._replay_passes: Replay[StepStats] = Replay(pool)
         self._replay_update: Replay[None] = Replay(pool)
+
+    def _training_inputs(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The tokens and labels, and for each depth the scale of its loss and the job's scored tokens."""
+        model = self.config.model
+        tokens, labels = self._own_positions(batch, model.mtp_layers)
+        scored = self._scored_tokens(labels).clamp(min=1)
+        scales = scored.reciprocal()
+        if model.mtp_layers:
+            scales[1:] *= model.mtp_weight / model.mtp_layers
+        return tokens, labels, scales, scored
 
     def _own_positions(self, batch: Batch, depths: int) -> tuple[Tensor, Tensor]:
         """This context-parallel rank's tokens and labels, on the device, as a `Microbatch` has them."""

@@ -8,7 +8,7 @@ import torch
 
 from attnres_parallel.runtime.control import Control
 from attnres_parallel.runtime.errors import require
-from attnres_parallel.runtime.fusion import inductor, set_compiler
+from attnres_parallel.runtime.fusion import inductor, keep_compiled_kernels, set_compiler
 from attnres_parallel.runtime.groups import Groups, make_groups
 from attnres_parallel.runtime.layout import Layout
 from attnres_parallel.runtime.watchdog import Watchdog
@@ -42,7 +42,10 @@ class Job:
         """All ranks call this together, once for each run or stage of one."""
         layout = config.layout(world_size())
         log.info(f"{describe_model(config)}\n{describe_layout(layout)}\n{describe_device(config, self.device)}")
-        set_compiler(inductor if config.train.compiles_on(self.device.type) else None)
+        compiles = config.train.compiles_on(self.device.type)
+        if compiles or self.device.type == "cuda":
+            keep_compiled_kernels()
+        set_compiler(inductor if compiles else None)
         return layout, self.groups_for(layout, config.run)
 
     def groups_for(self, layout: Layout, run: RunConfig) -> Groups:

@@ -40,7 +40,7 @@ class StepMetrics:
             for spec in model.specs
             for length, count in lengths.items()
         )
-        return flops - 3 * self._groups.control.total(unseen) * self._replicas / self._ranks
+        return flops - 3 * self._groups.device_control.total(unseen) * self._replicas / self._ranks
 
     def of(
         self, progress: Progress, result: StepResult, stretch: Stretch, flops: float, seconds: float

@@ -37,6 +37,10 @@ class Pipeline:
         parallel = layout.config
         self._layout = layout
         self._recompute = train.recompute
+        # The embedding's gradient is a step's last, so weight gradients of the last pass wait, to run while it travels.
+        self._covers_embedding = (
+            layout.overlaps and layout.dp > 1 and not layout.splits_backward and train.recompute == "none"
+        )
         self.microbatches = train.global_batch // (train.micro_batch * layout.dp)
         self.message_shape = (
             train.micro_batch * train.seq_len // (layout.config.tp * layout.config.cp),
@@ -52,7 +56,9 @@ class Pipeline:
         if cuts is None:
             live = tuple(carried(cut).live for cut in range(model.sublayers + 1))
             enough = min(self.microbatches, 4 * parallel.pp)  # for the steady state to count
-            cuts = default_cuts(tuple(flops), live, layout.schedule, parallel.pp, layout.chunks, enough)
+            cuts = default_cuts(
+                tuple(flops), live, layout.schedule, parallel.pp, layout.chunks, enough, layout.covers_exchanges
+            )
         self.plan: Plan = make_plan(layout.placement, cuts, model.sublayers, carried, layout.config.block_cache)
         # Each stage's slice of the list of embedding, sublayers and head.
         self.parts = [slice(*ends) for ends in pairwise([0, *(cut + 1 for cut in cuts), len(flops)])]
@@ -85,6 +91,9 @@ class Pipeline:
         They would pin what recomputation has just rebuilt, so with that only a layer's worth may wait.
         """
         covers = {}
+        if self._covers_embedding:
+            work = sum(step.work.flops for step in self.outlines[0].backward if isinstance(step, Wgrad))
+            covers[Pass.BACKWARD, 0] = Cover(most_held=work / 2)
         for stage, passes in zip(self.plan.stages, self.outlines, strict=True) if self._layout.covers_exchanges else ():
             forward, backward = (tuple(s.cover for s in steps if isinstance(s, Finish) and s.cover) for steps in passes)
             work = sum(step.work.flops for step in passes.backward if isinstance(step, Wgrad))
@@ -124,7 +133,17 @@ class Pipeline:
     def training_programs(self, microbatches: int) -> list[list[Action]]:
         overlaps = self._layout.overlaps
         programs = make_programs(self.plan, self.training_orders(microbatches), self.flops_per_token, overlaps)
+        if self._covers_embedding:
+            programs[0].append(Compute(Pass.WEIGHTS, 0, microbatches - 1))
         return [with_replica_exchanges(program, overlaps) for program in programs]
+
+    def rehearsal_program(self, rank: int) -> list[Action]:
+        """One microbatch through a rank's stages and back, without messages."""
+        stages = [stage.index for stage in self.plan.stages_on(rank)]
+        backward = (Pass.BACKWARD, Pass.WEIGHTS) if self._layout.splits_backward else (Pass.BACKWARD,)
+        passes = [Compute(Pass.FORWARD, stage, 0) for stage in stages]
+        passes += [Compute(kind, stage, 0) for stage in reversed(stages) for kind in backward]
+        return with_replica_exchanges(passes, self._layout.overlaps)
 
     def evaluation_programs(self, microbatches: int) -> list[list[Action]]:
         stages = [[stage.index for stage in self.plan.stages_on(rank)] for rank in range(self.plan.ranks)]

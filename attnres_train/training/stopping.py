@@ -1,23 +1,18 @@
 """Requests to save and stop. Whichever rank gets one, all ranks act on it after the same step."""
 
-from __future__ import annotations
-
 import signal
 import threading
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING
 
 from attnres_train.schema.sections import RunConfig
 
-if TYPE_CHECKING:
-    from attnres_parallel.runtime.control import Control
-
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 # A later one wins: those that a person gives must not be taken for preemption, which launchers requeue.
-_REASONS = (None, "time limit", *(number.name for number in _SIGNALS), "stop file")
+_REASONS = ("time limit", *(number.name for number in _SIGNALS), "stop file")
 _ECHO_SECONDS = 1.0  # a terminal and a launcher may both pass on one Ctrl-C
 
 
@@ -34,15 +29,19 @@ class StopRequests:
         for number, handler in self._earlier.items():
             signal.signal(number, handler)
 
-    def agree(self, run: RunConfig, control: Control) -> str | None:
-        """The reason to stop, if any rank has one."""
+    @property
+    def is_signalled(self) -> bool:
+        return bool(self._signalled)
+
+    def flags(self, run: RunConfig, rank: int) -> dict[str, bool]:
+        """For each reason to stop, whether this rank has it."""
         reasons = list(self._signalled)
         if run.time_limit_minutes and time.monotonic() - self._started > 60 * run.time_limit_minutes:
             reasons.append("time limit")
         with suppress(OSError):  # a hiccup of the file system is no reason to end the run
-            if control.rank == 0 and stop_file(run).exists():
+            if rank == 0 and stop_file(run).exists():
                 reasons.append("stop file")
-        return _REASONS[control.largest(max(map(_REASONS.index, reasons), default=0))]
+        return {reason: reason in reasons for reason in _REASONS}
 
     def ignore_further_signals(self) -> None:
         """Python drops its handlers as it exits, and a late signal would then spoil the exit code."""
@@ -53,6 +52,11 @@ class StopRequests:
         first = self._signalled.setdefault(signal.Signals(number).name, time.monotonic())
         if number == signal.SIGINT and time.monotonic() - first > _ECHO_SECONDS:
             raise KeyboardInterrupt
+
+
+def stop_reason_among(raised: Collection[str]) -> str | None:
+    """Given the flags that any rank has raised."""
+    return next((reason for reason in reversed(_REASONS) if reason in raised), None)
 
 
 def stop_file(run: RunConfig) -> Path:

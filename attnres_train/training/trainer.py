@@ -14,6 +14,7 @@ import torch
 from torch.profiler import record_function
 
 from attnres_parallel.runtime.errors import InputError, RunError
+from attnres_train.data.batch import blank_batch
 from attnres_train.data.loader import Drawn
 from attnres_train.monitor.lock import claimed
 from attnres_train.monitor.monitor import Monitor
@@ -23,15 +24,20 @@ from attnres_train.schema.config import Config
 from attnres_train.training.bad_steps import accept_step
 from attnres_train.training.callbacks import Diagnose, Report, Save, Step, Validate
 from attnres_train.training.diagnostics import gradient_norms
+from attnres_train.training.engine import StepResult
 from attnres_train.training.job import Job
 from attnres_train.training.metrics import StepMetrics
 from attnres_train.training.sources import loader_for
 from attnres_train.training.start import next_leg, resume_or_start
-from attnres_train.training.stopping import StopRequests, stop_file
+from attnres_train.training.stopping import StopRequests, stop_file, stop_reason_among
 from attnres_train.training.tasks import Scorer, ScoreTasks
 from attnres_train.training.user_callbacks import CallbackError, UserCallbacks
+from attnres_train.training.warm_up import warm_up
 
 log = logging.getLogger(__name__)
+
+_FAILED_READ = "failed read"
+_FAILED_SAVE = "failed save"
 
 
 class Outcome(NamedTuple):
@@ -40,6 +46,14 @@ class Outcome(NamedTuple):
     step: int
     stop_reason: str | None  # the request that ended it early, if one did
     metrics: dict[str, float]  # of its last step; empty if it had none left to take
+
+
+class _Gradients(NamedTuple):
+    """The first half of a step."""
+
+    drawn: Drawn
+    result: StepResult
+    started: float
 
 
 def start_and_train(job: Job, config: Config, stops: StopRequests, scorer: Scorer) -> Outcome:
@@ -64,7 +78,7 @@ class Trainer:
         self.recipe = self._leg.recipe
         self.config = self._leg.config  # of the current stage
         scorer.check(self._leg)
-        self._users = UserCallbacks(config, self.progress.callbacks, job.control)
+        self._users = UserCallbacks(config, self.progress.callbacks, self._leg.engine.groups.device_control)
         self.latest: Step | None = None
         self._stop_request: str | None = None
 
@@ -147,12 +161,10 @@ class Trainer:
         metrics = StepMetrics(leg.engine)
         batches = self._batches()
         while True:
-            started = time.perf_counter()
-            with self._saving_on(InputError, save), control.together():  # the data is at fault
-                drawn = next(batches)
-                report.interval.seconds["data"] += time.perf_counter() - started
             with traced_if_chosen(config, self.step + 1, control.rank):
-                step = self.latest = self._take_step(drawn, started, metrics, report)
+                with self._saving_on((InputError, RunError), save):  # the data is at fault
+                    gradients = self._compute_gradients(batches, report)
+                step = self.latest = self._take_step(gradients, metrics, report)
             for callback in measuring:
                 callback.after_step(self)
             if config.callbacks:
@@ -165,7 +177,8 @@ class Trainer:
             if step.is_last or step.ends_leg:
                 return step
             self.job.watchdog.expect_progress_within(config.run.timeout_seconds)
-            leg.saver.check()
+            if _FAILED_SAVE in gradients.result.flags:
+                leg.saver.check()
 
     def _batches(self) -> Iterator[Drawn]:
         for stretch in self.recipe.from_step(self.step + 1):
@@ -175,7 +188,7 @@ class Trainer:
                 yield from islice(batches, stretch.last - self.step)
 
     @contextmanager
-    def _saving_on(self, fault: type[Exception], save: Save) -> Iterator[None]:
+    def _saving_on(self, fault: type[Exception] | tuple[type[Exception], ...], save: Save) -> Iterator[None]:
         """For a fault that all ranks raise, and that leaves the steps so far worth keeping."""
         try:
             yield
@@ -186,25 +199,56 @@ class Trainer:
             raise
 
     def _run_users_callbacks(self, step: Step) -> None:
-        control = self.job.control
+        control = self._leg.engine.groups.device_control
         self.be_patient()
         self._users.after_step(self)
         step.has_news = bool(control.largest(int(step.has_news)))
         if (asking := control.largest(control.rank if self._stop_request else -1)) >= 0:
             step.stop_reason = control.from_rank(asking, self._stop_request)
 
-    def _take_step(self, drawn: Drawn, started: float, metrics: StepMetrics, report: Report) -> Step:
+    def _is_logged(self, number: int, report: Report) -> bool:
+        return number == self.recipe.config.train.last_step or report.is_planned(number)
+
+    def _compute_gradients(self, batches: Iterator[Drawn], report: Report) -> _Gradients:
+        """What the ranks must agree on travels with the step's own sums, so a step has no collective on the host.
+
+        A rank that cannot read its batch therefore takes the step on a blank one, and then all ranks raise its error.
+        """
+        engine, control, interval = self._leg.engine, self.job.control, report.interval
+        number = self.step + 1
+        started = time.perf_counter()
+        drawn, failure = None, None
+        try:
+            with interval.timing("data"):
+                drawn = next(batches)
+        except (InputError, RunError) as error:
+            failure = error
+        rows = len(engine.rows(self.recipe.at(number).batch))
+        batch = drawn.batch if drawn else blank_batch(rows, self.config.train.seq_len, self.config.model.vocab_size)
+
+        def flags() -> dict[str, bool]:
+            faults = {_FAILED_READ: failure is not None, _FAILED_SAVE: self._leg.saver.has_failed}
+            return faults | self.stops.flags(self.config.run, control.rank)
+
+        if number == report.first_step:
+            warm_up(engine, batch)
+        device = engine.groups.device if self._is_logged(number, report) else None
+        with record_function("gradients"), interval.timing_passes(device):
+            result = engine.compute_gradients(batch, flags)
+        if _FAILED_READ in result.flags:
+            control.raise_any(failure)
+        assert drawn
+        return _Gradients(drawn, result, started)
+
+    def _take_step(self, gradients: _Gradients, metrics: StepMetrics, report: Report) -> Step:
         config, progress, engine = self.config, self.progress, self._leg.engine
+        drawn, result, started = gradients
         interval = report.interval
         number = progress.step + 1
         stretch = self.recipe.at(number)
         is_planned_end = number == self.recipe.config.train.last_step
-        is_logged = is_planned_end or report.is_planned(number)
-        is_measured = is_logged and config.log.by_layer
-        with record_function("gradients"), interval.timing_passes(engine.groups.device if is_logged else None):
-            result = engine.compute_gradients(drawn.batch)
-
-        stop_reason = self.stops.agree(config.run, self.job.control)
+        is_measured = self._is_logged(number, report) and config.log.by_layer
+        stop_reason = stop_reason_among(result.flags)
         every = config.diagnostics.every
         is_diagnosed = every and (is_planned_end or (number % every == 0 and not stop_reason))
         norms = gradient_norms(engine) if is_diagnosed else None

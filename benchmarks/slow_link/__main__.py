@@ -57,10 +57,11 @@ def main() -> int:
         on_node(args)
         return 0
     settings = {"WORLD_SIZE": "2", "MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": "29500", "GLOO_SOCKET_IFNAME": LINK}
+    settings |= {"LOCAL_WORLD_SIZE": "1", "OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-m", "benchmarks.slow_link", "--on-node", *sys.argv[1:]]
     with two_nodes() as nodes:
         ranks = [
-            subprocess.Popen(node.inside(command), env=os.environ | settings | {"RANK": str(i), "OMP_NUM_THREADS": "1"})
+            subprocess.Popen(node.inside(command), env=os.environ | settings | {"RANK": str(i)})
             for i, node in enumerate(nodes)
         ]
         return max(abs(rank.wait(_SECONDS_A_ROUND * (args.rounds + 1) * len(args.rows))) for rank in ranks)

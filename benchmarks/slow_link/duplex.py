@@ -22,8 +22,9 @@ class _Both(NamedTuple):
 def all_to_all_single(
     output: Tensor,
     given: Tensor,
-    output_split_sizes: list[int] | None,
-    input_split_sizes: list[int] | None,
+    output_split_sizes: list[int] | None = None,
+    input_split_sizes: list[int] | None = None,
+    *,
     group: dist.ProcessGroup,
     async_op: bool = False,
 ) -> _Both:

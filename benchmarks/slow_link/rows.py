@@ -23,6 +23,7 @@ WIDE = (
 )
 DIMENSIONS = {
     "dp": "model.layers=4 train.global_batch=8",
+    "dp1": "model.layers=4 train.global_batch=4",  # one microbatch a rank, as in a job on a thousand GPUs
     "ep": "model.layers=2 train.global_batch=16 parallel.ep=2 model.moe.experts=8 model.moe.top_k=2 "
     "model.moe.expert_hidden=512 model.moe.dense_layers=0",
     "tp": "model.layers=2 train.global_batch=8 parallel.tp=2 model.mlp_hidden=4096",

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnres_parallel.params.matrices import Matrix, MatrixBatch, matrix_batches
+from attnres_parallel.params.matrices import Matrix, WholeMatrices
 from attnres_parallel.params.optimizer_shard import OptimizerShard, boxes, cut
 from attnres_parallel.params.sharding import ShardedParameter
 from attnres_parallel.runtime.groups import Groups
@@ -66,8 +66,8 @@ class Partition(OptimizerShard):
         """Some stages make a new buffer for each step, and the old one must be free by then."""
         self._gradients = self.master.new_empty(0)
 
-    def matrix_batches(self, elements: int) -> list[MatrixBatch]:
-        return matrix_batches(self._matrices, elements, self._groups.world, self._groups.tp)
+    def whole_matrices(self, elements: int) -> WholeMatrices:
+        return WholeMatrices(self._matrices, elements, self._groups.world, self._groups.tp)
 
 
 def find_partitions(optimizer: Any, declared: Sequence[ShardedParameter], groups: Groups) -> list[Partition]:

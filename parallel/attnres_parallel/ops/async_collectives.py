@@ -14,41 +14,12 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from attnres_parallel.ops.wgrad import WgradQueue
-from attnres_parallel.runtime.graphs import between_graphs
-from attnres_parallel.runtime.waits import waiting_for
+from attnres_parallel.runtime.transfer import Transfer
 
 T = TypeVar("T")
 RowFunction = Callable[[Tensor], Tensor]  # treats each row by itself
 # The rows sent to and received from each rank, or equally many.
 Splits = tuple[list[int], list[int]] | tuple[None, None]
-
-
-class Transfer:
-    """One collective under way. It holds both buffers until `wait`, and stays outside CUDA graphs as hops do."""
-
-    def __init__(self, collective: Callable[..., Any], output: Tensor, given: Tensor, overlaps: bool) -> None:
-        self._output = output
-        self._given = given if overlaps else None
-        if overlaps:
-            between_graphs(partial(self._post, collective), output, given)
-        else:
-            with waiting_for("an exchange"):
-                collective(output, given)
-
-    def wait(self) -> Tensor:
-        if self._given is not None:
-            between_graphs(self._wait)
-        output = self._output
-        del self._output, self._given  # a graph's recording keeps this object
-        return output
-
-    def _post(self, collective: Callable[..., Any], output: Tensor, given: Tensor) -> None:
-        self._work: dist.Work = collective(output, given, async_op=True)
-
-    def _wait(self) -> None:
-        with waiting_for("an exchange"):
-            self._work.wait()
-        del self._work
 
 
 class AsyncCollectives:

@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 # A rank's first bucket of weights and its last one of gradients overlap nothing, but each bucket costs a latency.
 BUCKETS = 32
-FEWEST_ELEMENTS = 2**21
+FEWEST_ELEMENTS = 2**19
 
 
 def fill_buckets(members: Iterable[T], size: Callable[[T], float], rank_elements: float) -> Iterator[list[T]]:

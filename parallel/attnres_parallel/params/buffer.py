@@ -17,8 +17,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from attnres_parallel.params.buckets import fill_buckets
-from attnres_parallel.params.matrices import Matrix, MatrixBatch, matrix_batches
+from attnres_parallel.params.matrices import Matrix, WholeMatrices
 from attnres_parallel.params.optimizer_shard import OptimizerShard, boxes, cut
+from attnres_parallel.params.reduction import Finish, reduce_in_float32, reduce_in_two_bytes
 from attnres_parallel.params.sharding import ParameterStore, Shard, ShardedParameter
 
 ALIGNMENT = 128  # elements; matrix kernels are slower on, or refuse, unaligned weights
@@ -33,6 +34,7 @@ class Bucket:
     span: slice  # of the buffer's weights and gradients
     own: slice  # this rank's shard of that
     owned: slice  # where that shard lies among the master weights
+    uses: int  # the most gradients that one microbatch gives its members
 
     @property
     def stage(self) -> int:
@@ -42,12 +44,13 @@ class Bucket:
     def is_shared(self) -> bool:
         return self.buffer.replicas.size() > 1
 
-    def reduce(self) -> dist.Work:
-        """Starts to sum the gradients into each replica's shard. The other shards are then undefined."""
-        gradients = self.buffer.gradients
-        return dist.reduce_scatter_tensor(
-            gradients[self.own], gradients[self.span], group=self.buffer.replicas, async_op=True
-        )
+    def reduce(self) -> Finish:
+        """Starts to sum the gradients into each replica's shard."""
+        buffer = self.buffer
+        gradients, own = buffer.gradients[self.span], buffer.gradients[self.own]
+        if buffer.by_node:
+            return reduce_in_two_bytes(gradients, own, buffer.by_node)
+        return reduce_in_float32(gradients, own, buffer.replicas)
 
     def gather(self) -> dist.Work:
         """Starts to bring in the other replicas' shards of the weights."""
@@ -65,6 +68,7 @@ class ParamAndGradBuffer(OptimizerShard):
         self._store = store
         self.role = members[0].role
         self.replicas = members[0].replicas
+        self.by_node = store.groups.by_node.get(self.replicas) if store.dtype == torch.bfloat16 else None
         self.tied = members[0].tied
         # The last stage's copy of tied embeddings is trained alike, but counted and saved only once.
         self.is_copy = self.tied and store.groups.embedding.rank() > 0
@@ -107,8 +111,8 @@ class ParamAndGradBuffer(OptimizerShard):
         shards = [self.weights[bucket.own] for bucket in self.buckets]
         torch._foreach_copy_(shards, [self.master[bucket.owned] for bucket in self.buckets])
 
-    def matrix_batches(self, elements: int) -> list[MatrixBatch]:
-        return matrix_batches(self._matrices, elements, self.replicas, self._store.groups.tp)
+    def whole_matrices(self, elements: int) -> WholeMatrices:
+        return WholeMatrices(self._matrices, elements, self.replicas, self._store.groups.tp)
 
     def parameter_shards(self) -> list[Shard]:
         """The weights that this rank computes with, owned or not."""
@@ -132,7 +136,8 @@ class ParamAndGradBuffer(OptimizerShard):
             at = _aligned(at)
         span = slice(start, start + replicas * share)
         own = slice(start + rank * share, start + (rank + 1) * share)
-        self.buckets.append(Bucket(weakref.proxy(self), members, span, own, slice(owned, owned + share)))
+        uses = sum(store.uses[member.parameter] for member in members)
+        self.buckets.append(Bucket(weakref.proxy(self), members, span, own, slice(owned, owned + share), uses))
 
 
 def make_buffers(store: ParameterStore) -> list[ParamAndGradBuffer]:

@@ -5,11 +5,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from attnres_parallel.params.buffer import Bucket, ParamAndGradBuffer
 from attnres_parallel.params.optimizer_shard import OptimizerShard
+from attnres_parallel.params.reduction import Finish
 from attnres_parallel.roles import Role
 from attnres_parallel.runtime.collectives import all_reduce
 from attnres_parallel.runtime.fusion import fusable
@@ -43,7 +43,7 @@ class GradientReducer:
         self._overlaps = overlaps
         self._buckets = [bucket for buffer in buffers for bucket in buffer.buckets]
         self._progress: dict[Bucket, _Progress] = {}
-        self._reductions: list[dist.Work] = []
+        self._reductions: list[Finish] = []
         self._bucket_of: dict[Tensor, Bucket] = {}
         self._totals: dict[Tensor, Tensor] = {}
         for bucket in self._buckets:
@@ -54,10 +54,8 @@ class GradientReducer:
 
     @contextmanager
     def accumulating(self, microbatches: int) -> Iterator[None]:
-        """After the body's backward passes, every buffer's `owned_gradients` are the job's sums."""
-        for buffer in self._buffers:
-            buffer.gradients.zero_()
-        self._progress = {bucket: _Progress(microbatches * len(bucket.members)) for bucket in self._buckets}
+        """The body clears each stage, and runs its passes. Every buffer's `owned_gradients` are then the job's sums."""
+        self._progress = {bucket: _Progress(microbatches * bucket.uses) for bucket in self._buckets}
         with ExitStack() as hooks:
             # Left in place, they would make a cycle through C++ that keeps a finished run's memory for ever.
             for parameter in self._totals:
@@ -67,8 +65,12 @@ class GradientReducer:
             self._start(bucket)
         between_graphs(self._finish)
 
+    def clear(self, stage: int) -> None:
+        if sums := [bucket.buffer.gradients[bucket.span] for bucket in self._buckets if bucket.stage == stage]:
+            torch._foreach_zero_(sums)
+
     def start(self, stage: int) -> None:
-        """After the stage's last pass: those of its buckets that have not started."""
+        """After the stage's last pass: those of its buckets that have not started. Another stage may use tied ones."""
         for bucket in self._buckets:
             if bucket.stage == stage and not bucket.buffer.tied:
                 self._start(bucket)
@@ -114,8 +116,7 @@ class GradientReducer:
 
     def _count_arrival(self, bucket: Bucket) -> None:
         self._progress[bucket].awaited -= 1
-        # Tied embeddings can get two gradients a microbatch, so they wait for the end.
-        if self._overlaps and self._progress[bucket].awaited == 0 and not bucket.buffer.tied:
+        if self._overlaps and self._progress[bucket].awaited == 0:
             self._start(bucket)
 
     def _start(self, bucket: Bucket) -> None:
@@ -129,7 +130,8 @@ class GradientReducer:
     def _finish(self) -> None:
         with waiting_for("gradient reduction"):
             while self._reductions:
-                self._reductions.pop().wait()
+                finish = self._reductions.pop(0)
+                finish()
         for buffer in self._buffers:
             buffer.collect_gradients()
             if buffer.tied:

@@ -5,7 +5,7 @@ no more than its own share. Shapes: M matrices, R rows, C columns.
 """
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, groupby, zip_longest
@@ -15,10 +15,13 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from attnres_parallel.params.buckets import FEWEST_ELEMENTS
 from attnres_parallel.params.sharding import LogicalTensor
 from attnres_parallel.runtime.collectives import all_to_all
+from attnres_parallel.runtime.transfer import Transfer, start_sparse_all_to_all
 
 Function = Callable[[Tensor], Tensor]  # [M, R, C] -> [M, R, C]
+_DEALS = 8
 
 
 class Part(NamedTuple):
@@ -44,36 +47,52 @@ class Run(NamedTuple):
     shape: tuple[int, ...]  # of the whole matrices that it is from
 
 
-class MatrixBatch(NamedTuple):
-    """`apply` takes the values of `runs`, end to end, and returns the same parts of the function's result."""
+class WholeMatrices:
+    """A rank's matrices in batches, each of which gives it about `elements` to work on.
 
-    runs: list[Run]
-    apply: Callable[[Function, Tensor], Tensor]
+    All ranks name all parts, and call `map` together.
+    """
 
+    def __init__(self, matrices: Sequence[Matrix], elements: int, replicas: ProcessGroup, tensor: ProcessGroup) -> None:
+        self._tensor = tensor
+        work = [0] * replicas.size()
+        alike: dict[object, list[Matrix]] = defaultdict(list)
+        for matrix in (matrix for matrix in matrices if len(matrix.parts) == 1):
+            work[matrix.parts[0].rank] += _work(matrix)
+            if matrix.parts[0].rank == replicas.rank():
+                alike[_kind(matrix)].append(matrix)
+        hands: list[list[Matrix]] = [[] for _ in work]
+        for matrix in sorted((matrix for matrix in matrices if len(matrix.parts) > 1), key=_kind, reverse=True):
+            rank = min((part.rank for part in matrix.parts), key=work.__getitem__)
+            work[rank] += _work(matrix)
+            hands[rank].append(matrix)
 
-def matrix_batches(
-    matrices: Sequence[Matrix], elements: int, replicas: ProcessGroup, tensor: ProcessGroup
-) -> list[MatrixBatch]:
-    """All ranks name all parts, and apply every batch together. One gives a rank about `elements` to work on."""
-    work = [0] * replicas.size()
-    alike: dict[object, list[Matrix]] = defaultdict(list)
-    for matrix in (matrix for matrix in matrices if len(matrix.parts) == 1):
-        work[matrix.parts[0].rank] += _work(matrix)
-        if matrix.parts[0].rank == replicas.rank():
-            alike[_kind(matrix)].append(matrix)
-    hands: list[list[Matrix]] = [[] for _ in work]
-    for matrix in sorted((matrix for matrix in matrices if len(matrix.parts) > 1), key=_kind, reverse=True):
-        rank = min((part.rank for part in matrix.parts), key=work.__getitem__)
-        work[rank] += _work(matrix)
-        hands[rank].append(matrix)
+        # Only the first deal's way out and the last one's way back overlap nothing, so there are several.
+        largest_hand = max(sum(math.prod(matrix.shape) for matrix in hand) for hand in hands)
+        dealt = min(elements // 2, max(FEWEST_ELEMENTS, largest_hand // _DEALS))
+        rounds = zip_longest(*(_portions(hand, dealt, tensor.size()) for hand in hands), fillvalue=list[Matrix]())
+        self._deals = [_Deal(portions, replicas, tensor) for portions in rounds]
+        uncut = [portion for own in alike.values() for portion in _portions(own, elements, tensor.size())]
+        self._uncut = [(portion, _runs(portion, replicas.rank())) for portion in uncut]
 
-    # The exchanges come first, while no rank is ahead of another.
-    rounds = zip_longest(*(_portions(hand, elements, tensor.size()) for hand in hands), fillvalue=list[Matrix]())
-    deals = [_Deal(portions, replicas, tensor) for portions in rounds]
-    uncut = [portion for own in alike.values() for portion in _portions(own, elements, tensor.size())]
-    return [MatrixBatch(deal.runs, deal.apply) for deal in deals] + [
-        MatrixBatch(_runs(own, replicas.rank()), partial(_on_shards, own, tensor)) for own in uncut
-    ]
+    def map(self, function: Function, read: Callable[[list[Run]], Tensor]) -> Iterator[tuple[list[Run], Tensor]]:
+        """For each batch, `read` gives the values of some runs, end to end. This yields those parts of the result.
+
+        The deals come first, while no rank is ahead of another. Each travels while its neighbours are worked on.
+        """
+        arriving = deque(deal.start(read(deal.runs)) for deal in self._deals[:1])
+        returning: deque[tuple[list[Run], Transfer]] = deque()
+        for deal, following in zip_longest(self._deals, self._deals[1:]):
+            if following:
+                arriving.append(following.start(read(following.runs)))
+            returning.append((deal.runs, deal.apply(function, arriving.popleft())))
+            if len(returning) > 1:
+                runs, transfer = returning.popleft()
+                yield runs, transfer.wait()
+        for matrices, runs in self._uncut:
+            yield runs, _on_shards(matrices, self._tensor, function, read(runs))
+        for runs, transfer in returning:
+            yield runs, transfer.wait()
 
 
 class _Deal:
@@ -96,10 +115,14 @@ class _Deal:
             [wanted[i].size for i in arriving], sorted(range(len(wanted)), key=arriving.__getitem__)
         )
 
-    def apply(self, function: Function, values: Tensor) -> Tensor:
-        whole = self._by_matrix(all_to_all(values, self._group, self._sent, self._received))
+    def start(self, values: Tensor) -> Transfer:
+        return start_sparse_all_to_all(values, self._group, self._sent, self._received)
+
+    def apply(self, function: Function, arriving: Transfer) -> Transfer:
+        """Starts the results on their way back."""
+        whole = self._by_matrix(arriving.wait())
         results = self._by_sender(_on_shards(self._hand, self._tensor, function, whole))
-        return all_to_all(results, self._group, self._received, self._sent)
+        return start_sparse_all_to_all(results, self._group, self._received, self._sent)
 
 
 def _on_shards(matrices: Sequence[Matrix], tensor: ProcessGroup, function: Function, values: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from attnres_parallel.params.matrices import MatrixBatch, Part
+from attnres_parallel.params.matrices import Part, WholeMatrices
 from attnres_parallel.params.sharding import LogicalTensor, Shard
 from attnres_parallel.roles import Role
 
@@ -43,7 +43,7 @@ class OptimizerShard(ABC):
         """Laid out like `master`."""
 
     @abstractmethod
-    def matrix_batches(self, elements: int) -> list[MatrixBatch]:
+    def whole_matrices(self, elements: int) -> WholeMatrices:
         """All owned matrices. A batch gives each rank about `elements` to work on."""
 
     def shards(self, owned_values: Tensor, prefix: str = "") -> list[Shard]:

@@ -6,6 +6,7 @@ stack of experts many. Initialisation, gradient reduction, the norm, Muon and ch
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -61,6 +62,7 @@ class ParameterStore:
         self.groups = groups
         self.dtype = dtype
         self.declared: list[ShardedParameter] = []
+        self.uses: Counter[nn.Parameter] = Counter()  # above one for embeddings that are tied within the rank
         self._by_name: dict[str, ShardedParameter] = {}
 
     def declare(
@@ -69,6 +71,7 @@ class ParameterStore:
         """The parts are joined along their first axis, then folded into `experts` equal slices if given."""
         existing = self._by_name.get(parts[0].name)
         if existing and tied and existing.tied:
+            self.uses[existing.parameter] += 1
             return existing.parameter
         shapes = [self.local_shape(part) for part in parts]
         if len({(part.split_axis, shape[1:]) for part, shape in zip(parts, shapes, strict=True)}) != 1:
@@ -86,6 +89,7 @@ class ParameterStore:
             if self._by_name.setdefault(part.name, declared) is not declared:
                 raise ValueError(f"{part.name} is declared twice")
         self.declared.append(declared)
+        self.uses[declared.parameter] = 1
         return declared.parameter
 
     def local_shape(self, logical: LogicalTensor) -> tuple[int, ...]:

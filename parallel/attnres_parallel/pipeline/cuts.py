@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise, product
 
-from attnres_parallel.pipeline.orders import Pass, training_order
+from attnres_parallel.pipeline.orders import Pass, training_order, with_late_weight_passes
 from attnres_parallel.pipeline.plan import Carried, make_plan
 from attnres_parallel.pipeline.program import end_times
 from attnres_parallel.runtime.layout import Schedule, placement
@@ -41,7 +41,13 @@ def balanced_cuts(costs: tuple[float, ...], stages: int, live: tuple[int, ...]) 
 
 @lru_cache(maxsize=1024)
 def default_cuts(
-    costs: tuple[float, ...], live: tuple[int, ...], schedule: Schedule, ranks: int, chunks: int, microbatches: int
+    costs: tuple[float, ...],
+    live: tuple[int, ...],
+    schedule: Schedule,
+    ranks: int,
+    chunks: int,
+    microbatches: int,
+    covers_exchanges: bool = False,
 ) -> tuple[int, ...]:
     """Cuts that even out the ranks' work, unless even stages are about as fast.
 
@@ -53,11 +59,15 @@ def default_cuts(
         return by_stage
     orders = [training_order(schedule, rank, ranks, chunks, microbatches) for rank in range(ranks)]
 
+    passes = {Pass.FORWARD: 1.0, Pass.BACKWARD: 1.0 if schedule == "zbv" else 2.0, Pass.WEIGHTS: 1.0}
+    if covers_exchanges and schedule == "zbv":  # the weight gradients then run under exchanges, and fill no idle time
+        orders = list(map(with_late_weight_passes, orders))
+        passes = {Pass.FORWARD: 1.45, Pass.BACKWARD: 1.5, Pass.WEIGHTS: 0.05}
+
     def length(cuts: tuple[int, ...]) -> float:
         plan = make_plan(places, cuts, len(costs) - 2, lambda _: Carried())
         stages = _stage_costs(costs, cuts)
-        passes = 1 if schedule == "zbv" else 2
-        ends = end_times(plan, orders, lambda each: stages[each.stage] * (passes if each.kind is Pass.BACKWARD else 1))
+        ends = end_times(plan, orders, lambda each: stages[each.stage] * passes[each.kind])
         return max(ends.values())
 
     return by_rank if length(by_rank) < (1 - _WORTH_UNEVEN_STAGES) * length(by_stage) else by_stage

@@ -19,6 +19,7 @@ from attnres_parallel.pipeline.orders import Compute, Pass
 from attnres_parallel.pipeline.p2p import P2PCommunicator
 from attnres_parallel.pipeline.plan import Plan
 from attnres_parallel.pipeline.program import Action, Gather, Message, Receive, Reduce, Release, Send, consumer_of
+from attnres_parallel.pipeline.rehearsal import MadeUpNeighbours
 from attnres_parallel.pipeline.state import DepthState
 
 # A stage may call it with its state so far, whenever it has finished a block.
@@ -60,13 +61,13 @@ class Executor:
 
     def run(self, program: Sequence[Action], stage_function: StageFunction) -> None:
         """Gradients accumulate in the parameters. Run a program without backward passes under `no_grad`."""
-        split_backward = any(isinstance(action, Compute) and action.kind is Pass.WEIGHTS for action in program)
+        weight_passes = {action for action in program if isinstance(action, Compute) and action.kind is Pass.WEIGHTS}
         self._messages = {each.message.consumer: each.message for each in program if isinstance(each, Send | Receive)}
         for action in program:
             match action:
                 case Compute(kind, stage, microbatch):
                     with record_function(f"{kind.name.lower()}: stage {stage}, microbatch {microbatch}"):
-                        self._compute(action, stage_function, split_backward)
+                        self._compute(action, stage_function, action._replace(kind=Pass.WEIGHTS) in weight_passes)
                 case Send(message):
                     self._p2p.send(message)
                 case Receive(message):
@@ -75,10 +76,17 @@ class Executor:
                     self._p2p.release(message)
                 case Gather(stage):
                     self._weights.start(stage)
+                    self._reducer.clear(stage)
                 case Reduce(stage):
                     self._reducer.start(stage)
         if self._cache or self._graphs or self._p2p or self._weight_gradients:
             raise RuntimeError("the program ended with tensors still held")
+
+    def rehearse(self, program: Sequence[Action], stage_function: StageFunction) -> None:
+        """Runs a program without messages, in which each pass takes noise for its neighbour's result."""
+        neighbours = MadeUpNeighbours(self._plan, self._p2p)
+        alone = Executor(self._plan, neighbours, self._weight_gradients, self._covers, self._weights, self._reducer)
+        alone.run(program, stage_function)
 
     def _compute(self, compute: Compute, stage_function: StageFunction, split_backward: bool) -> None:
         key = (compute.stage, compute.microbatch)

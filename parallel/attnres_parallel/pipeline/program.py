@@ -53,7 +53,7 @@ class Release:
 
 @dataclass(frozen=True, slots=True)
 class Gather:
-    """Start to gather the stage's new weights. Its first pass waits for each bucket as it needs it."""
+    """Start to gather the stage's new weights, and clear its gradients meanwhile. Its first pass awaits each bucket."""
 
     stage: int
 

@@ -59,11 +59,6 @@ class Control:
         dist.all_reduce(numbers, dist.ReduceOp.MAX, self.group)
         return int(numbers)
 
-    def total(self, number: float) -> float:
-        numbers = torch.tensor(number, dtype=torch.float64)
-        dist.all_reduce(numbers, group=self.group)
-        return float(numbers)
-
     def gather_on_first_rank(self, value: T) -> list[T]:
         """Empty on the other ranks."""
         values: list[Any] = [None] * self.group.size() if self.rank == 0 else []

@@ -6,10 +6,12 @@ eager, so no graph can break, and every layer shares the same few compilations.
 
 import os
 import shutil
+import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, wraps
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
@@ -43,6 +45,24 @@ def uncompiled() -> Iterator[None]:
         yield
     finally:
         set_compiler(*earlier)
+
+
+def keep_compiled_kernels() -> None:
+    """Moves the compilers' caches out of the temporary folder, which a new container or allocation finds empty.
+
+    Each host has its own, since nodes that share a cache corrupt each other's entries. A folder that the user has set
+    stays, and so does torch's if the home folder cannot be written.
+    """
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    folder = base / "attnres" / "kernels" / socket.gethostname()
+    with suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # Importing torch's compiler writes its default into the environment.
+        if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+        os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))
 
 
 def require_compiler(device: torch.device) -> None:

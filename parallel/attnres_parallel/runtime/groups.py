@@ -3,19 +3,41 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from attnres_parallel.runtime import mcore
+from attnres_parallel.runtime.collectives import all_reduce
 from attnres_parallel.runtime.control import Control, own_group
-from attnres_parallel.runtime.layout import Layout, expert_legs
+from attnres_parallel.runtime.layout import Layout, expert_legs, replica_legs
 from attnres_parallel.runtime.world import backends_for, node_ranks
 
 _ORDER = "tp-cp-ep-dp-pp"  # Megatron's: the first varies fastest, and so stays within a node
 _HOP_CTAS = 4  # a receive is posted a pass early, and its kernel holds its SMs until the data has come
+
+
+class NodeSplit(NamedTuple):
+    """The two halves of a group that spans nodes."""
+
+    within: ProcessGroup  # its ranks on this node
+    across: ProcessGroup  # and those in this one's place on each node
+
+
+@dataclass(frozen=True)
+class DeviceControl(Control):
+    """For decisions in every step. They take the devices' own links, since gloo's ring has two hops for each rank."""
+
+    world: ProcessGroup
+    device: torch.device
+
+    def largest(self, number: int) -> int:
+        return int(all_reduce(torch.tensor(number, device=self.device), self.world, dist.ReduceOp.MAX))
+
+    def total(self, number: float) -> float:
+        return float(all_reduce(torch.tensor(number, dtype=torch.float64, device=self.device), self.world))
 
 
 @dataclass(frozen=True)
@@ -37,12 +59,17 @@ class Groups:
     expert_dp: ProcessGroup
     ep_across: ProcessGroup  # of the expert group, the ranks in this one's place on each node
     ep_within: ProcessGroup  # and those on this node
+    by_node: Mapping[ProcessGroup, NodeSplit]  # of each group of replicas that spans nodes
     report_progress: Callable[[], None] = lambda: None  # to the watchdog, during inference
 
     @property
     def expert_legs(self) -> list[ProcessGroup]:
         """A token's way to its experts. It crosses to a node only once."""
         return [group for group in (self.ep_across, self.ep_within) if group.size() > 1]
+
+    @property
+    def device_control(self) -> DeviceControl:
+        return DeviceControl(self.control.group, self.world, self.device)
 
     @property
     def rank(self) -> int:
@@ -61,7 +88,7 @@ def make_groups(layout: Layout, device: torch.device) -> Groups:
     alone = own_group([], backend)
     if layout.world == 1:
         solo: dict[str, Any] = {field.name: alone for field in fields(Groups) if field.type is ProcessGroup}
-        return Groups(device=device, control=Control.among([[rank] for rank in everyone]), hops={}, **solo)
+        return Groups(device, Control.among([[rank] for rank in everyone]), hops={}, by_node={}, **solo)
 
     config = layout.config
     dense = mcore.RankGenerator(tp=config.tp, ep=1, dp=layout.dp, pp=config.pp, cp=config.cp, order=_ORDER)
@@ -71,14 +98,28 @@ def make_groups(layout: Layout, device: torch.device) -> Groups:
     def group(members: list[list[int]]) -> ProcessGroup:
         return own_group(members, backend) if len(members[0]) > 1 else alone
 
+    def split(whole: ProcessGroup, members: list[list[int]], nodes: int, within: int) -> NodeSplit:
+        local = [ranks[node * within : (node + 1) * within] for ranks in members for node in range(nodes)]
+        across = [ranks[place::within] for ranks in members for place in range(within)]
+        return NodeSplit(whole if nodes == 1 else group(local), whole if within == 1 else group(across))
+
     pipelines = dense.get_ranks("pp")
     control = Control.among([list(everyone)])
     # Runs of this many ranks lie within a node, even if the nodes differ in size.
-    nodes, within = expert_legs(config.ep, control.from_rank(0, math.gcd(*control.gather_on_first_rank(node_ranks()))))
-    expert_ranks = experts.get_ranks("ep")
-    expert = group(expert_ranks)
-    across = [ranks[place::within] for ranks in expert_ranks for place in range(within)]
-    local = [ranks[node * within : (node + 1) * within] for ranks in expert_ranks for node in range(nodes)]
+    neighbours = control.from_rank(0, math.gcd(*control.gather_on_first_rank(node_ranks())))
+    expert = group(experts.get_ranks("ep"))
+    expert_split = split(expert, experts.get_ranks("ep"), *expert_legs(config.ep, neighbours))
+    replicas = []
+    by_node = {}
+    splits: dict[int, NodeSplit] = {}  # groups of one size have the same ranks, and share these
+    for members in (dense.get_ranks("tp-cp-dp"), dense.get_ranks("cp-dp"), experts.get_ranks("dp")):
+        replicas.append(whole := group(members))
+        nodes, within = replica_legs(layout.stage_ranks, whole.size(), neighbours)
+        if nodes > 1:
+            if whole.size() not in splits:
+                splits[whole.size()] = split(whole, members, nodes, within)
+            by_node[whole] = splits[whole.size()]
+    tp_cp_dp, dp_cp, expert_replicas = replicas
     return Groups(
         device=device,
         world=group([list(everyone)]),
@@ -86,15 +127,16 @@ def make_groups(layout: Layout, device: torch.device) -> Groups:
         pp=group(pipelines),
         hops=_hop_groups(pipelines, backend),
         embedding=group([sorted({ranks[0], ranks[layout.placement[-1]]}) for ranks in pipelines]),
-        tp_cp_dp=group(dense.get_ranks("tp-cp-dp")),
+        tp_cp_dp=tp_cp_dp,
         tp=group(dense.get_ranks("tp")),
         cp=group(dense.get_ranks("cp")),
         tp_cp=group(dense.get_ranks("tp-cp")),
-        dp_cp=group(dense.get_ranks("cp-dp")),
+        dp_cp=dp_cp,
         ep=expert,
-        ep_across=expert if within == 1 else group(across),
-        ep_within=expert if nodes == 1 else group(local),
-        expert_dp=group(experts.get_ranks("dp")),
+        ep_across=expert_split.across,
+        ep_within=expert_split.within,
+        expert_dp=expert_replicas,
+        by_node=by_node,
     )
 
 

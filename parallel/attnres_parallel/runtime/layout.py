@@ -183,6 +183,14 @@ def expert_legs(ep: int, node_ranks: int) -> tuple[int, int]:
     return ep // within, within
 
 
+def replica_legs(stage_ranks: int, replicas: int, node_ranks: int) -> tuple[int, int]:
+    """The nodes that a shard's replicas span, and the replicas in each. They are evenly spaced in their stage."""
+    stride = stage_ranks // replicas
+    neighbours = math.gcd(stage_ranks, node_ranks)
+    within = neighbours // stride if neighbours % stride == 0 else 1
+    return replicas // within, within
+
+
 def splits_product(exchanged_width: int, other_width: int) -> bool:
     """Whether a tensor-parallel product takes this rank's rows apart from the others', under its exchange.
 

@@ -1,4 +1,4 @@
-"""Marks where a rank waits for others: for the profiler, and for the split of a step's time."""
+"""Marks where a rank waits for others: for the profiler, the watchdog and the split of a step's time."""
 
 import time
 from collections.abc import Iterator
@@ -48,7 +48,18 @@ class WaitTimer:
         return event
 
 
+_waits: list[str] = []  # that have begun and not ended
+
+
 @contextmanager
 def waiting_for(what: str) -> Iterator[None]:
-    with record_function(f"wait for {what}"), WaitTimer.current.span() if WaitTimer.current else nullcontext():
-        yield
+    _waits.append(what)
+    try:
+        with record_function(f"wait for {what}"), WaitTimer.current.span() if WaitTimer.current else nullcontext():
+            yield
+    finally:
+        _waits.pop()
+
+
+def is_in_a_wait() -> bool:
+    return bool(_waits)

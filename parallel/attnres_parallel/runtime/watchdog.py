@@ -24,6 +24,7 @@ from torch._C._distributed_c10d import PrefixStore
 
 from attnres_parallel.runtime.control import Control
 from attnres_parallel.runtime.errors import InputError, RunError
+from attnres_parallel.runtime.waits import is_in_a_wait
 
 POLL_SECONDS, ROLL_CALL_SECONDS = 1.0, 5.0
 _WAITS = re.compile(r"\.(wait|item|tolist|cpu|synchronize|acquire|run_backward)\(")
@@ -122,7 +123,8 @@ class Watchdog:
     def _look_at_main_thread(self) -> Answer:
         frame = sys._current_frames()[self._main]
         file, line = frame.f_code.co_filename, frame.f_lineno
-        is_waiting = "/torch/distributed/" in file or bool(_WAITS.search(linecache.getline(file, line)))
+        is_in_torch = "/torch/distributed/" in file or bool(_WAITS.search(linecache.getline(file, line)))
+        is_waiting = is_in_a_wait() or is_in_torch
         return Answer(self._control.rank, f"{frame.f_code.co_name} ({Path(file).name}:{line})", is_waiting)
 
     def _end_job(self, own: Answer, error: BaseException | None = None) -> NoReturn:

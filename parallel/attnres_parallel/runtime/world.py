@@ -92,6 +92,8 @@ def joined(device: "torch.device", seconds: float) -> Iterator[None]:
 
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        # Otherwise NCCL allocates for each algorithm when it first chooses it, which may be after the memory's peak.
+        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     backend = backends_for(device).default
     if world_size() == 1:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
