@@ -15,6 +15,7 @@ In the manual: docs/guide.md, and docs/keys.md for the keys
 from __future__ import annotations
 
 import argparse
+import math
 import sys
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -47,7 +48,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--check",
         action="store_true",
         help="check the keys and data for a job of $WORLD_SIZE ranks (default: 1), "
-        "warn if it will not fit, print run.dir, and do not train",
+        "and that each stage fits in memory; print run.dir, and do not train",
+    )
+    parser.add_argument(
+        "--gpu-gib", type=float, metavar="N", help="for --check, one GPU's memory (default: this machine's, or else 80)"
     )
 
 
@@ -55,6 +59,7 @@ def run(args: argparse.Namespace) -> None:
     from attnres_train.schema.load import load_sweep, to_yaml
 
     configs = load_sweep(args.overrides, args.config_dir, args.config_name) if args.multirun else [config_from(args)]
+    require(args.gpu_gib is None or 0 < args.gpu_gib < math.inf, f"--gpu-gib {args.gpu_gib} must be a number above 0.")
     if args.member is not None:
         require(args.multirun, "--member chooses a run of a sweep. Add --multirun.")
         require(
@@ -68,7 +73,7 @@ def run(args: argparse.Namespace) -> None:
     for config in configs:
         check_without_torch(config)
     if args.check:
-        _check_with_torch(configs)
+        _check_with_torch(configs, args.gpu_gib)
         print(*(config.run.dir for config in configs), sep="\n")
     else:
         _train(configs, args.multirun)
@@ -101,10 +106,11 @@ def train_runs(configs: list[Config], stops: StopRequests, is_sweep: bool, then:
     return outcome
 
 
-def _check_with_torch(configs: list[Config]) -> None:
-    from attnres_parallel.runtime.world import world_size
+def _check_with_torch(configs: list[Config], gpu_gib: float | None) -> None:
+    import torch
+
     from attnres_train.monitor.console import start_logging
-    from attnres_train.planning.summary import memory_warning
+    from attnres_train.planning.memory_check import check_memory
     from attnres_train.schema.recipe import Recipe
     from attnres_train.training.device import usable_device
     from attnres_train.training.init_from import check_init_from
@@ -114,14 +120,16 @@ def _check_with_torch(configs: list[Config]) -> None:
     start_logging(0, sys.stderr)  # stdout is for run.dir
     recipes = [Recipe(checked_against_data(config, _next_step(config))) for config in configs]
     device = usable_device([config for recipe in recipes for config in recipe.configs()])
+    is_assumed = not gpu_gib and device.type != "cuda"  # a login node has no GPU
+    gpu_bytes = (
+        (gpu_gib or 80) * 2**30 if gpu_gib or is_assumed else torch.cuda.get_device_properties(device).total_memory
+    )
     for recipe in recipes:
         corpus = open_corpus(recipe.at(_next_step(recipe.config)).config, recipe)
         check_init_from(recipe.config, corpus)
         check_fork_from(recipe.config)
         announce(recipe, corpus)
-        for config in recipe.configs(_next_step(recipe.config)):
-            if warning := memory_warning(config, world_size(), device):
-                print(warning, file=sys.stderr)
+        check_memory(recipe, _next_step(recipe.config), gpu_bytes, is_assumed)
 
 
 def _next_step(config: Config) -> int:
@@ -131,9 +139,19 @@ def _next_step(config: Config) -> int:
     return saved_step(Path(config.run.dir)) + 1
 
 
+def require_data(config: Config) -> None:
+    from attnres_train.data.paths import entries_by_key, find_prefixes
+
+    require(
+        config.data.training,
+        "data.paths=[] names no data. Run `attnres prepare INPUT --out PREFIX`, and set 'data.paths=[PREFIX]'.",
+    )
+    for key, entry in entries_by_key(config.data):
+        find_prefixes(key, entry)
+
+
 def check_without_torch(config: Config) -> None:
     from attnres_parallel.runtime.world import world_size
-    from attnres_train.data.paths import entries_by_key, find_prefixes
     from attnres_train.files.disk import require_writable
     from attnres_train.monitor.run_folder import require_own_folder
     from attnres_train.schema.recipe import Recipe
@@ -141,10 +159,7 @@ def check_without_torch(config: Config) -> None:
     recipe = Recipe(config)
     recipe.check_layout(world_size(), config.train.steps if config.checkpoint.fork_from else _next_step(config))
     data = config.data
-    require(
-        data.training,
-        "data.paths=[] names no data. Run `attnres prepare INPUT --out PREFIX`, and set 'data.paths=[PREFIX]'.",
-    )
+    require_data(config)
     for keys in (each.eval for each in recipe.configs()):
         require(
             data.validation or data.val_fraction or not keys.every,
@@ -158,8 +173,6 @@ def check_without_torch(config: Config) -> None:
         not config.log.tensorboard or find_spec("tensorboardX"),
         "log.tensorboard needs tensorboardX. Install the tensorboard extra.",
     )
-    for key, entry in entries_by_key(data):
-        find_prefixes(key, entry)
     if config.checkpoint.dir and not is_url(config.checkpoint.dir):
         require_writable(Path(config.checkpoint.dir), f"checkpoint.dir={config.checkpoint.dir}")
     require_writable(Path(config.run.dir), f"run.dir={config.run.dir}")

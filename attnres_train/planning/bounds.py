@@ -46,7 +46,7 @@ def least_step_seconds(setup: Setup) -> float:
         for place, index in enumerate(own):
             added = [weight for weight in pipeline.outlines[index].weights if weight.kind == "routed"]
             experts += added
-            gather, reduction = (speeds.bucket(experts, is_sum) if added else 0 for is_sum in (False, True))
+            gather, reduction = (speeds.gather(experts), speeds.reduction(experts).link) if added else (0, 0)
             longest = sum(stages[index])  # more than any pass of it takes, with weight gradients under its exchanges
             before = max(sum(stage.forward for stage in stages[:index]), gather - longest)
             after = max(0, reduction - longest)

@@ -4,6 +4,7 @@ from attnres_train.model.cost import Cost
 from attnres_train.optim.custom import custom_rule
 from attnres_train.planning.setup import Cluster, Setup
 from attnres_train.schema.cost import training_flops_per_token
+from attnres_train.schema.recipe import Recipe
 
 
 def budget(setup: Setup, step_seconds: float) -> dict[str, float]:
@@ -26,6 +27,13 @@ def time_budget(seconds: float, flops: float, cluster: Cluster) -> dict[str, flo
         "tflops_per_gpu": speed / 1e12,
         "mfu": speed / cluster.peak_flops,
     }
+
+
+def within_days(days: float, recipe: Recipe, run_days: float) -> dict[str, float]:
+    """What fits into that time at the run's mean speed, which holds if its stages keep their shares."""
+    steps = recipe.config.train.steps
+    share = days / run_days
+    return {"days": days, "tokens": int(share * recipe.at(steps).tokens_after(steps)), "steps": int(share * steps)}
 
 
 def _saved_bytes(setup: Setup, cost: Cost) -> int:

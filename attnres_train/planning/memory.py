@@ -12,6 +12,7 @@ from attnres_train.planning.activations import stage_footprint
 from attnres_train.planning.setup import Setup
 
 USABLE = 0.9  # of a GPU's memory; the rest goes to CUDA, NCCL and fragmentation
+ERROR = 0.15  # of the estimate, against a real step's peak
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ parameters share a bucket.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from attnres_parallel.ops.wgrad_backlog import Cover, WgradBacklog
 from attnres_parallel.params.buckets import fill_buckets
 from attnres_parallel.pipeline.orders import Compute, Pass
-from attnres_parallel.pipeline.program import Gather, Reduce
+from attnres_parallel.pipeline.program import Action, Gather, Reduce
 from attnres_train.model.passes import Finish, Start, Weight, Wgrad, Work
 from attnres_train.planning.setup import Setup
 from attnres_train.planning.speeds import Speeds
@@ -19,10 +19,11 @@ from attnres_train.planning.speeds import Speeds
 class _Bucket:
     """A simulated bucket of gradients and weights."""
 
-    def __init__(self, stage: int, members: list[Weight], microbatches: int) -> None:
+    def __init__(self, stage: int, members: list[Weight], microbatches: int, uses: int) -> None:
         self.stage = stage
         self.members = members
-        self.awaited = microbatches * len(members)
+        self.uses = uses
+        self.awaited = microbatches * uses
         self.is_reduced = False
         self.arrival = 0.0
 
@@ -30,19 +31,25 @@ class _Bucket:
 class RankPlayer:
     """One simulated rank. Each link carries one collective at a time, and all buckets share a link of their own."""
 
-    def __init__(self, setup: Setup, speeds: Speeds, rank: int) -> None:
+    def __init__(self, setup: Setup, speeds: Speeds, rank: int, program: Sequence[Action]) -> None:
+        self._weight_passes = {each[1:] for each in program if isinstance(each, Compute) and each.kind is Pass.WEIGHTS}
         self._setup = setup
         self._speeds = speeds
         self._overlaps = setup.layout.overlaps
         self._backlog: WgradBacklog[Work] = WgradBacklog()
         self._now = 0.0
         self._free = defaultdict[str, float](float)
-        self._buckets = _buckets(setup, rank)
-        self._bucket_of = {weight: bucket for bucket in self._buckets for weight in bucket.members}
+        self._bucket_of = _buckets(setup, rank)
+        self._buckets = list(dict.fromkeys(self._bucket_of.values()))
+        self._reductions: list[tuple[float, float]] = []  # when each ends, and the time to add up its parts
 
-    @property
-    def reductions_end(self) -> float:
-        return self._free["replicas"]
+    def finish(self) -> float:
+        """Returns when the rank has its sums."""
+        for bucket in self._buckets:
+            self._reduce(bucket)
+        for end, adding in self._reductions:
+            self._now = max(self._now, end) + adding
+        return self._now
 
     def play(self, action: Compute | Gather | Reduce, start: float) -> float:
         """Returns when the rank can go on."""
@@ -50,11 +57,15 @@ class RankPlayer:
         if isinstance(action, Compute):
             self._compute(action)
             return self._now
-        for bucket in (bucket for bucket in self._buckets if bucket.stage == action.stage):
-            if isinstance(action, Gather):
-                bucket.arrival = self._start("replicas", self._speeds.bucket(bucket.members, is_sum=False))
-            else:
-                self._reduce(bucket)
+        buckets = [bucket for bucket in self._buckets if bucket.stage == action.stage]
+        if isinstance(action, Gather):
+            for bucket in buckets:
+                bucket.arrival = self._start("replicas", self._speeds.gather(bucket.members))
+            self._now += sum(self._speeds.clearing(bucket.members) for bucket in buckets)
+        else:
+            for bucket in buckets:
+                if bucket.uses == len(bucket.members):  # or another stage may use it
+                    self._reduce(bucket)
         return self._now
 
     def _compute(self, compute: Compute) -> None:
@@ -66,7 +77,7 @@ class RankPlayer:
             return
         is_forward = compute.kind is Pass.FORWARD
         outline = pipeline.outlines[compute.stage]
-        defers = not is_forward and self._setup.layout.splits_backward
+        defers = not is_forward and key in self._weight_passes
         backlog.begin(pipeline.covers.get(compute[:2], Cover()), key if defers else None)
         self._now += self._speeds.residual_path(compute.stage, is_forward)
         for step in outline.forward if is_forward else outline.backward:
@@ -88,32 +99,41 @@ class RankPlayer:
             self._now += self._speeds.weight_gradient(work)
             bucket = self._bucket_of[work.weight]
             bucket.awaited -= 1
-            model = self._setup.config.model
-            is_tied = work.weight.kind == "tables" and (model.tie_embeddings or model.mtp_layers)
-            if self._overlaps and not bucket.awaited and not is_tied:
+            if self._overlaps and not bucket.awaited:
                 self._reduce(bucket)
 
     def _reduce(self, bucket: _Bucket) -> None:
-        if not bucket.is_reduced:
-            bucket.is_reduced = True
-            self._start("replicas", self._speeds.bucket(bucket.members, is_sum=True))
+        if bucket.is_reduced:
+            return
+        bucket.is_reduced = True
+        seconds = self._speeds.reduction(bucket.members)
+        self._now += seconds.copying
+        summed_in_node = self._start("replicas within the node", seconds.within_node)
+        self._reductions.append((self._start("replicas", seconds.link, after=summed_in_node), seconds.adding))
 
-    def _start(self, link: str, seconds: float) -> float:
-        end = self._free[link] = max(self._now, self._free[link]) + seconds
+    def _start(self, link: str, seconds: float, after: float = 0) -> float:
+        end = self._free[link] = max(self._now, self._free[link], after) + seconds
         if not self._overlaps:
             self._now = end
         return end
 
 
-def _buckets(setup: Setup, rank: int) -> list[_Bucket]:
+def _buckets(setup: Setup, rank: int) -> dict[Weight, _Bucket]:
     """In the order of use."""
     pipeline = setup.pipeline
-    buckets = []
     by_stage = {stage.index: pipeline.outlines[stage.index].weights for stage in pipeline.plan.stages_on(rank)}
-    elements = sum(weight.elements for weights in by_stage.values() for weight in weights)
+    tables = [weight for weights in by_stage.values() for weight in weights if weight.kind == "tables"]
+    is_tied = setup.config.model.tie_embeddings
+    # All uses of the embedding on one rank are one parameter.
+    embeddings = [weight for weight in tables if is_tied or weight.part == 0 or weight.name != "table"]
+    repeats = embeddings[1:]
+    elements = sum(weight.elements for weights in by_stage.values() for weight in weights if weight not in repeats)
+    bucket_of: dict[Weight, _Bucket] = {}
     for stage, weights in by_stage.items():
         kinds = dict.fromkeys(weight.kind for weight in weights)
-        buffers = [[weight for weight in weights if weight.kind == kind] for kind in kinds]
+        buffers = [[weight for weight in weights if weight.kind == kind and weight not in repeats] for kind in kinds]
         runs = [run for buffer in buffers for run in fill_buckets(buffer, lambda weight: weight.elements, elements)]
-        buckets += [_Bucket(stage, run, pipeline.microbatches) for run in sorted(runs, key=lambda run: run[0].part)]
-    return buckets
+        for run in sorted(runs, key=lambda run: run[0].part):
+            users = run + (repeats if repeats and embeddings[0] in run else [])
+            bucket_of |= dict.fromkeys(users, _Bucket(stage, run, pipeline.microbatches, len(users)))
+    return bucket_of

@@ -8,13 +8,14 @@ from functools import cached_property
 from attnres_parallel.roles import Role
 from attnres_train.model.cost import Cost
 from attnres_train.model.shapes import ParameterSpec
+from attnres_train.planning.measured import Measured
 from attnres_train.schema.config import Config
 from attnres_train.training.pipeline import Pipeline
 
 
 @dataclass(frozen=True)
 class Cluster:
-    """The hardware that `plan` assumes."""
+    """The hardware that `plan` assumes, or that `tune` has measured."""
 
     world: int
     node_gpus: int
@@ -26,6 +27,29 @@ class Cluster:
     latency: float = 0  # of one message, in seconds
     routing_spread: float = 0  # the standard deviation of an expert's load in a microbatch, over the mean
     peak_flops: float = math.inf  # for MFU
+    measured: Measured | None = None  # its speeds of GEMMs and attention then take the place of `flops`
+
+    @classmethod
+    def of(cls, measured: Measured) -> "Cluster":
+        """The job on which they were measured. It never uses the links that it has no speeds for."""
+        node_link = measured.node_link or measured.network_link or math.inf
+        return cls(
+            world=measured.world,
+            node_gpus=measured.node_gpus,
+            gpu_bytes=measured.memory_bytes,
+            flops=measured.peak_flops,
+            node_link=node_link,
+            network_link=measured.network_link or node_link,
+            memory_speed=measured.memory_speed,
+            latency=measured.latency or 0,
+            peak_flops=measured.peak_flops,
+            measured=measured,
+        )
+
+    def device_for(self, config: Config) -> str:
+        if self.measured:
+            return self.measured.device
+        return "cpu" if config.run.device == "cpu" else "cuda"
 
     def link(self, span: int) -> float:
         """The speed within a group that stretches over `span` consecutive ranks."""
@@ -40,10 +64,11 @@ class Setup:
         self.config = config
         self.cluster = cluster
         self.layout = config.layout(cluster.world)
-        device_type = "cpu" if config.run.device == "cpu" else "cuda"
+        device_type = self.device_type = cluster.device_for(config)
         self.node_ranks = cluster.node_gpus if cluster.world > cluster.node_gpus else 0
         self.pipeline = Pipeline(config, self.layout, device_type, self.node_ranks, costs)
         self.dtype = config.train.dtype_on(device_type)
+        self.fit = cluster.measured.fit_for(self.pipeline.load.is_compiled) if cluster.measured else None
         self.fast_paths = config.fast_paths_on(device_type)
         self.element_bytes = self.pipeline.load.element_bytes
         self.accumulates_in_products = (

@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 from functools import cache
 from statistics import NormalDist
+from typing import NamedTuple
 
 from attnres_parallel.pipeline.program import Message
-from attnres_parallel.runtime.layout import expert_legs
+from attnres_parallel.runtime.layout import expert_legs, replica_legs
 from attnres_train.model.passes import Start, Weight, Work
 from attnres_train.optim.config import MUON_ITERATIONS
 from attnres_train.planning.setup import Setup
@@ -14,6 +15,16 @@ from attnres_train.planning.traffic import residual_traffic
 
 _TILE_ROWS = 128  # a product costs whole tiles of a GPU's kernel
 _UPDATE_BYTES = 36  # that the norm and either optimizer move for an owned element
+_EXPERT_TRIPS = 4  # of an expert's input and output through memory: its GEMM, the sorting, the activation and the sum
+
+
+class ReductionSeconds(NamedTuple):
+    """The parts of a bucket's reduction. Only a two-byte reduction has more than `link`."""
+
+    link: float
+    within_node: float = 0  # ahead of `link`
+    copying: float = 0  # the rank's own work when it starts
+    adding: float = 0  # and at the end of the step
 
 
 class Speeds:
@@ -33,27 +44,35 @@ class Speeds:
         }
         self._busiest = _busiest_share(setup)
         # gloo sums all of a tensor on every rank, and then keeps a part.
-        self._sum_factor = 2 if setup.config.run.device == "cpu" else 1
+        self._sum_factor = 2 if setup.device_type == "cpu" else 1
         self.work = cache(self._work)
+        self.weight_gradient = cache(self._weight_gradient)
         self.exchange = cache(self._exchange)
         self.residual_path = cache(self._residual_path)
 
-    def weight_gradient(self, work: Work) -> float:
-        """It reads and writes its float32 sum."""
-        assert work.weight
-        return self._roofline(work.flops * self._load(work), 8 * work.weight.elements * (work.flops > 0))
+    def gather(self, members: Sequence[Weight]) -> float:
+        """Of a bucket's weights."""
+        return self._ring(members, self._setup.element_bytes)
 
-    def bucket(self, members: Sequence[Weight], is_sum: bool) -> float:
-        """The reduction of its gradients, or the gathering of its weights."""
-        cluster = self._cluster
-        ranks = self._setup.layout.stage_ranks
-        replicas = self._setup.replicas(members[0].kind)
-        size = sum(weight.elements for weight in members) * (
-            4 * self._sum_factor if is_sum else self._setup.element_bytes
+    def clearing(self, members: Sequence[Weight]) -> float:
+        """Of a bucket's gradients."""
+        return 4 * sum(weight.elements for weight in members) / self._cluster.memory_speed
+
+    def reduction(self, members: Sequence[Weight]) -> ReductionSeconds:
+        """Of a bucket's gradients."""
+        setup, cluster = self._setup, self._cluster
+        nodes, within = replica_legs(setup.layout.stage_ranks, setup.replicas(members[0].kind), setup.node_ranks)
+        if nodes == 1 or setup.element_bytes == 4:
+            return ReductionSeconds(self._ring(members, 4 * self._sum_factor))
+        elements = sum(weight.elements for weight in members)
+        crossing = elements / within
+        memory = self._with_links / cluster.memory_speed
+        return ReductionSeconds(
+            link=self._over(nodes, 2 * crossing * (1 - 1 / nodes), cluster.network_link),
+            within_node=self._over(within, 4 * self._sum_factor * (elements - crossing), cluster.node_link),
+            copying=(8 * elements * (within > 1) + 6.5 * crossing) * memory,
+            adding=2 * crossing * memory,
         )
-        # Replicas in one node share the network ports of them all.
-        ports = max(1, cluster.node_gpus * replicas // ranks)
-        return self._over(replicas, size * (1 - 1 / replicas), min(cluster.node_link, ports * cluster.link(ranks)))
 
     def hop(self, message: Message) -> float:
         """Of one of its tensors."""
@@ -64,11 +83,11 @@ class Speeds:
         return self._over(2, self._setup.tensor_bytes, cluster.node_link if is_local else cluster.network_link)
 
     def update(self, rank: int) -> float:
-        """With the gradients' norm, and clearing them for the next step."""
+        """With the gradients' norm."""
         setup, cluster = self._setup, self._cluster
         cost = setup.rank_cost(rank)
-        moved = sum(elements * (4 + _UPDATE_BYTES / replicas) for elements, replicas in setup.held(cost))
-        flops = 0.0
+        moved = sum(elements * _UPDATE_BYTES / replicas for elements, replicas in setup.held(cost))
+        seconds = 0.0
         if setup.config.optim.name == "muon":
             # Each matrix is done once, so a rank has its share of them, or else a whole one.
             for elements, is_routed in [(cost.routed, True), (cost.split + cost.replicated, False)]:
@@ -80,14 +99,55 @@ class Speeds:
                 ]
                 short, long = sorted(max(shapes, key=math.prod, default=(1, 1)))
                 matrices = math.ceil(elements / (short * long * setup.layout.stage_ranks))
-                flops += matrices * MUON_ITERATIONS * short**2 * (4 * long + 2 * short)
-        return moved / cluster.memory_speed + flops / cluster.flops + self._over(cluster.world, 0, 1)
+                flops = matrices * MUON_ITERATIONS * short**2 * (4 * long + 2 * short)
+                seconds += flops / (
+                    cluster.measured.dense_gemms.at(long, short, short) if cluster.measured else cluster.flops
+                )
+        if fit := setup.fit:
+            seconds += fit.update_seconds
+            moved *= fit.update_trips
+        return seconds + moved / cluster.memory_speed + self._over(cluster.world, 0, 1)
 
     def _work(self, work: Work) -> float:
-        if not (work.weight and work.rows):
-            return work.flops / self._cluster.flops
-        padding = math.ceil(work.rows / _TILE_ROWS) * _TILE_ROWS / work.rows
-        return self._roofline(work.flops * padding * self._load(work), self._setup.element_bytes * work.weight.elements)
+        if work.weight and work.rows:
+            tiled_rows = math.ceil(work.rows / _TILE_ROWS) * _TILE_ROWS
+            return self._gemm(work, tiled_rows / work.rows, self._setup.element_bytes * work.weight.elements)
+        measured = self._cluster.measured
+        return work.flops / (measured.attention_flops if measured else self._cluster.flops)
+
+    def _weight_gradient(self, work: Work) -> float:
+        """It reads and writes its float32 sum."""
+        assert work.weight
+        return self._gemm(work, 1, 8 * work.weight.elements) if work.flops else 0
+
+    def _gemm(self, work: Work, padding: float, weight_bytes: float) -> float:
+        """With the small operations around it. The assumed speed includes those, unless they outlast the GEMM."""
+        assert work.weight
+        cluster, fit = self._cluster, self._setup.fit
+        inputs, outputs = work.weight.sides
+        is_routed = work.weight.kind == "routed"
+        flops = work.flops * (self._busiest if is_routed else 1)
+        activation_bytes = flops / (2 * inputs * outputs) * (inputs + outputs) * self._setup.element_bytes
+        if not cluster.measured:
+            moved = max(weight_bytes, _EXPERT_TRIPS * activation_bytes * is_routed)
+            return max(flops * padding / cluster.flops, moved / cluster.memory_speed)
+        table = cluster.measured.grouped_gemms if is_routed else cluster.measured.dense_gemms
+        seconds = max(flops / table.at(work.rows, inputs, outputs), weight_bytes / cluster.memory_speed)
+        if not fit:
+            return seconds
+        seconds += fit.activation_trips * activation_bytes / cluster.memory_speed
+        launch = fit.launch_seconds * cluster.measured.launch_factors.get(self._setup.config.train.recompute, 1)
+        # A GPU runs its kernels while the host launches the next.
+        return max(seconds, launch) if self._setup.device_type == "cuda" else seconds + launch
+
+    def _ring(self, members: Sequence[Weight], element_bytes: float) -> float:
+        cluster = self._cluster
+        ranks = self._setup.layout.stage_ranks
+        replicas = self._setup.replicas(members[0].kind)
+        size = sum(weight.elements for weight in members) * element_bytes
+        # Replicas in one node share the network ports of them all.
+        ports = max(1, cluster.node_gpus * replicas // ranks)
+        return self._over(replicas, size * (1 - 1 / replicas), min(cluster.node_link, ports * cluster.link(ranks)))
 
     def _exchange(self, start: Start) -> float:
         ranks, speed = self._links[start.link]
@@ -104,12 +164,6 @@ class Speeds:
             backward += 2 * stage.relayed  # their late gradients take an addition of their own
         tensors = forward if is_forward else backward + forward * repeats
         return tensors * setup.tensor_bytes / self._cluster.memory_speed
-
-    def _load(self, work: Work) -> float:
-        return self._busiest if work.weight and work.weight.kind == "routed" else 1
-
-    def _roofline(self, flops: float, moved: float) -> float:
-        return max(flops / self._cluster.flops, moved / self._cluster.memory_speed)
 
     def _over(self, ranks: int, size: float, speed: float) -> float:
         """A collective takes a latency for each level of a tree."""

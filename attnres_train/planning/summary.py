@@ -5,16 +5,14 @@ from dataclasses import asdict
 from itertools import pairwise
 from typing import Any
 
-import torch
 from tabulate import tabulate
 
-from attnres_parallel.runtime.world import node_ranks
 from attnres_train.monitor.console import describe_layout, describe_model, format_bytes
 from attnres_train.planning.budget import budget
-from attnres_train.planning.memory import USABLE, fits, peak_memory
-from attnres_train.planning.search import overrides_of
+from attnres_train.planning.memory import fits, peak_memory
 from attnres_train.planning.setup import Cluster, Setup
-from attnres_train.planning.timing import SimulatedStep, residual_overhead
+from attnres_train.planning.stage_keys import overrides_between
+from attnres_train.planning.timing import SimulatedStep, residual_overhead, simulate_step
 from attnres_train.schema.config import Config
 from attnres_train.schema.cost import training_flops_per_token
 
@@ -43,14 +41,16 @@ def summarise(setup: Setup, step: SimulatedStep) -> dict[str, Any]:
     }
 
 
-def summarise_best(best: Sequence[tuple[Setup, SimulatedStep]]) -> list[dict[str, Any]]:
+def summarise_best(given: Config, best: Sequence[Config], cluster: Cluster) -> list[dict[str, Any]]:
+    """The figures are the first stage's."""
+    setups = [Setup(config, cluster) for config in best]
     return [
         {
-            "overrides": overrides_of(setup.config),
+            "overrides": overrides_between(given, setup.config),
             "estimated_memory": round(max(rank.total for rank in peak_memory(setup))),
-            "simulated_step": _step_figures(setup, step),
+            "simulated_step": _step_figures(setup, simulate_step(setup)),
         }
-        for setup, step in best
+        for setup in setups
     ]
 
 
@@ -88,10 +88,12 @@ def as_text(setup: Setup, summary: dict[str, Any]) -> str:
     cost = summary["budget"]
     lines += [
         f"Simulated run: {cost['days']:.3g} days, {cost['gpu_hours']:,.0f} GPU-hours, "
-        f"{cost['tflops_per_gpu']:.0f} TFLOP/s a GPU, MFU {cost['mfu']:.1%}",
+        f"{cost['tflops_per_gpu']:.3g} TFLOP/s a GPU, MFU {cost['mfu']:.1%}",
         f"A checkpoint: {format_bytes(cost['checkpoint_bytes'])}, and {format_bytes(cost['host_bytes'])} of each "
         "node's host memory while it is written",
     ]
+    if within := summary.get("within_days"):
+        lines.append(f"In {within['days']:g} days: {within['tokens']:.3g} tokens, in {within['steps']:,} steps")
     return "\n".join(lines)
 
 
@@ -110,23 +112,16 @@ def best_as_text(best: list[dict[str, Any]]) -> str:
     return "\n".join([title, *table(["step", "bubble", "exposed", "memory", "overrides"], rows)])
 
 
-def too_large_warning(setup: Setup, needed: float, search: str = "--best 5") -> str:
-    return (
-        f"warning: this layout will not fit: it needs about {format_bytes(needed)}, over {USABLE:.0%} of a GPU's "
-        f"{format_bytes(setup.cluster.gpu_bytes)}. Lower train.micro_batch, set train.recompute, or see {search}."
-    )
-
-
-def memory_warning(config: Config, world: int, device: torch.device) -> str | None:
-    """For `train --check`. A login node has no GPU, and then a card of 80 GiB is assumed, as by `plan`."""
-    if config.parallel.engine != "megatron":
-        return None
-    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 80 * 2**30
-    setup = Setup(config, Cluster(world, node_ranks() or 8, memory, flops=1, node_link=1, network_link=1))
-    needed = max(rank.total for rank in peak_memory(setup))
-    if needed <= USABLE * memory:
-        return None
-    return too_large_warning(setup, needed, f"`attnres plan --world {world} --best 5`")
+def basis_as_text(summary: dict[str, Any]) -> str:
+    speeds = summary["speeds"]
+    assumed = " ".join(f"--{flag} {value:g}" for flag, value in speeds["assumed"].items())
+    if speeds["measured_on"]:
+        lines = [f"Speeds: measured on {speeds['measured_on']}. These are assumed: {assumed}"]
+    else:
+        lines = [f"Speeds: all are assumed ({assumed}). `attnres tune` measures yours, for --cluster."]
+    if keys := summary["not_modelled"]:
+        lines.append(f"Not modelled, so the times above leave out their effect: {' '.join(keys)}")
+    return "\n".join(lines)
 
 
 def _step_figures(setup: Setup, step: SimulatedStep) -> dict[str, float]:

@@ -45,11 +45,11 @@ def residual_overhead(setup: Setup, seconds: float) -> dict[str, float] | None:
 
 
 def _play(setup: Setup, programs: list[list[Action]], speeds: Speeds) -> tuple[float, Timeline]:
-    players = [RankPlayer(setup, speeds, rank) for rank in range(len(programs))]
+    players = [RankPlayer(setup, speeds, rank, program) for rank, program in enumerate(programs)]
     stages = setup.pipeline.plan.stages
     timeline = simulate(
         programs, lambda action, start: players[stages[action.stage].rank].play(action, start), speeds.hop
     )
     # The gradients' norm makes all ranks wait for the last.
-    reduced = max(timeline.end, *(player.reductions_end for player in players))
+    reduced = max(timeline.end, *(player.finish() for player in players))
     return reduced + max(map(speeds.update, range(len(programs)))), timeline

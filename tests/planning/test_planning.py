@@ -246,7 +246,7 @@ def test_the_search_finds_what_trying_every_layout_finds():
     fitting = [setup for candidate in candidates if (setup := search._with_least_recomputation(candidate))]
     assert 3 < len(fitting) < len(candidates)
     seconds = sorted(map(step_seconds, fitting))
-    found = [step.seconds for _, step in search.best_layouts(config, small_gpus, 3)]
+    found = list(map(step_seconds, search.best_layouts(config, small_gpus, 3)))
     assert found == pytest.approx(seconds[:3], rel=search.TIE)
     for family in filter(None, families):
         for setup in family:

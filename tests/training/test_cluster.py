@@ -81,8 +81,8 @@ def test_data_that_is_cut_short_in_a_run_ends_it_with_a_save(train, corpus, tmp_
 
 
 def test_check_warns_of_a_model_that_will_not_fit_and_of_too_little_data(corpus, tmp_path):
-    words = f"train --check model=paper_48b train.steps=1e6 run.device=cpu data.paths=[{corpus}] run.dir={tmp_path}"
-    (outcome,) = run_command(1, *words.split())
+    words = f"model=paper_48b train.steps=1e6 run.device=cpu data.paths=[{corpus}] run.dir={tmp_path}"
+    (outcome,) = run_command(1, "train", "--check", "--gpu-gib", "557", *words.split())
     assert (outcome.code, outcome.stdout) == (0, f"{tmp_path}\n")
     assert "this layout will not fit" in outcome.stderr and "the run repeats" in outcome.stderr
 
