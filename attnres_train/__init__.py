@@ -7,6 +7,8 @@ checks its input before it loads torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from attnres_train.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from attnres_train.commands.api import train
     from attnres_train.dropin.module import AttnRes, parameter_groups
@@ -14,7 +16,6 @@ if TYPE_CHECKING:
     from attnres_train.dropin.transformers import add_attnres
     from attnres_train.training.callback import Callback
 
-__version__ = "0.2.0"
 __all__ = ["AttnRes", "Callback", "Stream", "add_attnres", "parameter_groups", "train"]
 
 _HOMES = {

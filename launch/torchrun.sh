@@ -3,6 +3,8 @@
 #
 #   NNODES=4 MASTER_ADDR=node0 launch/torchrun.sh parallel.pp=4 'data.paths=[data/corpus]' run.dir=runs/first
 #
+# With `tune` as the first argument, it runs `attnres tune` on the same ranks.
+#
 # Exits 0 when the run has finished or stopped, 2 on bad input and 1 otherwise. See docs/launching.md.
 set -uo pipefail
 shopt -s extglob
@@ -16,7 +18,7 @@ shopt -s extglob
 : "${MAX_RESTARTS:=3}"
 : "${JOIN_SECONDS:=900}" # how long to wait for a missing node
 : "${SAVE_SECONDS:=600}" # how long a signalled job may take to stop
-: "${KERNEL_CACHE:=/tmp/attnres-kernels-$UID}"
+: "${KERNEL_CACHE:=}"    # for compiled kernels; default: a folder for each host under ~/.cache/attnres
 : "${LOG_DIR:=}"         # for each rank's output; default: logs in run.dir
 : "${RETRY_EXIT_CODE:=}" # for a scheduler: the exit code when the same command again would get further
 
@@ -42,8 +44,7 @@ check_settings() {
     require_count NPROC_PER_NODE 1
 }
 
-# Triton's default is under the home folder, where nodes that share it corrupt each other's entries.
-use_local_kernel_cache() {
+use_kernel_cache() {
     (umask 077 && mkdir -p -- "$KERNEL_CACHE")
     [[ -O $KERNEL_CACHE ]] || refuse "KERNEL_CACHE=$KERNEL_CACHE must be a folder of your own, on a local disk."
     export TRITON_CACHE_DIR=$KERNEL_CACHE/triton TORCHINDUCTOR_CACHE_DIR=$KERNEL_CACHE/inductor
@@ -65,7 +66,7 @@ start_torchrun() {
     # So it handles only Ctrl-\, and `supervise` takes the others straight to the workers.
     exec_deaf "$PYTHON" -m torch.distributed.run "${meeting[@]}" --nproc-per-node="$NPROC_PER_NODE" \
         --max-restarts="$MAX_RESTARTS" --signals-to-handle=SIGQUIT \
-        --log-dir="$LOG_DIR/$HOSTNAME" --tee=3 -m attnres_train train "$@" &
+        ${LOG_DIR:+"--log-dir=$LOG_DIR/$HOSTNAME" --tee=3} -m attnres_train "$@" &
     torchrun=$!
 }
 
@@ -150,12 +151,18 @@ trap 'signal=INT told=()' INT
 trap 'signal=USR1 told=()' USR1
 
 check_settings
+[[ -z $KERNEL_CACHE ]] || use_kernel_cache
+if [[ ${1:-} == tune ]]; then # it has no status.json, and itself outlives the crashes of its trials
+    MAX_RESTARTS=0 run_dir=/dev/null
+    start_torchrun "$@"
+    supervise || exit 1
+    exit 0
+fi
 # torchrun would turn bad input into exit code 1, and try it again.
 run_dir=$(WORLD_SIZE=$((NNODES * NPROC_PER_NODE)) exec_deaf "$PYTHON" -m attnres_train train --check "$@") || exit
-use_local_kernel_cache
 : "${LOG_DIR:=${run_dir%%$'\n'*}/logs}" # a sweep has several, one a line
 stamp_at_start=$(status_stamp) checkpoint_at_start=$(newest_checkpoint)
-start_torchrun "$@"
+start_torchrun train "$@"
 supervise
 torchrun_code=$?
 

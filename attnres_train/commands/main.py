@@ -9,14 +9,15 @@ from collections.abc import Sequence
 
 from attnres_parallel.runtime.driver import give_streams_their_own_queues
 from attnres_parallel.runtime.errors import InputError, RunError, is_out_of_memory
-from attnres_train import __version__
-from attnres_train.commands import average, eval, export, generate, plan, prepare, report, train, verify
+from attnres_train.commands import average, eval, export, generate, plan, prepare, report, train, tune, verify
 from attnres_train.config import targets
+from attnres_train.version import __version__
 
 COMMANDS = {
     "prepare": prepare,
     "train": train,
     "plan": plan,
+    "tune": tune,
     "verify": verify,
     "report": report,
     "eval": eval,

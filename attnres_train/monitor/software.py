@@ -4,12 +4,12 @@ import json
 import subprocess
 from contextlib import suppress
 from datetime import UTC, datetime
-from importlib import import_module
 from importlib.metadata import PackageNotFoundError, distribution, version
 from pathlib import Path
 from typing import Any
 
 from attnres_parallel.runtime.world import world_size
+from attnres_train.version import __version__
 
 _ROOT = Path(__file__).parents[2]
 
@@ -17,7 +17,7 @@ _ROOT = Path(__file__).parents[2]
 def this_start() -> dict[str, Any]:
     return {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
-        "version": import_module("attnres_train").__version__,  # an editable install's metadata may be stale
+        "version": __version__,  # an editable install's metadata may be stale
         "commit": _commit(),
         "torch": version("torch"),
         "ranks": world_size(),

@@ -142,6 +142,14 @@ def test_the_exit_code_says_whether_to_run_again(launch, stand_in, tmp_path, tor
     assert launch(PYTHON=stand_in(torchrun), RETRY_EXIT_CODE="75").wait(20) == code
 
 
+@pytest.mark.parametrize("code", [0, 1])
+def test_it_runs_tune_without_restarts_and_leaves_run_dir_alone(launch, stand_in, tmp_path, code):
+    assert launch("tune", "--out", "a b", PYTHON=stand_in(f'printf "%s\\n" "$@"; exit {code}')).wait(20) == code
+    words = (tmp_path / "log").read_text().splitlines()
+    assert words[-4:] == ["attnres_train", "tune", "--out", "a b"] and "--max-restarts=0" in words
+    assert not any(word.startswith("--log-dir") for word in words)
+
+
 def test_a_job_that_does_not_stop_is_killed(launch, stand_in, tmp_path):
     job = launch(PYTHON=stand_in(writes_status("running") + "; setsid sleep 60 & touch ready; wait"), SAVE_SECONDS="1")
     wait_until((tmp_path / "ready").exists, job)

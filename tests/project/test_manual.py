@@ -52,9 +52,9 @@ def check_commands(lines):
 def users_folder(tmp_path, monkeypatch):
     """Has the files that examples take for granted."""
     monkeypatch.chdir(tmp_path)
-    Path("runs/first").mkdir(parents=True)
     Path("examples").symlink_to(ROOT / "examples")
-    for name in ("mine.yaml", "runs/first/config.yaml"):
+    for name in ("mine.yaml", "runs/first/config.yaml", "tuned/config.yaml"):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text("{}")
 
 

@@ -1,0 +1,1 @@
+"""`attnres tune`: timed and checked trials of a run's own steps, and the speeds of the machines."""

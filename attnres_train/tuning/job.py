@@ -1,0 +1,160 @@
+"""One start of `attnres tune`, on all of its ranks."""
+
+import json
+import logging
+import shlex
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from attnres_parallel.runtime.control import Control
+from attnres_parallel.runtime.errors import InputError, RunError
+from attnres_parallel.runtime.watchdog import Watchdog
+from attnres_parallel.runtime.world import joined, node_ranks, world_size
+from attnres_train.config.typed import as_plain, build
+from attnres_train.monitor.console import describe_model, start_logging
+from attnres_train.planning.measured import Fit, Measured
+from attnres_train.planning.setup import Cluster
+from attnres_train.planning.stage_keys import RecipePart, parts_of, with_flat_keys
+from attnres_train.schema.config import Config
+from attnres_train.schema.load import to_yaml
+from attnres_train.schema.recipe import Recipe
+from attnres_train.training.sources import checked_against_data
+from attnres_train.training.stopping import StopRequests
+from attnres_train.tuning.bench import Bench, Clock, OutOfTimeError
+from attnres_train.tuning.fit import fit_to, fixed_costs, smallest_model
+from attnres_train.tuning.folder import SearchFolder, claimed
+from attnres_train.tuning.search import Search
+from attnres_train.tuning.setting import Setting
+from attnres_train.tuning.supervisor import Supervisor
+from attnres_train.tuning.table import outcome_as_text, trials_as_text
+from attnres_train.tuning.worker import Failure, Task
+from attnres_train.version import __version__
+
+log = logging.getLogger(__name__)
+
+_UNTIMED_SECTIONS = ("log", "eval", "diagnostics", "profile", "checkpoint", "wandb", "callbacks", "history")
+
+
+class Options(NamedTuple):
+    """The command's flags."""
+
+    out: Path
+    clock: Clock
+    kept: Sequence[str]
+    tries_fp8: bool
+
+
+def tune(config: Config, options: Options, stops: StopRequests) -> None:
+    """The first rank's configuration and options count."""
+    patience = config.run.slow_timeout_seconds
+    with joined(torch.device("cpu"), patience):
+        control = Control.among([list(range(world_size()))])
+        watchdog = Watchdog(control, patience, "The trials so far are kept, and the same command goes on.")
+        with watchdog.guarding():
+            start_logging(control.rank)
+            supervisor = Supervisor(control, watchdog, stops, patience)
+            if control.rank:
+                supervisor.follow()
+            else:
+                with supervisor.leading():
+                    checked = checked_against_data(config)
+                    with claimed(options.out):
+                        _lead(config, checked, options, supervisor)
+
+
+def _lead(config: Config, checked: Config, options: Options, supervisor: Supervisor) -> None:
+    """`checked` is `config` as its data completes it."""
+    folder = SearchFolder(options.out, _identity(config))
+    log.info(f"{describe_model(config)}\n{options.clock} Measuring GEMMs, memory and links on {world_size()} rank(s)")
+    measured, fixed = _measure(checked, supervisor, folder)
+    log.info(_describe(measured))
+    parts = parts_of(Recipe(checked))
+    given = Setting.given(checked, parts, measured.device)
+    bench = Bench(checked, measured, supervisor, folder, options.clock)
+    speeds = _FittedSpeeds(measured, fixed, bench, max(parts, key=lambda part: part.flops))
+
+    def write(setting: Setting) -> None:
+        with_all_stages = replace(config, stages=checked.stages)  # a phase that brings in chats adds one
+        folder.write("config.yaml", to_yaml(setting.applied_to(with_all_stages)))
+        folder.write("cluster.json", speeds.measured().as_json() + "\n")
+
+    search = Search(bench, parts, given, options.kept, options.tries_fp8, lambda: Cluster.of(speeds.measured()), write)
+    search.start()
+    is_complete = False
+    with suppress(OutOfTimeError):
+        search.improve()
+        is_complete = True
+    write(search.best)
+    log.info(f"\n{trials_as_text(bench.taken, len(parts) > 1)}\n\n{outcome_as_text(search, given, parts)}")
+    if not is_complete:
+        log.info("The time ended before the search did. The same command again goes on from here.")
+    log.info(f"Train with the same launcher and: train -cn {shlex.quote(str(options.out / 'config.yaml'))}")
+
+
+def _identity(config: Config) -> dict[str, Any]:
+    """All that a stored trial depends on, apart from the machines."""
+    sections = as_plain(config)
+    sections["run"] = {key: sections["run"][key] for key in ("seed", "device")}
+    checksums = {
+        f"`{name}` section": zlib.crc32(json.dumps(section, sort_keys=True).encode())
+        for name, section in sections.items()
+        if name not in _UNTIMED_SECTIONS
+    }
+    job = {"number of ranks": world_size(), "number of ranks on a node": node_ranks() or world_size()}
+    return job | {"release of attnres-train": __version__, "release of torch": str(torch.__version__)} | checksums
+
+
+def _measure(config: Config, supervisor: Supervisor, folder: SearchFolder) -> tuple[Measured, Fit]:
+    """It also finds what the configuration's device refuses, before any trial does."""
+    if folder.machines is None:
+        smallest = replace(with_flat_keys(smallest_model(), {"train.dtype": config.train.dtype}), run=config.run)
+        task = Task("attnres_train.tuning.probes:measure", config, (config, smallest), config.run.slow_timeout_seconds)
+        outcome = supervisor.run(task)
+        if isinstance(outcome, Failure):
+            if outcome.status == "refused":
+                raise InputError(outcome.cause)
+            raise RunError(f"The machines could not be measured: {outcome.status}: {outcome.cause}\n{outcome.details}")
+        measured, steps = outcome.value
+        measured, fixed = fixed_costs(measured, smallest, steps)
+        folder.machines = {"speeds": as_plain(measured), "fixed": as_plain(fixed)}
+        folder.save()
+    return build(Measured, folder.machines["speeds"]), build(Fit, folder.machines["fixed"])
+
+
+def _describe(measured: Measured) -> str:
+    fastest = max(map(max, measured.dense_gemms.flops))
+    links = {"within a node": measured.node_link, "between nodes": measured.network_link}
+    return (
+        f"Each {measured.name}, in {measured.dtype}: GEMMs up to {fastest / 1e12:.3g} "
+        f"TFLOP/s, memory {measured.memory_speed / 1e9:,.0f} GB/s"
+        + "".join(f", {speed / 1e9:.3g} GB/s {where}" for where, speed in links.items() if speed)
+    )
+
+
+class _FittedSpeeds:
+    """The measured speeds, with a fit to the main stage's fastest trial with and without compilation."""
+
+    def __init__(self, measured: Measured, fixed: Fit, bench: Bench, main: RecipePart) -> None:
+        self._measured = measured
+        self._fixed = fixed
+        self._bench = bench
+        self._main = main
+        self._fits: dict[int, Fit] = {}  # by the trial's `id`
+
+    def measured(self) -> Measured:
+        if self._main.config.parallel.engine != "megatron":  # the simulation is the default engine's
+            return self._measured
+        good = [trial for trial in self._bench.taken if trial.stage == self._main.name and trial.status == "ok"]
+        fastest = {trial.keys["train.compile"]: trial for trial in sorted(good, key=lambda trial: -trial.seconds)}
+        for trial in fastest.values():
+            if id(trial) not in self._fits:
+                update = trial.update_seconds or 0
+                config = with_flat_keys(self._main.config, trial.keys)
+                self._fits[id(trial)] = fit_to(self._measured, self._fixed, config, trial.seconds - update, update)
+        return replace(self._measured, fits=tuple(self._fits[id(trial)] for trial in fastest.values()))
