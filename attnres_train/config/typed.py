@@ -205,8 +205,9 @@ def _convert_scalar(kind: type, value: Any, key: str) -> Any:
     if kind is str:
         require(isinstance(value, str) and value, f"{key}={value} must be text. In YAML, put it in quotes.")
         return value
-    if isinstance(value, str) and re.fullmatch(r"0\d{1,30}", value):
-        value = int(value)
+    # A quoted number is text, and so is any from `${oc.env:NAME}`.
+    if isinstance(value, str) and re.fullmatch(r"[-+]?\d{1,30}(\.\d*)?([eE][-+]?\d+)?", value):
+        value = int(value) if value.isdigit() else float(value)
     is_number = isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300
     shown = repr(value) if isinstance(value, str) else value
     if kind is int:

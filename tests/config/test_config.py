@@ -305,3 +305,9 @@ def test_a_later_layer_replaces_a_key_whole_and_clears_its_alternatives(tmp_path
 def test_a_file_that_gives_one_thing_in_two_ways_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"sets train\.steps and train\.tokens"):
         load_config(name=write(tmp_path / "a.yaml", "train: {steps: 100, tokens: 1e6}"))
+
+
+def test_a_number_may_be_quoted_or_come_from_the_environment(tmp_path, monkeypatch):
+    monkeypatch.setenv("STEPS", "1e3")
+    config = load_config(name=write(tmp_path / "a.yaml", 'optim: {lr: "0.001"}\ntrain:\n  steps: ${oc.env:STEPS}'))
+    assert (config.optim.lr, config.train.steps) == (0.001, 1000)
