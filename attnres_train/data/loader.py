@@ -38,6 +38,8 @@ class Drawn(NamedTuple):
 
 
 class _Draw(NamedTuple):
+    """One row of a global batch: the number of its source, and how to find its tokens there."""
+
     source: int
     pieces: Callable[[], list[Piece]]
 

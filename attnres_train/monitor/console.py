@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 
 class _Concealing(logging.Formatter):
+    """Formats a log record with a reference in the place of each secret."""
+
     def format(self, record: logging.LogRecord) -> str:
         return str(concealed(super().format(record)))
 
