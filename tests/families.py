@@ -63,6 +63,16 @@ VARIANTS = {
             "rope_parameters": YARN | {"mscale": 0.9, "mscale_all_dim": 0.7, "beta_fast": 2.0, "beta_slow": 0.2},
         },
     ),
+    "kimi_k2": (
+        "DeepseekV3",
+        DEEPSEEK
+        | {
+            "q_lora_rank": 20,
+            "n_group": 1,
+            "topk_group": 1,
+            "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 1.0, "beta_slow": 1.0},
+        },
+    ),
     "moonlight": (
         "DeepseekV3",
         DEEPSEEK

@@ -10,13 +10,19 @@ import torch
 from attnres_parallel.params.sharding import Shard
 from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.checkpoint.ancestry import ancestor_of, require_related
-from attnres_train.checkpoint.storage import MODEL_KINDS, Chunk, chunks_by_name, read_shards, write_shards
+from attnres_train.checkpoint.storage import (
+    MODEL_KINDS,
+    Chunk,
+    chunks_by_name,
+    read_shards,
+    write_archive,
+    write_shards,
+)
 from attnres_train.checkpoint.trained import Trained, reading
 from attnres_train.config.typed import as_plain, flatten
 from attnres_train.data.position import joined_splits
 from attnres_train.files.disk import require_writable, staging, sync, writing
 from attnres_train.files.tensors import is_finite
-from attnres_train.pretrained.hub import KEPT
 from attnres_train.schema.incidental import changes_the_function
 
 FILE_BYTES = 2**31
@@ -39,12 +45,14 @@ def write_average(checkpoints: Sequence[Trained], out: Path) -> None:
         chunks: list[Chunk] = []
         for number, shards in enumerate(_in_files(_means(checkpoints))):
             chunks += write_shards(draft / f"part_{number:05d}.safetensors", shards)
-        if latest.companions.is_dir():
-            shutil.copytree(latest.companions, draft / KEPT)
+        with reading(latest.path):
+            crc32 = write_archive(draft, latest.archive.to_bytes())
         splits = joined_splits(*(each.manifest.progress.splits for each in checkpoints))
         progress = replace(latest.manifest.progress, splits=splits, ancestor=ancestor_of(latest.manifest))
         averaged = [str(each.path) for each in checkpoints]
-        replace(latest.manifest, progress=progress, chunks=chunks, averaged=averaged).write(draft)
+        replace(latest.manifest, progress=progress, chunks=chunks, averaged=averaged, tokenizer_crc32=crc32).write(
+            draft
+        )
         sync(draft)
         draft.replace(out)
 

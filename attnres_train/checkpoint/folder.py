@@ -19,6 +19,7 @@ from attnres_train.checkpoint.storage import (
     Manifest,
     UnusableCheckpointError,
     read_shards,
+    write_archive,
     write_shards,
 )
 from attnres_train.files.disk import replace_text, writing
@@ -41,8 +42,9 @@ class Checkpoints:
         elsewhere: str | None = None,
         spared: Collection[int] = (),
         keep_every: int = 0,
+        tokenizer: bytes = b"",
     ) -> None:
-        """`elsewhere` is `checkpoint.dir`.
+        """`elsewhere` is `checkpoint.dir`, and `tokenizer` is the archive that rank 0 puts into every checkpoint.
 
         The checkpoints of the `spared` steps are kept for good, as is the first from each multiple of `keep_every` on.
         """
@@ -50,6 +52,7 @@ class Checkpoints:
         self._control = control
         self._elsewhere = elsewhere
         self._spared = spared
+        self._tokenizer = tokenizer
         self._keep_every = keep_every
         folder = any_path(elsewhere) if elsewhere else run_dir / places.FOLDER
         self._folder = folder.absolute() if elsewhere and isinstance(folder, Path) else folder
@@ -67,7 +70,8 @@ class Checkpoints:
         everyone = control.gather_on_first_rank(chunks)
         with control.together(), writing(final):
             if control.rank == 0:
-                replace(manifest, chunks=[chunk for own in everyone for chunk in own]).write(draft)
+                chunks = [chunk for own in everyone for chunk in own]
+                replace(manifest, chunks=chunks, tokenizer_crc32=write_archive(draft, self._tokenizer)).write(draft)
                 places.commit(draft, final)
                 self._mark(final)
         return final

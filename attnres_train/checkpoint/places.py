@@ -13,6 +13,7 @@ from itertools import count
 from pathlib import Path
 
 from attnres_train.checkpoint.storage import MANIFEST
+from attnres_train.data.tokenizer_files import ARCHIVE
 from attnres_train.files.disk import sync, unreadable
 from attnres_train.files.remote import AnyPath, Remote, any_path
 from attnres_train.schema.config import Config
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 FOLDER = "checkpoints"  # in `run.dir`
 MARKER = "last_checkpoint"  # in `run.dir`. It tells a new run from one that has lost its checkpoints
 # What a save writes into a checkpoint. Anything else in there is the user's, and is never deleted.
-_OWN_FILES = rf"{re.escape(MANIFEST)}|rank_\d{{5,}}(\.\d+)?\.safetensors"
+_OWN_FILES = rf"{re.escape(MANIFEST)}|{re.escape(ARCHIVE)}|rank_\d{{5,}}(\.\d+)?\.safetensors"
 _DRAFT_ENDINGS = (".partial", ".deleting")  # the second is from format version 1
 
 
@@ -73,7 +74,7 @@ def written_like_ours(folder: AnyPath) -> list[AnyPath]:
     """The checkpoints, whole or not, that have our names and our tensor files."""
     with _listing(folder):
         found = _entries(folder, r"step_\d{8,}(\.partial|\.deleting)?")
-        return [path for path in found if any(file.name != MANIFEST for file in _entries(path, _OWN_FILES))]
+        return [path for path in found if any(file.name.startswith("rank_") for file in _entries(path, _OWN_FILES))]
 
 
 def is_present(checkpoint: AnyPath) -> bool:

@@ -17,7 +17,8 @@ from attnres_parallel.params.sharding import Shard
 from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.checkpoint.progress import Progress
 from attnres_train.data.identity import TokenizerIdentity
-from attnres_train.files.disk import replace_text, require_format, unreadable
+from attnres_train.data.tokenizer_files import ARCHIVE, TokenizerArchive
+from attnres_train.files.disk import replace_bytes, replace_text, require_format, unreadable
 from attnres_train.files.remote import AnyPath
 from attnres_train.files.tensors import checksum, open_tensors, write_tensors
 
@@ -55,6 +56,8 @@ class Manifest:
     data: list[dict[str, Any]]
     chunks: list[Chunk]
     averaged: list[str] = field(default_factory=list)  # the checkpoints whose mean it is. It then has only weights
+    # Of its tokenizer.zip. It is 0 if `bytes` needs none, and None in format version 1, which had no such file.
+    tokenizer_crc32: int | None = None
 
     @property
     def tokenizers(self) -> list[TokenizerIdentity]:
@@ -82,11 +85,34 @@ class Manifest:
                 progress = Progress.from_version_1(content["progress"], content["config"]["train"]["seq_len"])
             else:
                 progress = Progress.from_json(content["progress"])
-            return cls(progress, content["config"], content["data"], chunks, content.get("averaged", []))
+            optional = {key: content[key] for key in ("averaged", "tokenizer_crc32") if key in content}
+            return cls(progress, content["config"], content["data"], chunks, **optional)
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedCheckpointError(f"{path} cannot be read ({error})") from None
         except OSError as error:
             raise unreadable(path, error) from None
+
+
+def write_archive(folder: AnyPath, stored: bytes) -> int:
+    """Returns the manifest's `tokenizer_crc32`."""
+    if stored:
+        replace_bytes(folder / ARCHIVE, stored)
+    return zlib.crc32(stored)
+
+
+def read_archive(folder: AnyPath, crc32: int) -> TokenizerArchive:
+    if not crc32:
+        return TokenizerArchive()
+    path = folder / ARCHIVE
+    try:
+        stored = path.read_bytes()
+    except FileNotFoundError:
+        raise DamagedCheckpointError(f"{path} is missing") from None
+    except OSError as error:
+        raise unreadable(path, error) from None
+    if zlib.crc32(stored) != crc32:
+        raise DamagedCheckpointError(f"{path} does not match its checksum")
+    return TokenizerArchive.from_bytes(stored, path)
 
 
 def write_shards(path: AnyPath, shards: Sequence[Shard]) -> list[Chunk]:

@@ -3,10 +3,10 @@
 Its run may go on meanwhile, saving checkpoints and deleting them.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
 from os.path import expanduser
 from pathlib import Path
@@ -16,11 +16,23 @@ from attnres_parallel.runtime.control import Control
 from attnres_parallel.runtime.errors import InputError, RunError, require
 from attnres_train.checkpoint.folder import load, read_manifest
 from attnres_train.checkpoint.places import FOLDER, MARKER, find_checkpoint
-from attnres_train.checkpoint.storage import MANIFEST, DamagedCheckpointError, Manifest
+from attnres_train.checkpoint.storage import MANIFEST, DamagedCheckpointError, Manifest, read_archive
 from attnres_train.config.typed import build
+from attnres_train.data.chat_template import ChatTemplate
 from attnres_train.data.identity import TokenizerIdentity
-from attnres_train.data.load_tokenizer import load_tokenizer
+from attnres_train.data.load_tokenizer import load_tokenizer, tokenizer_from
 from attnres_train.data.tokenizer import Tokenizer
+from attnres_train.data.tokenizer_files import (
+    CONFIG,
+    DEFINITION,
+    VOCABULARIES,
+    TokenizerArchive,
+    end_ids_in,
+    json_in,
+    matching,
+    read_folder,
+    templates_in,
+)
 from attnres_train.files.remote import AnyPath, Remote, any_path
 from attnres_train.pretrained.hub import KEPT
 from attnres_train.schema.config import Config
@@ -34,6 +46,7 @@ class Trained:
     path: AnyPath
     manifest: Manifest
     origin: str = ""  # as the user named it
+    unsaved_archive: TokenizerArchive | None = None  # for a checkpoint that a run is still to write
 
     @classmethod
     def at(cls, origin: str) -> "Trained":
@@ -69,23 +82,41 @@ class Trained:
             folders = [Path(str(self.path)).absolute().parent.parent] if self.path.parent.name == FOLDER else []
         return next((each for each in folders if (each / MARKER).exists() and not self.manifest.averaged), None)
 
-    @property
-    def companions(self) -> Path:
-        """The folder with the files of the open model that the run began from. There may be none."""
+    @cached_property
+    def archive(self) -> TokenizerArchive:
+        if self.unsaved_archive:
+            return self.unsaved_archive
+        if self.manifest.tokenizer_crc32 is not None:
+            return read_archive(self.path, self.manifest.tokenizer_crc32)
+        # Format version 1 left an open model's files in the run's folder, which the checkpoint may have left.
         own = Path(str(self.path)).absolute()
-        return (own if self.manifest.averaged else self.run_dir or own.parent.parent) / KEPT
+        folders = [(own if self.manifest.averaged else self.run_dir or own.parent.parent) / KEPT]
+        if origin := self.manifest.config.get("checkpoint", {}).get("init_from"):
+            folders += [Path(self.manifest.config["run"]["dir"], KEPT), Path(origin)]
+        found = next((folder for folder in folders if (folder / CONFIG).is_file()), None)
+        return TokenizerArchive(pretrained=read_folder(found) if found else {})
+
+    @property
+    def context_length(self) -> int:
+        """The longest sequences that these weights are known to have been trained on."""
+        step = self.manifest.progress.step
+        lengths = [stretch.config.train.seq_len for stretch in self.recipe.stretches if stretch.first <= max(step, 1)]
+        stated = json_in(self.archive.pretrained, CONFIG).get("max_position_embeddings") or 0
+        return int(max(*lengths, stated, self.archive.context_length))
 
     @cached_property
     def tokenizers(self) -> list[TokenizerIdentity]:
         return self.manifest.tokenizers
 
     @cached_property
-    def kept_tokenizer(self) -> Tokenizer | None:
-        """That of the open model which the run began from."""
-        folder = self.companions
-        return (
-            load_tokenizer(str(folder)) if (folder / "tokenizer.json").exists() and find_spec("transformers") else None
-        )
+    def original_tokenizer(self) -> Tokenizer | None:
+        """That of the open model which the weights began from."""
+        files = self.archive.pretrained
+        if not (matching(files, VOCABULARIES) and find_spec("transformers")):
+            return None
+        with suppress(InputError):  # a run may have gone on with another tokenizer, since this one was of no use
+            return tokenizer_from(files, f"of the model that {self.path} began from")
+        return None
 
     def load(self, shards: Sequence[Shard], control: Control) -> "Trained":
         """All ranks call this together. Rank 0 chooses now: each saw the run at another time when it started."""
@@ -98,15 +129,47 @@ class Trained:
         return Trained(path, manifest, self.origin)
 
     def tokenizer(self, choice: str | None) -> Tokenizer:
-        """That of the training data, unless `choice` names another."""
-        recorded = self.tokenizers
+        """Returns that of the training data, unless `choice` names a copy, with the model's template and stops."""
+        with reading(self.path):
+            archive = self.archive
+        tokenizer = (None if choice is not None else self._stored_tokenizer()) or self._named_tokenizer(choice)
         size = self.config.model.vocab_size
-        if (
-            choice is None
-            and (kept := self.kept_tokenizer)
-            and not any(map(TokenizerIdentity.of(kept).difference, recorded))
-        ):
-            return kept
+        require(
+            tokenizer.vocab_size <= size,
+            f"The tokenizer {tokenizer.name} has {tokenizer.vocab_size} ids, the model {size}. "
+            "Give another --tokenizer.",
+        )
+        # Data of release 0.2 did not record its template, which was its tokenizer's.
+        files = [metadata for source in self.manifest.data for metadata in source["metadata"] if metadata]
+        had_masks = any(file.get("mask_checksum") and not file.get("tokenizer_checksum") for file in files)
+        trained_template = archive.chat_template or (tokenizer.chat_template if had_masks else None)
+        original = self.original_tokenizer
+        inherits = self.inherits_settings(tokenizer)
+        inherited_template = templates_in(archive.pretrained) if inherits else None
+        tokenizer = replace(
+            tokenizer,
+            special_tokens={**(original.special_tokens if original and inherits else {}), **tokenizer.special_tokens},
+            chat_template=trained_template or inherited_template or tokenizer.chat_template,
+            start_ids=original.start_ids if original and inherits else (),  # `prepare` adds none
+        )
+        ends = ChatTemplate(tokenizer).closing_ids() if trained_template else []
+        ends += end_ids_in(archive.pretrained) if inherits else []
+        return replace(tokenizer, end_ids=tuple(dict.fromkeys(ends)))
+
+    def inherits_settings(self, tokenizer: Tokenizer) -> bool:
+        """Whether the ids in the settings of the open model that it began from mean the same to this tokenizer."""
+        original = self.original_tokenizer
+        return tokenizer.extends(original) if original else not matching(self.archive.pretrained, VOCABULARIES)
+
+    def _stored_tokenizer(self) -> Tokenizer | None:
+        if (files := self.archive.tokenizer) and self.tokenizers:
+            with suppress(InputError):  # old data may name a folder whose files had changed when the run read them
+                return self._matching(partial(tokenizer_from, files, self.tokenizers[0].name))
+        original = self.original_tokenizer
+        return original if original and not self._difference(original) else None
+
+    def _named_tokenizer(self, choice: str | None) -> Tokenizer:
+        recorded = self.tokenizers
         if choice is None:
             require(
                 recorded, f"The training data of {self.path} does not name its tokenizer. Give one with --tokenizer."
@@ -118,19 +181,24 @@ class Trained:
                 f"The training data of {self.path} was made with {recorded[0].name}, which is gone. "
                 "Give --tokenizer a copy.",
             )
-        tokenizer = load_tokenizer(choice, by_class=bool(recorded) and not recorded[0].fingerprint)
-        for identity in recorded:
-            difference = TokenizerIdentity.of(tokenizer).difference(identity)
-            require(
-                not difference,
-                f"The tokenizer {choice} is not the one that {self.path} was trained with: {difference}. "
-                f"Give --tokenizer a copy of {identity.name} as it was then.",
+        return self._matching(partial(load_tokenizer, choice))
+
+    def _matching(self, load_by_class: Callable[[bool], Tokenizer]) -> Tokenizer:
+        """Release 0.1 took the rules of the tokenizer's class, and so did 0.2 where there was no tokenizer.json."""
+        recorded = self.tokenizers
+        tokenizer = load_by_class(bool(recorded) and not recorded[0].fingerprint)
+        if self._difference(tokenizer) and tokenizer.files and DEFINITION not in tokenizer.files:
+            with suppress(InputError):
+                tokenizer = load_by_class(True)
+        if difference := self._difference(tokenizer):
+            raise InputError(
+                f"The tokenizer {tokenizer.name} is not the one that {self.path} was trained with: {difference}. "
+                f"Give --tokenizer a copy of {recorded[0].name} as it was then."
             )
-        require(
-            tokenizer.vocab_size <= size,
-            f"The tokenizer {choice} has {tokenizer.vocab_size} ids, the model {size}. Give another --tokenizer.",
-        )
         return tokenizer
+
+    def _difference(self, tokenizer: Tokenizer) -> str:
+        return next(filter(None, map(TokenizerIdentity.of(tokenizer).difference, self.tokenizers)), "")
 
 
 @contextmanager

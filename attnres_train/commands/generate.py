@@ -5,6 +5,7 @@ fit one GPU, launch it with torchrun.
 
 examples:
   attnres generate runs/first --prompt 'def ' --max-tokens 100 --temperature 0
+  attnres generate runs/tuned --chat --prompt 'What is 2 + 2?'
   attnres generate runs/first --prompt-file prompts.jsonl --top-p 0.9
 
 In the manual: docs/evaluate.md
@@ -25,7 +26,9 @@ from typing import TYPE_CHECKING
 from attnres_parallel.runtime.errors import InputError, RunError, require
 from attnres_parallel.runtime.world import launcher_rank
 from attnres_train.commands.model_flags import add_model_arguments, count, reserved_stdout
+from attnres_train.files.text import as_text
 from attnres_train.inference.limits import BATCH
+from attnres_train.inference.prompts import Prompt, encode_prompts
 
 if TYPE_CHECKING:
     from attnres_train.inference.generation import Generator, Request
@@ -39,7 +42,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TEXT",
         help="the text to continue; if repeated, the output is JSON lines",
     )
-    parser.add_argument("--prompt-file", metavar="FILE", help='lines like {"prompt": "Once"}; the output is JSON lines')
+    parser.add_argument(
+        "--prompt-file", metavar="FILE", help='lines with a "prompt" or "messages"; the output is JSON lines'
+    )
+    parser.add_argument(
+        "--chat", action="store_true", help="put each prompt into the chat template, as a user's message"
+    )
     parser.add_argument(
         "--max-tokens", type=count, default=256, metavar="N", help="for each prompt (default: %(default)s)"
     )
@@ -59,7 +67,8 @@ def run(args: argparse.Namespace) -> None:
         bool(args.prompt) != (args.prompt_file is not None),
         "Give either --prompt TEXT or --prompt-file FILE. An empty TEXT begins a new document.",
     )
-    prompts = [_as_text(prompt, "--prompt") for prompt in args.prompt] or _read_prompts(args.prompt_file)
+    prompts = [Prompt(_as_text(text, "--prompt"), {}, "--prompt") for text in args.prompt]
+    prompts = prompts or _read_prompts(args.prompt_file)
 
     with reserved_stdout() as write:
         from attnres_train.huggingface.opened import open_model
@@ -75,7 +84,8 @@ def run(args: argparse.Namespace) -> None:
         from attnres_train.inference.sampling import Sampling
 
         sampling = Sampling(args.temperature, args.top_k, args.top_p, args.seed)
-        requests = [Request(tokenizer.ids_of(text), args.max_tokens, i, sampling) for i, text in enumerate(prompts)]
+        tokenizer, encoded = encode_prompts(prompts, tokenizer, args.chat)
+        requests = [Request(ids, args.max_tokens, number, sampling) for number, ids in enumerate(encoded)]
         config = for_this_machine(trained.config, args.device, args.dtype)
         with join_ranks(config, args.tp, args.timeout) as groups:
             model, _ = Model.load(trained, config, groups)
@@ -110,7 +120,7 @@ def _stream(generator: Generator, requests: list[Request], write: Callable[[str]
 
 
 def _write_lines(
-    generator: Generator, requests: list[Request], prompts: Sequence[str], batch: int, write: Callable[[str], None]
+    generator: Generator, requests: list[Request], prompts: Sequence[Prompt], batch: int, write: Callable[[str], None]
 ) -> None:
     from attnres_train.inference.launch import batched, copies, share
 
@@ -119,28 +129,35 @@ def _write_lines(
         batches = share(groups, batched(round_, batch), generator.complete)
         with groups.control.together():
             for request, done in zip(round_, (done for own in batches for done in own), strict=False):
-                line = {"prompt": prompts[request.number], "continuation": done.text}
+                line = {"prompt": prompts[request.number].content, "continuation": done.text}
                 write(json.dumps(line | {"tokens": len(done.ids), "ending": done.ending}) + "\n")
 
 
-def _read_prompts(name: str) -> list[str]:
+def _read_prompts(name: str) -> list[Prompt]:
     try:
-        lines = Path(expanduser(name)).read_bytes().splitlines()
+        with Path(expanduser(name)).open("rb") as file:
+            lines = as_text(file, errors="surrogateescape").read().split("\n")
     except OSError as error:
         raise InputError(f"Cannot read --prompt-file {name}: {error.strerror}.") from None
+    except UnicodeError as error:
+        raise InputError(f"Cannot read --prompt-file {name}: {error}. Save it as UTF-8.") from None
     prompts = []
     for number, line in enumerate(lines, 1):
         if line.strip():
             try:
-                record = json.loads(line)
+                record = json.loads(line.removeprefix("\ufeff").encode())
             except ValueError:
                 record = None
             place = f"Line {number} of --prompt-file {name}"
             example = '{"prompt": "Once"}'
             require(isinstance(record, dict), f"{place} must be one JSON object in UTF-8, like {example}.")
-            prompt = record.get("prompt")
-            require(isinstance(prompt, str), f'{place} has no text under the key "prompt". Write it like {example}.')
-            prompts.append(_as_text(prompt, place))
+            prompt = record.pop("messages" if record.get("messages") else "prompt", None)
+            require(
+                isinstance(prompt, str | list),
+                f'{place} has no text under the key "prompt", and no "messages". Write it like {example}.',
+            )
+            _as_text(prompt if isinstance(prompt, str) else json.dumps([prompt, record], ensure_ascii=False), place)
+            prompts.append(Prompt(prompt, record, place))
     require(prompts, f'--prompt-file {name} is empty. Give it lines like {{"prompt": "Once upon"}}.')
     return prompts
 

@@ -26,16 +26,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out",
         required=True,
         metavar="PREFIX",
-        help="writes PREFIX.bin, .idx and .meta.json, and for chats or answers .mask",
+        help="writes PREFIX.bin, .idx and .meta.json, and other files that begin with PREFIX",
     )
     parser.add_argument(
         "--tokenizer",
         default="bytes",
         metavar="NAME_OR_PATH",
-        help="bytes (the default), or a Hugging Face tokenizer: a name, a folder or a tokenizer.json",
+        help="bytes (the default), a Hugging Face name, a folder, or a file such as tokenizer.json",
     )
     parser.add_argument(
         "--text-key", default="text", metavar="KEY", help="the JSONL key or Parquet column (default: text)"
+    )
+    parser.add_argument(
+        "--ignore-key",
+        action="append",
+        default=[],
+        metavar="KEY",
+        help="leave this key of chats or of their messages out, instead of stopping; may be repeated",
+    )
+    parser.add_argument(
+        "--join-splits", action="store_true", help="let one INPUT hold a training split and held-out ones"
     )
     parser.add_argument(
         "--workers",
@@ -72,6 +82,8 @@ def run(args: argparse.Namespace) -> None:
         workers=args.workers,
         skip_bad_records=args.skip_bad_records,
         allow_lost_text=args.allow_lost_text,
+        ignored_keys=args.ignore_key,
+        join_splits=args.join_splits,
     )
 
 

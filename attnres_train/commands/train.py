@@ -112,6 +112,7 @@ def _check_with_torch(configs: list[Config], gpu_gib: float | None) -> None:
     from attnres_train.monitor.console import start_logging
     from attnres_train.planning.memory_check import check_memory
     from attnres_train.schema.recipe import Recipe
+    from attnres_train.training.data_checks import check_new_run
     from attnres_train.training.device import usable_device
     from attnres_train.training.init_from import check_init_from
     from attnres_train.training.sources import announce, checked_against_data, open_corpus
@@ -127,7 +128,8 @@ def _check_with_torch(configs: list[Config], gpu_gib: float | None) -> None:
     for recipe in recipes:
         corpus = open_corpus(recipe.at(_next_step(recipe.config)).config, recipe)
         check_init_from(recipe.config, corpus)
-        check_fork_from(recipe.config)
+        if not check_fork_from(recipe.config) and _next_step(recipe.config) == 1:
+            check_new_run(recipe, corpus)
         announce(recipe, corpus)
         check_memory(recipe, _next_step(recipe.config), gpu_bytes, is_assumed)
 

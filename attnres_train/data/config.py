@@ -47,7 +47,8 @@ class DataConfig:
     skip_steps: tuple[tuple[Count, ...], ...] = ()
     """[Windows of data to leave out](launching.md#going-back): `[[1001,1050]]`."""
     allow_changes: bool = False
-    """Resume although a source has changed or gone."""
+    """Go on although a source has changed or gone, has another tokenizer or chat template, or shares text with
+    validation."""
 
     def __post_init__(self) -> None:
         for listed, named in [("paths", "sources"), ("val_paths", "val_sets")]:

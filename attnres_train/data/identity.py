@@ -5,9 +5,10 @@ from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
-from attnres_parallel.runtime.errors import ON_ALL_RANKS, InputError
-from attnres_train.data.load_tokenizer import load_tokenizer
+from attnres_parallel.runtime.errors import ON_ALL_RANKS, InputError, require
+from attnres_train.data.load_tokenizer import load_tokenizer, tokenizer_from
 from attnres_train.data.tokenizer import Tokenizer
+from attnres_train.data.tokenizer_files import Files
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,27 @@ class TokenizerIdentity(NamedTuple):
             extra=ON_ALL_RANKS,
         )
         return ""
+
+    def require_continues(self, files: Files, model: Tokenizer, rows: int, origin: object) -> None:
+        """Data for a trained model may end its documents with another token, and may have more tokens.
+
+        `files` are those of the data's tokenizer, if it has them, and `rows` is the size of the model's vocabulary.
+        """
+        if not (difference := self.difference(TokenizerIdentity.of(model)._replace(eod_id=self.eod_id))):
+            return
+        has_more = False
+        with suppress(InputError):
+            own = tokenizer_from(files, self.name) if files else load_tokenizer(self.name)
+            has_more = not self.difference(TokenizerIdentity.of(own)) and own.extends(model)
+        require(
+            has_more,
+            f"The data was prepared with the tokenizer {self.name}, which is not that of {origin}: {difference}. "
+            "Prepare it again with that model's --tokenizer, or set data.allow_changes=true if this is meant.",
+        )
+        require(
+            self.vocab_size <= rows,
+            f"The data's tokenizer has more tokens than {origin}. Set model.vocab_size to at least {self.vocab_size}.",
+        )
 
 
 @cache

@@ -21,6 +21,7 @@ from attnres_train.files.remote import Remote, is_url
 HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, document starts
 MAGIC = b"MMIDIDX\0\0"
 DTYPES = dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "float64", "float32", "uint16"], start=1))
+_CHECKED_DOCUMENTS = 2**16
 
 
 class OpenFile:
@@ -81,6 +82,7 @@ class Index:
     """Where a dataset's documents begin."""
 
     def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
         self._file = open_file(f"{prefix}.idx")
         damaged = (
             f"{prefix}.idx and .bin are not a readable Megatron dataset. "
@@ -99,12 +101,31 @@ class Index:
         if self._sequences:
             self.tokens = self._first_of(self._sequences - 1) + self._number(self._offsets - 4, 4)
 
+    def check_documents(self) -> None:
+        """Requires the list of documents to rise from the first sequence to the end. Of a long one, it reads a part."""
+        count = min(self.starts, _CHECKED_DOCUMENTS)
+        listed = np.frombuffer(self._file.read(self._documents, 8 * count), "<i8").tolist() if count else []
+        listed += [self._number(self._documents + 8 * (self.starts - 1), 8)] if count else []
+        require(
+            listed[:1] == [0] and listed[-1] == self._sequences and listed == sorted(listed),
+            f"The list of documents in {self._prefix}.idx does not rise from 0 to its {self._sequences} sequences, "
+            "so the documents cannot be told apart. Build the dataset again, or set data.separate_documents=false.",
+        )
+
+    def document_bounds(self) -> NDArray[np.int64]:
+        """Returns the tokens at which documents begin, and the count of tokens last."""
+        firsts = np.frombuffer(self._file.read(self._documents, 8 * self.starts) if self.starts else b"", "<i8")
+        bounds = np.concatenate([[0], self.document_ends()])
+        return np.unique(
+            bounds[np.concatenate([[0, self._sequences], firsts]).astype(np.int64).clip(0, self._sequences)]
+        )
+
     def first_token(self, document: int) -> int:
         sequence = self._number(self._documents + 8 * document, 8)
         return self._first_of(sequence) if sequence < self._sequences else self.tokens
 
     def document_ends(self) -> NDArray[np.int64]:
-        """Of data from `prepare`, in which each document is one sequence."""
+        """Returns where each sequence ends. In data from `prepare`, each document is one."""
         return np.frombuffer(self._file.read(HEADER.size, 4 * self._sequences), "<i4").cumsum(dtype=np.int64)
 
     def _first_of(self, sequence: int) -> int:

@@ -27,6 +27,11 @@ class Metadata:
     checksum: str  # "sha256:" and the digest of the .bin
     tokenizer_fingerprint: str = ""  # release 0.1 wrote none
     mask_checksum: str = ""  # like `checksum`, of the .mask; empty if every token is scored
+    tokenizer_checksum: str = ""  # of the .tokenizer.zip, which `bytes` has only with chats
+    hashes_checksum: str = ""  # of the .hashes, which only a large dataset has
+    chat_template: str = ""  # a hash of the template that wrote its chats
+    plain_start: int = 0  # in data with a mask: the tokens of the documents without answers, which lie together
+    plain_stop: int = 0
 
     @property
     def identity(self) -> TokenizerIdentity:
@@ -56,7 +61,7 @@ def read_metadata(prefix: str) -> Metadata | None:
 
     if isinstance(version := stored.get("format_version"), int):
         require_format(path, version, FORMAT_VERSION)
-    fields = [field for field in dataclasses.fields(Metadata) if field.name in stored or field.default != ""]
+    fields = [field for field in dataclasses.fields(Metadata) if field.name in stored or field.default not in ("", 0)]
     for field in fields:
         if field.name not in stored:
             raise _damaged(path, f"{field.name} is missing")

@@ -18,18 +18,18 @@ def find_prefixes(key: str, entry: str) -> list[str]:
 
 def _find_prefixes(key: str, entry: str) -> list[str]:
     prefixes = [entry]
-    if glob.has_magic(entry) and not _is_file(f"{entry}.idx"):
+    if glob.has_magic(entry) and not is_file(f"{entry}.idx"):
         prefixes = sorted({path[:-4] for ending in (".bin", ".idx") for path in _matches(entry + ending)}) or prefixes
     for prefix in prefixes:
         advice = f"Correct the prefix, or make the files with: attnres prepare INPUT --out {prefix}"
         if prefix.endswith((".bin", ".idx")):
             advice = f"Leave out the ending: {prefix[:-4]}"
         for path in (f"{prefix}.bin", f"{prefix}.idx"):
-            require(_is_file(path), f"{key} names {entry}, but {path} does not exist. {advice}")
+            require(is_file(path), f"{key} names {entry}, but {path} does not exist. {advice}")
     return prefixes
 
 
-def _is_file(name: str) -> bool:
+def is_file(name: str) -> bool:
     return Remote(name).exists() if is_url(name) else Path(name).is_file()
 
 

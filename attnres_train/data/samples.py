@@ -14,9 +14,9 @@ from attnres_train.data.token_file import TokenFile
 
 
 class Piece(NamedTuple):
-    """Consecutive tokens of one file: a document if the file has a loss mask, and otherwise any run of inputs."""
+    """Consecutive tokens of one file: a document with answers, or any run of inputs."""
 
-    part: int  # the number of its span
+    part: int  # the number of its `Windows` or `Packed`
     start: int
     stop: int
 
@@ -26,7 +26,7 @@ class Piece(NamedTuple):
 
 
 class Samples:
-    """The samples of several files, end to end. A file with a loss mask is packed, and any other cut evenly."""
+    """The samples of several files, end to end. Documents with answers are packed, and plain text is cut evenly."""
 
     def __init__(
         self, spans: Sequence[tuple[TokenFile, range]], length: int, marks_documents: bool, may_pad: bool = False
@@ -35,9 +35,15 @@ class Samples:
         self.spans = spans
         self.length = length
         self._marks_documents = marks_documents
+        kinds = [(file, *part) for file, span in spans for part in file.by_kind(span)]
+        self._files = [file for file, _, _ in kinds]
         self.parts = [
-            Packed(file, span, length) if file.mask else Windows(span, length, may_pad) for file, span in spans
+            Packed(file, span, length) if has_answers else Windows(span, length, may_pad)
+            for file, span, has_answers in kinds
         ]
+        if marks_documents:
+            for file in self._files:
+                file.check_documents()
         self._firsts = [0, *accumulate(part.count for part in self.parts)]
         self.tokens = sum(len(span) for _, span in spans)
         self.cut_documents = sum(part.cut_documents for part in self.parts if isinstance(part, Packed))
@@ -58,7 +64,7 @@ class Samples:
         return isinstance(self.parts[piece.part], Packed)
 
     def scores_within(self, document: Piece, length: int) -> bool:
-        return _scores_within(self.spans[document.part][0], document.start, length)
+        return _scores_within(self._files[document.part], document.start, length)
 
     def read(self, sample: int | Sequence[Piece] | None) -> Batch:
         """One sequence, by its number or from pieces of one kind. `None` gives padding that is not scored."""
@@ -73,7 +79,7 @@ class Samples:
         """A piece's last label is the token that follows it in its file."""
         rows: list[Batch] = []
         for part, start, stop in _merged(pieces):
-            file = self.spans[part][0]
+            file = self._files[part]
             window = torch.from_numpy(file.read(start, stop - start + 1))
             starts = torch.zeros(stop - start, dtype=torch.bool)
             if self._marks_documents:
@@ -90,7 +96,7 @@ class Samples:
         is_scored = torch.zeros_like(window, dtype=torch.bool)
         filled = 0
         for part, start, stop in _merged(pieces):
-            file = self.spans[part][0]
+            file = self._files[part]
             assert file.mask
             count = min(stop - start, len(window) - filled)
             window[filled : filled + count] = torch.from_numpy(file.read(start, count))

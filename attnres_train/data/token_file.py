@@ -2,13 +2,16 @@
 
 import hashlib
 from bisect import bisect_left
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-from attnres_parallel.runtime.errors import require
+from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.data.index import Index, open_file
 from attnres_train.data.metadata import read_metadata
+from attnres_train.data.paths import is_file
+from attnres_train.data.tokenizer_files import ARCHIVE, TokenizerArchive
 
 _PROBES, _LEAST_PROBE = 64, 64  # places in a file, and tokens at each; part of the checkpoint format
 
@@ -38,6 +41,43 @@ class TokenFile:
             self.fingerprint += self.metadata.mask_checksum
             self.mask = open_file(f"{prefix}.mask")
             require(self.mask.size == self.tokens, f"{prefix}.mask does not belong to {prefix}.bin. Copy both again.")
+        elif self.has_beside(".mask"):
+            raise InputError(
+                f"{prefix}.mask is a loss mask, but no {prefix}.meta.json describes it. Copy that file too, or prepare "
+                "the data again. To score every token, delete the mask."
+            )
+        self._has_sound_documents = False
+
+    def has_beside(self, ending: str) -> bool:
+        return is_file(self.prefix + ending)
+
+    def by_kind(self, span: range) -> list[tuple[range, bool]]:
+        """Cuts a span where plain text meets documents with answers, and says of each part whether it has answers."""
+        if not (self.mask and self.metadata and self.metadata.plain_stop):
+            return [(span, bool(self.mask))]
+        bounds = pairwise([0, self.metadata.plain_start, self.metadata.plain_stop, self.tokens])
+        parts = [range(max(span.start, start), min(span.stop, stop)) for start, stop in bounds]
+        return [(part, has_answers) for part, has_answers in zip(parts, (True, False, True), strict=True) if part]
+
+    def check_documents(self) -> None:
+        if not self._has_sound_documents:
+            self._index.check_documents()
+            self._has_sound_documents = True
+
+    def document_bounds(self) -> NDArray[np.int64]:
+        return self._index.document_bounds()
+
+    def tokenizer_archive(self) -> TokenizerArchive | None:
+        """Returns None for data that has none, or that was copied without it."""
+        if not (self.metadata and self.metadata.tokenizer_checksum and self.has_beside(f".{ARCHIVE}")):
+            return None
+        file = open_file(f"{self.prefix}.{ARCHIVE}")
+        stored = file.read(0, file.size)
+        require(
+            self.metadata.tokenizer_checksum == f"sha256:{hashlib.sha256(stored).hexdigest()}",
+            f"{file.path} does not belong to {self.prefix}.bin. Copy it again.",
+        )
+        return TokenizerArchive.from_bytes(stored, file.path)
 
     def document_ends(self) -> NDArray[np.int64]:
         return self._index.document_ends()

@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnres_parallel.runtime.errors import ON_ALL_RANKS
+from attnres_train.data.tokenizer_files import Files, Templates
 
 if TYPE_CHECKING:
     import tokenizers
@@ -26,6 +27,7 @@ _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 # Byte-level BPE spells the unprintable bytes, in order, from U+0100 on.
 BYTE_SPELLINGS = [chr(0x100 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE else byte) for byte in range(256)]
 BYTES_EOD = "<|endoftext|>"
+_RESERVED = re.compile(r"[<\[].*(reserved|unused|special_|control_|place.?holder).*[>\]]", re.IGNORECASE)
 
 log = logging.getLogger(__name__)
 Answers = tuple[tuple[int, int], ...]  # the spans of a document's characters that are scored; none means all
@@ -59,10 +61,15 @@ class Tokenizer:
     # None for bytes. Workers get only this Rust object, and so never spend seconds importing transformers.
     backend: "tokenizers.Tokenizer | None" = None
     split_special_tokens: bool = False  # a setting of the backend that pickling loses
+    files: Files = field(default_factory=dict, repr=False)  # that it was built from
+    special_tokens: Mapping[str, Any] = field(default_factory=dict)  # by their roles, such as `bos_token`
+    chat_template: Templates = None
+    start_ids: tuple[int, ...] = ()  # what transformers puts ahead of a prompt; `encode` adds none
+    end_ids: tuple[int, ...] = ()  # where a model stops generating, besides at the end of a document
     _announced: set[str] = field(default_factory=set, compare=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Without what it has cached."""
+        """Keeps only what a worker needs to encode."""
         return Tokenizer, (self.name, self.vocab_size, self.eod_id, self.backend, self.split_special_tokens)
 
     @property
@@ -72,15 +79,29 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of what each id means, a dash, and a hash of the rules that choose the ids."""
-        if self.backend is None:
-            vocabulary = dict(zip([*BYTE_SPELLINGS, BYTES_EOD], range(257), strict=True))
-            rules: list[object] = [["".join(BYTE_SPELLINGS[byte] for byte in _PROBE.encode())], []]
-        else:
-            vocabulary = self.backend.get_vocab()
-            merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in self._model.get("merges", [])]
-            rules = [self._pieces(_PROBE), self._model["vocab"] if self._model["type"] == "Unigram" else merges]
-        parts = [sorted(vocabulary.items()), rules]
+        parts = [sorted(self.vocabulary.items()), self._rules]
         return "-".join(hashlib.sha256(json.dumps(part).encode()).hexdigest()[:16] for part in parts)
+
+    @cached_property
+    def vocabulary(self) -> dict[str, int]:
+        if self.backend is None:
+            return dict(zip([*BYTE_SPELLINGS, BYTES_EOD], range(257), strict=True))
+        return dict(self.backend.get_vocab())
+
+    @cached_property
+    def _rules(self) -> tuple[list[str], list[Any]]:
+        """How it splits a text, and the merges or scores that then choose the tokens."""
+        if self.backend is None:
+            return ["".join(BYTE_SPELLINGS[byte] for byte in _PROBE.encode())], []
+        merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in self._model.get("merges", [])]
+        return self._pieces(_PROBE), self._model["vocab"] if self._model["type"] == "Unigram" else merges
+
+    def extends(self, other: "Tokenizer") -> bool:
+        """Whether it is the other one, perhaps with more tokens, or with names for the ids that were reserved."""
+        changed = (token for token, number in other.vocabulary.items() if self.vocabulary.get(token) != number)
+        (pieces, merges), (other_pieces, other_merges) = self._rules, other._rules
+        has_same_rules = pieces == other_pieces and merges[: len(other_merges)] == other_merges
+        return has_same_rules and all(map(_RESERVED.fullmatch, changed))
 
     @property
     def alters_text(self) -> bool:

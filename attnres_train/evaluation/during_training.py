@@ -38,7 +38,7 @@ class TaskScorer:
         if not (configs := [config for config in leg.recipe.configs() if config.eval.tasks]):
             return
         with self._job.control.together():
-            upcoming = Trained(checkpoint_of(leg.config, 0), leg.manifest(Progress()), leg.config.run.dir)
+            upcoming = Trained(checkpoint_of(leg.config, 0), leg.manifest(Progress()), leg.config.run.dir, leg.archive)
             try:
                 self._tokenizer = upcoming.tokenizer(None)
                 for tasks in filter(None, map(self._tasks_of, configs)):

@@ -1,6 +1,5 @@
 """Writes a checkpoint as a Hugging Face folder, with one shard in memory at a time."""
 
-import json
 import math
 import os
 import secrets
@@ -19,20 +18,17 @@ from attnres_parallel.params.sharding import Shard
 from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.checkpoint.storage import MODEL_KINDS, Chunk, chunks_by_name, read_shards
 from attnres_train.checkpoint.trained import Trained, reading
-from attnres_train.data.load_tokenizer import with_chat_template
-from attnres_train.data.tokenizer import Tokenizer
+from attnres_train.data.tokenizer_files import CONFIG, as_json, write_folder
 from attnres_train.files.disk import staging, sync, writing
 from attnres_train.files.remote import AnyPath
-from attnres_train.files.settings import read_object
 from attnres_train.files.tensors import is_finite, write_tensors
 from attnres_train.huggingface.names import Entry, entries, in_family
 from attnres_train.huggingface.notes import checksum_note, query_note
 from attnres_train.huggingface.settings import block_size, require_exportable, settings_for
 from attnres_train.huggingface.stored import INDEX
-from attnres_train.huggingface.tokenizer import tokenizer_files
+from attnres_train.huggingface.tokenizer import exported_tokenizer
 from attnres_train.model.mtp.spec import is_predictors
 from attnres_train.pretrained.families import FAMILIES
-from attnres_train.pretrained.hub import COMPANIONS, CONFIG, TOKENIZER, files_in
 
 SHARD_BYTES = 4 * 10**9  # a larger tensor gets a shard to itself
 
@@ -46,50 +42,22 @@ def export(trained: Trained, out: Path, dtype: str, tokenizer_choice: str | None
     chunks = chunks_by_name(chunk for chunk in weights if not is_predictors(chunk.name))
     biases = (entry for entry in entries(config.model, False, False) if entry.is_router_bias)
     has_bias = any(_assemble(trained.path, chunks, entry).any() for entry in biases)
-    companions = _companions(trained, tokenizer)
+    files, token_ids = exported_tokenizer(trained, tokenizer)
     settings = settings_for(config, dtype, tokenizer.eod_id, has_bias)
-    settings |= _inherited_settings(trained.companions, settings) if companions else {}
+    settings |= token_ids | {"max_position_embeddings": trained.context_length}
     tensors = entries(config.model, bool(block_size(config.residual)), not settings["tie_word_embeddings"])
     if extra := chunks.keys() - {name for entry in tensors for name in entry.parts}:
         raise InputError(f"{trained.path} holds {min(extra)}, which an export has no place for. Upgrade attnres-train.")
     if family := FAMILIES.get(settings["model_type"]):
         kept = (entry for entry in tensors if family.has_router_bias or not entry.is_router_bias)
         tensors = [replace(entry, name=in_family(entry.name)) for entry in kept]
-    files = {CONFIG: settings, **tokenizer_files(tokenizer, config.model.vocab_size)}
-    if not companions and _has_seen_answers(trained) and (chat := with_chat_template(tokenizer.name)):
-        files["tokenizer_config.json"] |= {"chat_template": chat.chat_template, "bos_token": chat.bos_token}
     with _new_folder(out) as draft:
-        files[INDEX] = _write_weights(trained, chunks, tensors, getattr(torch, dtype), draft)
-        for name, content in files.items():
-            (draft / name).write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-        for path in companions:
-            shutil.copyfile(path, draft / path.name)
+        index = _write_weights(trained, chunks, tensors, getattr(torch, dtype), draft)
+        write_folder({**files, CONFIG: as_json(settings), INDEX: as_json(index)}, draft)
         if "auto_map" in settings:
             for code in Path(__file__).with_name("shipped").glob("*_attnres.py"):
                 shutil.copyfile(code, draft / code.name)
     return settings
-
-
-def _has_seen_answers(trained: Trained) -> bool:
-    return any(each and each.get("mask_checksum") for source in trained.manifest.data for each in source["metadata"])
-
-
-def _companions(trained: Trained, tokenizer: Tokenizer) -> list[Path]:
-    """The files of the open model that the run began from, unless it went on with another tokenizer."""
-    kept = trained.kept_tokenizer
-    if kept and kept.fingerprint != tokenizer.fingerprint:
-        return []
-    patterns = tuple(pattern for pattern in COMPANIONS if kept or pattern not in TOKENIZER)
-    return files_in(trained.companions, patterns)
-
-
-def _inherited_settings(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
-    original = read_object(folder / CONFIG)
-    ids = {
-        key: original[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if original.get(key) is not None
-    }
-    key = "max_position_embeddings"
-    return ids | {key: max(settings[key], original.get(key) or 0)}
 
 
 def _write_weights(
@@ -169,7 +137,7 @@ def _new_folder(out: Path) -> Iterator[Path]:
             raise InputError(f"--out {out} cannot be written: {error.strerror}. Choose another folder.") from None
         with writing(out):
             yield draft
-            for path in (*draft.iterdir(), draft):
+            for path in (*draft.rglob("*"), draft):
                 sync(path)
             target.parent.mkdir(parents=True, exist_ok=True)
             draft.rename(target)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,10 @@ import torch
 
 from attnres_parallel.params.sharding import Shard
 from attnres_parallel.runtime.errors import require
+from attnres_train.checkpoint.vocabulary import TABLES, fill_table
 from attnres_train.data.identity import TokenizerIdentity
 from attnres_train.data.load_tokenizer import load_tokenizer
+from attnres_train.data.tokenizer_files import VOCABULARIES, Files, files_in
 from attnres_train.files.tensors import is_finite
 from attnres_train.huggingface.names import EMBEDDING, HEAD, entries
 from attnres_train.huggingface.notes import unscaled_query
@@ -43,7 +46,8 @@ class ModelFolder:
             f"{'Set' if config.model.source else 'Take its architecture with model=auto, or set'}: "
             f"{as_overrides(wanted)}",
         )
-        expected = entries(config.model, bool(described.block_size), has_head)
+        stored_model = replace(config.model, vocab_size=described.keys["vocab_size"])
+        expected = entries(stored_model, bool(described.block_size), has_head)
         self._entries = [entry for entry in expected if described.has_router_bias or not entry.is_router_bias]
         stored.check(self._entries)
         self.has_predictors = stored.has_predictors
@@ -70,24 +74,21 @@ class ModelFolder:
                 values = unscaled_query(entry.name, values, scale, notes)
             for name, part in entry.split(values).items():
                 for shard in by_name.pop(name, []):
-                    shard.values.copy_(part[shard.box])
+                    if name in TABLES:
+                        fill_table(shard, part)
+                    else:
+                        shard.values.copy_(part[shard.box])
         require(not by_name, f"{stored.folder} has nothing for {min(by_name, default='')}. Start from another model.")
 
-    def check_tokenizer(self, data: TokenizerIdentity) -> None:
-        """Documents may end with another token, as an instruction-tuned model's do."""
+    def check_tokenizer(self, data: TokenizerIdentity, data_files: Files | None = None) -> None:
         folder = self._stored.folder
         ends = self.description.eos_ids
         if ends and data.eod_id not in ends:
             log.warning(f"  the data's documents end with id {data.eod_id}, and that model's with {ends[0]}")
-        if not ((folder / "tokenizer.json").exists() and find_spec("transformers")):
-            log.warning(f"  comparing the data's tokenizer needs {folder / 'tokenizer.json'} and the hf extra")
+        if not (files_in(folder, VOCABULARIES) and find_spec("transformers")):
+            log.warning(f"  comparing the data's tokenizer needs the hf extra, and a file like {folder}/tokenizer.json")
             return
-        difference = data.difference(TokenizerIdentity.of(load_tokenizer(str(folder)))._replace(eod_id=data.eod_id))
-        require(
-            not difference,
-            f"The data was prepared with the tokenizer {data.name}, which is not that of {folder}: {difference}. "
-            "Prepare it again with that model's --tokenizer, or set data.allow_changes=true if this is meant.",
-        )
+        data.require_continues(data_files or {}, load_tokenizer(str(folder)), self._config.model.vocab_size, folder)
 
     def _head_is_a_copy(self) -> bool:
         """That is how Kimi's convention stores a tied one."""
@@ -98,9 +99,11 @@ class ModelFolder:
 
 
 def differences(described: Description, config: Config) -> dict[str, Any]:
-    """The keys that would make `config` the folder's model. Any scheme can go on from PreNorm."""
+    """The keys that would make `config` the folder's model. PreNorm may become any scheme, and a vocabulary grow."""
     residual = config.residual
     wanted = {f"model.{key}": value for key, value in described.differences(config.model).items()}
+    if config.model.vocab_size > described.keys["vocab_size"]:
+        del wanted["model.vocab_size"]
     if described.block_size:
         if block_size(residual) != described.block_size:
             wanted |= {"residual.name": "block", "residual.block_size": described.block_size}

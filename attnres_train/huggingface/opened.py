@@ -13,12 +13,12 @@ from attnres_train.checkpoint.progress import Progress
 from attnres_train.checkpoint.storage import Manifest
 from attnres_train.checkpoint.trained import Trained
 from attnres_train.data.identity import TokenizerIdentity
-from attnres_train.data.load_tokenizer import load_tokenizer
 from attnres_train.data.tokenizer import Tokenizer
+from attnres_train.data.tokenizer_files import CONFIG, TokenizerArchive, read_folder
 from attnres_train.files.remote import is_url
 from attnres_train.huggingface.importer import ModelFolder
 from attnres_train.pretrained.description import Description
-from attnres_train.pretrained.hub import CONFIG, is_hub_name, locate
+from attnres_train.pretrained.hub import is_hub_name, locate
 
 LONGEST_CONTEXT = 4096  # by default: open models state lengths that few machines hold
 
@@ -30,7 +30,7 @@ class Pretrained(Trained):
     path: Path
 
     def tokenizer(self, choice: str | None) -> Tokenizer:
-        return super().tokenizer(choice or str(self.path))
+        return super().tokenizer(choice or (None if self.original_tokenizer else str(self.path)))
 
     def load(self, shards: Sequence[Shard], control: Control) -> Trained:
         with control.together():
@@ -38,9 +38,12 @@ class Pretrained(Trained):
         return self
 
     @cached_property
+    def archive(self) -> TokenizerArchive:
+        return TokenizerArchive(pretrained=read_folder(self.path))
+
+    @cached_property
     def tokenizers(self) -> list[TokenizerIdentity]:
-        has_one = (self.path / "tokenizer.json").exists()
-        return [TokenizerIdentity.of(load_tokenizer(str(self.path)))] if has_one else []
+        return [TokenizerIdentity.of(self.original_tokenizer)] if self.original_tokenizer else []
 
 
 def open_model(origin: str) -> Trained:

@@ -1,41 +1,123 @@
-"""A tokenizer's files. With its default arguments the loaded tokenizer gives the ids that `prepare` gave."""
+"""An export's tokenizer and generation settings. The loaded tokenizer gives the ids that `prepare` gave."""
 
 import json
 from typing import Any
 
+from attnres_train.checkpoint.trained import Trained
 from attnres_train.data.tokenizer import BYTE_SPELLINGS, BYTES_EOD, Tokenizer
+from attnres_train.data.tokenizer_files import (
+    CONFIG,
+    DEFINITION,
+    GENERATION,
+    GENERIC_CLASS,
+    SETTINGS,
+    TEMPLATE,
+    VOCABULARIES,
+    Files,
+    as_json,
+    end_ids_in,
+    json_in,
+    matching,
+)
+
+# Settings that hold only for the very tokenizer.json that they came with.
+_OF_THE_DEFINITION = ("added_tokens_decoder", "add_bos_token", "add_eos_token")
+# Settings with which transformers would load another class, other files or other rules.
+_NEVER_INHERITED = ("auto_map", "chat_template", "legacy", "add_prefix_space", "fix_mistral_regex", "tokenizer_file")
+_MAY_BE_INHERITED = ("padding_side", "model_input_names")
+
+
+def exported_tokenizer(trained: Trained, tokenizer: Tokenizer) -> tuple[dict[str, bytes], dict[str, Any]]:
+    """Returns the files, and the token ids for config.json. They add to those of the model that the run began from."""
+    pretrained = trained.archive.pretrained if trained.inherits_settings(tokenizer) else {}
+    original = trained.original_tokenizer if pretrained else None
+    is_unchanged = original is not None and original.fingerprint == tokenizer.fingerprint
+    contents = tokenizer_files(tokenizer, trained.config.model.vocab_size)
+    template = contents[SETTINGS].get("chat_template")
+    copied = matching(pretrained, (*VOCABULARIES, "merges.txt", "added_tokens.json")) if is_unchanged else []
+
+    dropped = (*_NEVER_INHERITED, *(() if DEFINITION in copied else _OF_THE_DEFINITION))
+    inherited = {key: value for key, value in json_in(pretrained, SETTINGS).items() if key not in dropped}
+    contents[SETTINGS] = inherited | contents[SETTINGS] | {k: inherited[k] for k in _MAY_BE_INHERITED if k in inherited}
+
+    config = json_in(pretrained, CONFIG)
+    token_ids = {key: config[key] for key in ("bos_token_id", "pad_token_id") if config.get(key) is not None}
+    token_ids["eos_token_id"] = contents[GENERATION]["eos_token_id"]
+    has_same_rows = config.get("vocab_size") == trained.config.model.vocab_size
+    if GENERATION in pretrained and is_unchanged and has_same_rows and not _has_new_ends(tokenizer, pretrained):
+        copied.append(GENERATION)
+    else:
+        contents[GENERATION] = _merged_generation(contents[GENERATION] | token_ids, pretrained, tokenizer, original)
+
+    files = {name: as_json(content) for name, content in contents.items()}
+    files |= {name: pretrained[name] for name in copied}
+    if isinstance(template, str):  # where transformers saves one; other readers look in the settings
+        files[TEMPLATE] = template.encode()
+    return files, token_ids
+
+
+def _has_new_ends(tokenizer: Tokenizer, pretrained: Files) -> bool:
+    known = end_ids_in(pretrained) or [tokenizer.eod_id]
+    return not {tokenizer.eod_id, *tokenizer.end_ids} <= set(known)
+
+
+def _merged_generation(
+    ours: dict[str, Any], pretrained: Files, tokenizer: Tokenizer, original: Tokenizer | None
+) -> dict[str, Any]:
+    """Keeps the open model's way of sampling, and no longer suppresses the ids that have got a token."""
+    inherited = json_in(pretrained, GENERATION)
+    new_ids = set(tokenizer.vocabulary.values()) - set(original.vocabulary.values()) if original else set()
+    suppressed = {*ours.get("suppress_tokens", []), *(set(inherited.pop("suppress_tokens", None) or []) - new_ids)}
+    merged = ours | inherited | {"eos_token_id": ours["eos_token_id"]}
+    return merged | ({"suppress_tokens": sorted(suppressed)} if suppressed else {})
 
 
 def tokenizer_files(tokenizer: Tokenizer, model_vocab_size: int) -> dict[str, Any]:
-    """The content of each JSON file, by its name."""
+    """Returns the content of each JSON file, by its name."""
     eod, backend = tokenizer.eod_id, tokenizer.backend
-    if backend is None:
-        definition = _bytes(eod)
-        eod_token = BYTES_EOD
-        ids = set(range(tokenizer.vocab_size))
-    else:
-        # The post-processor adds such tokens as a document's start, which training never saw.
-        definition = json.loads(backend.to_str()) | {"post_processor": None}
-        # Not `id_to_token`, whose spelling is the normalised one.
-        eod_token = next(token for token, number in backend.get_vocab().items() if number == eod)
-        ids = set(backend.get_vocab().values())
+    # Not `id_to_token`, whose spelling is the normalised one.
+    spellings = {number: token for token, number in tokenizer.vocabulary.items()}
+    definition = _bytes(eod) if backend is None else json.loads(backend.to_str())
+    definition["post_processor"] = _adding([spellings[number] for number in tokenizer.start_ids], tokenizer.start_ids)
     # transformers makes the end of a document special. Where `prepare` knew no special token, text must not match it.
     knows_specials = backend is not None and any(token["special"] for token in definition["added_tokens"])
-    generation: dict[str, Any] = {"bos_token_id": eod, "eos_token_id": eod, "pad_token_id": eod}
-    if unused := sorted(set(range(model_vocab_size)) - ids):
+    settings = {
+        "tokenizer_class": GENERIC_CLASS,
+        "pad_token": spellings[eod],
+        **{role: token for role, token in tokenizer.special_tokens.items() if str(token) in tokenizer.vocabulary},
+        "eos_token": spellings[eod],
+        "padding_side": "left",
+        "split_special_tokens": tokenizer.split_special_tokens or not knows_specials,
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
+    if isinstance(templates := tokenizer.chat_template, dict):
+        settings["chat_template"] = [{"name": name, "template": template} for name, template in templates.items()]
+    elif templates:
+        settings["chat_template"] = templates
+
+    ends = list(dict.fromkeys([*tokenizer.end_ids, eod]))
+    generation: dict[str, Any] = {
+        "bos_token_id": (*tokenizer.start_ids, eod)[0],
+        "eos_token_id": ends if len(ends) > 1 else eod,
+        "pad_token_id": tokenizer.vocabulary[str(settings["pad_token"])],
+    }
+    if unused := sorted(set(range(model_vocab_size)) - spellings.keys()):
         generation["suppress_tokens"] = unused  # they stand for no text
+    return {DEFINITION: definition, SETTINGS: settings, GENERATION: generation}
+
+
+def _adding(tokens: list[str], ids: tuple[int, ...]) -> dict[str, Any] | None:
+    """Returns the post-processor that puts these tokens ahead of a text."""
+    if not tokens:
+        return None
+    start = {"SpecialToken": {"id": "start", "type_id": 0}}
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
     return {
-        "tokenizer.json": definition,
-        "tokenizer_config.json": {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "eos_token": eod_token,
-            "pad_token": eod_token,
-            "padding_side": "left",
-            "split_special_tokens": tokenizer.split_special_tokens or not knows_specials,
-            "clean_up_tokenization_spaces": False,
-            "model_input_names": ["input_ids", "attention_mask"],
-        },
-        "generation_config.json": generation,
+        "type": "TemplateProcessing",
+        "single": [start, first],
+        "pair": [start, first, start, second],
+        "special_tokens": {"start": {"id": "start", "ids": list(ids), "tokens": tokens}},
     }
 
 

@@ -48,7 +48,7 @@ class Transcript:
         decode = self._tokenizer.decode
         if own.ending:
             return
-        if token == self._tokenizer.eod_id:
+        if token == self._tokenizer.eod_id or token in self._tokenizer.end_ids:
             own.ending = "end_of_document"
         else:
             own.ids.append(token)

@@ -55,8 +55,11 @@ class RopeScaling:
             f"model.rope_scaling.rope_type={self.rope_type} needs model.rope_scaling.original_max_position_embeddings, "
             "the length that the model was trained at. Set it.",
         )
-        for low, high in [("low_freq_factor", "high_freq_factor"), ("beta_slow", "beta_fast")]:
-            require(getattr(self, low) < getattr(self, high), f"model.rope_scaling.{low} must lie below {high}.")
+        require(
+            self.low_freq_factor < self.high_freq_factor,
+            "model.rope_scaling.low_freq_factor must lie below high_freq_factor.",
+        )
+        require(self.beta_slow <= self.beta_fast, "model.rope_scaling.beta_slow must not lie above beta_fast.")
 
     @property
     def amplitude(self) -> float:

@@ -1,18 +1,22 @@
-"""Records of which only the answers are scored: a prompt with its answer, or a chat."""
+"""Finds what a model would have to generate in a chat: all from the end of the generation prompt to the turn's end."""
 
-from collections.abc import Mapping
-from functools import cached_property
-from os.path import commonprefix
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import jinja2
-
-from attnres_train.data.load_tokenizer import with_chat_template
+from attnres_train.data.chat import Chat
+from attnres_train.data.chat_template import (
+    MARK,
+    TAG,
+    ChatTemplate,
+    Field,
+    marked,
+    require_written,
+    shared_start,
+    without_prompt,
+)
 from attnres_train.data.tokenizer import Answers
 
-_ANSWER_KEYS = ("completion", "answer", "response")
-_MARK = "\ue000\ue001"  # private characters, which stand in for an answer to show where a template puts it
-_PLAIN_TEMPLATE = "{role}: {content}\n"
+_PLACEHOLDER = "~7f3a9~answer~"
 
 
 class Answered(NamedTuple):
@@ -22,64 +26,115 @@ class Answered(NamedTuple):
     answers: Answers
 
 
-def has_answers(keys: Any) -> bool:
-    return "messages" in keys or ("prompt" in keys and any(key in keys for key in _ANSWER_KEYS))
+def documents_of(chat: Chat, template: ChatTemplate) -> list[Answered]:
+    """Returns the whole chat as one document, unless the template then leaves out what an answer needs.
+
+    Some templates drop the reasoning of earlier turns, and some write the system prompt only when they ask for an
+    answer. Such an answer gets a document of its own, which is the model's very prompt followed by that answer.
+    """
+    if not chat.scored:
+        raise ValueError("no message has the role 'assistant' and the weight 1, so nothing would be scored")
+    return template.in_its_dialect(chat, lambda dialect: _MarkedChat(dialect, template).documents())
 
 
-class Formatter:
-    """Writes chats with the tokenizer's chat template, or without one as lines of `role: content`."""
+class _MarkedChat:
+    """Works on the text with marks, and takes them out last."""
 
-    def __init__(self, tokenizer_name: str) -> None:
-        self._name = tokenizer_name
+    def __init__(self, chat: Chat, template: ChatTemplate) -> None:
+        self._unmarked = chat
+        self._chat, self._fields = marked(chat)
+        self._template = template
 
-    def __call__(self, record: Mapping[str, Any]) -> Answered:
-        """Raises ValueError for a record that cannot be used."""
-        if record.get("messages") is not None:
-            return self._chat(record["messages"], first=0)
-        key = next((key for key in _ANSWER_KEYS if key in record), "completion")
-        prompt, answer = record.get("prompt"), record.get(key)
-        if isinstance(prompt, list) and isinstance(answer, list):
-            return self._chat(prompt + answer, first=len(prompt))
-        if not (isinstance(prompt, str) and isinstance(answer, str) and answer):
-            raise ValueError(f"'prompt' and {key!r} must be texts, or lists of messages, and {key!r} not empty")
-        return Answered(prompt + answer, ((len(prompt), len(prompt) + len(answer)),))
+    def documents(self) -> list[Answered]:
+        whole = self._template.render(self._chat)
+        if MARK.sub("", whole) != self._template.render(self._unmarked):
+            return [self._alone_and_unmarked(turn) for turn in self._chat.scored]
+        lost = [field for field in self._fields if field.mark not in whole]
+        if any(not field.is_reasoning for field in lost):
+            apart = self._chat.scored
+            self._require_last_messages(whole)
+        else:
+            apart = [turn for turn in self._chat.scored if any(field.turn == turn for field in lost)]
+        documents = [self._alone(turn) for turn in apart]
+        if spans := [self._span(turn, whole) for turn in self._chat.scored if turn not in apart]:
+            documents.append(_without_marks(whole, spans))
+        return documents
 
-    def _chat(self, messages: Any, first: int) -> Answered:
-        """The assistant's turns from message `first` on are scored, with what closes each."""
-        is_sound = isinstance(messages, list) and all(
-            isinstance(each, dict) and all(isinstance(each.get(key), str) for key in ("role", "content"))
-            for each in messages
-        )
-        if not is_sound:
-            raise ValueError("the messages must be a list of objects, each with a text under 'role' and 'content'")
-        text = self._render(messages)
-        answers = []
-        for turn, message in enumerate(messages[first:], first):
-            if message["role"] == "assistant":
-                marked = [*messages[:turn], message | {"content": _MARK}, *messages[turn + 1 :]]
-                before, found, after = self._render(marked).partition(_MARK)
-                closing = self._render(marked[: turn + 1]).partition(_MARK)[2]
-                if not found:
-                    raise ValueError(f"the chat template leaves out message {turn + 1}")
-                start = _shared_length(before, text)
-                stop = len(text) - _shared_length(after[::-1], text[start:][::-1])
-                answers.append((start, stop + _shared_length(closing, text[stop:])))
-        if not answers:
-            raise ValueError("no message has the role 'assistant', so nothing would be scored")
-        return Answered(text, tuple(answers))
+    def _require_last_messages(self, whole: str) -> None:
+        """What follows the last answer is in no prompt, but a message that the template drops is still a fault."""
+        last = [field for field in self._fields if field.turn > self._chat.scored[-1] and not field.is_reasoning]
+        require_written(self._chat, last, whole)
 
-    def _render(self, messages: list[dict[str, Any]]) -> str:
-        if not self._templated:
-            return "".join(_PLAIN_TEMPLATE.format(role=each["role"], content=each["content"]) for each in messages)
-        try:
-            return str(self._templated.apply_chat_template(messages, tokenize=False))
-        except jinja2.TemplateError as error:
-            raise ValueError(f"the chat template refuses it: {error}") from None
+    def _alone(self, turn: int) -> Answered:
+        ended = self._template.render(self._chat, turn + 1)
+        prompt = self._prompt(turn)
+        start, stop = self._span(turn, ended)
+        anchor, header = _after_last_mark(prompt, [field for field in self._fields if field.mark in ended])
+        # The part of the generation prompt that the answer does not begin with is left out.
+        unmatched = len(header) - (start - _end_of(anchor, ended))
+        context = prompt[: len(prompt) - unmatched]
+        text = context + ended[start:stop]
+        needed = [
+            field for field in self._fields if field.turn == turn or (field.turn < turn and not field.is_reasoning)
+        ]
+        require_written(self._chat, needed, text)
+        return _without_marks(text, [(len(context), len(text))])
 
-    @cached_property
-    def _templated(self) -> Any:
-        return with_chat_template(self._name)
+    def _alone_and_unmarked(self, turn: int) -> Answered:
+        """For a template that the marks mislead, as one does that compares two messages or parses a text."""
+        self._alone(turn)  # which checks that nothing is left out
+        prompt = self._template.render(self._unmarked, turn, with_prompt=True) if turn else ""
+        ended = self._template.render(self._unmarked, turn + 1)
+        if not (prompt and ended.startswith(prompt)):
+            raise ValueError(f"the chat template does not show where message {turn + 1} begins")
+        return Answered(ended, ((len(prompt), len(ended)),))
+
+    def _span(self, turn: int, text: str) -> tuple[int, int]:
+        """A turn starts where `text` parts from its prompt, and stops where it parts from the chat that it ends."""
+        present = [field for field in self._fields if field.mark in text]
+        if not any(field.turn == turn for field in present):
+            require_written(self._chat, [field for field in self._fields if field.turn == turn], text)
+        anchor, header = _after_last_mark(self._prompt(turn), present)
+        start = _end_of(anchor, text)
+        start += len(shared_start(header, text[start : start + len(header)]))
+
+        anchor, ending = _after_last_mark(self._template.render(self._chat, turn + 1), present)
+        stop = _end_of(anchor, text)
+        ending = without_prompt(ending, header)
+        closing = shared_start(ending, text[stop : stop + len(ending)])
+        stop += len(closing)
+        # Some templates close a turn differently when another follows, or only by opening the next.
+        is_closed = closing[-1:].isspace() or (closing and closing == ending) or TAG.fullmatch(closing)
+        if not is_closed and (tag := TAG.match(text, stop)):
+            stop = tag.end()
+        if stop <= start:
+            raise ValueError(f"the chat template writes nothing for message {turn + 1}")
+        return start, stop
+
+    def _prompt(self, turn: int) -> str:
+        """Where the template cannot be asked for one, the prompt is what it puts ahead of an answer's text."""
+        messages = self._chat.messages[:turn]
+        prompt = self._template.render(self._chat, turn, with_prompt=True) if turn else ""
+        if turn and self._template.has_generation_prompt:
+            return prompt
+        # A question follows the answer, since some templates open reasoning only in the last turn.
+        probe = [*messages, {"role": "assistant", "content": _PLACEHOLDER}, {"role": "user", "content": "?"}]
+        ahead = self._template.render(self._chat._replace(messages=probe)).partition(_PLACEHOLDER)[0]
+        return ahead if ahead.startswith(prompt) and ahead[len(prompt) :].strip() else prompt
 
 
-def _shared_length(one: str, other: str) -> int:
-    return len(commonprefix([one, other]))  # noqa: RUF071 - these are no paths
+def _after_last_mark(text: str, fields: Sequence[Field]) -> tuple[str, str]:
+    """Returns the mark of the last of these fields in the text, and what follows it."""
+    marks = {field.mark for field in fields}
+    found = list(dict.fromkeys(mark for mark in MARK.findall(text) if mark in marks))
+    anchor = found[-1] if found else ""
+    return anchor, text[_end_of(anchor, text) :]
+
+
+def _end_of(mark: str, text: str) -> int:
+    return text.index(mark) + len(mark)
+
+
+def _without_marks(text: str, spans: Sequence[tuple[int, int]]) -> Answered:
+    answers = tuple((len(MARK.sub("", text[:start])), len(MARK.sub("", text[:stop]))) for start, stop in spans)
+    return Answered(MARK.sub("", text), answers)

@@ -1,21 +1,24 @@
-"""From text, JSONL and Parquet files to a stream of documents."""
+"""From text, JSONL, Parquet and Arrow files to a stream of documents."""
 
 import gzip
 import io
 import json
+import re
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from attnres_parallel.runtime.errors import InputError, require
-from attnres_train.data.tokenizer import Answers
-from attnres_train.files.text import as_text, is_marked_noise
-from attnres_train.prepare.answers import Formatter, has_answers
+from attnres_train.data.load_tokenizer import load_tokenizer
+from attnres_train.data.tokenizer import Answers, Tokenizer
+from attnres_train.files.text import as_text
 from attnres_train.prepare.inputs import InputFile
 from attnres_train.prepare.progress import Skipped
+from attnres_train.prepare.records import TEXT_KEY, RecordFormat, has_answers
 
 # Not the `zstandard` package, whose reader takes a cut archive for a whole one.
 if sys.version_info >= (3, 14):
@@ -26,10 +29,13 @@ else:
 # A document is tokenized whole, which takes a Hugging Face tokenizer over 100 times its size in memory.
 MAX_DOCUMENT_BYTES = 64 * 2**20
 
-_FORMATS = {".jsonl": "JSONL", ".ndjson": "JSONL", ".json": "JSONL", ".parquet": "Parquet", ".arrow": "Arrow"}
+_FORMATS = {
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "JSONL"),
+    **dict.fromkeys([".arrow", ".feather", ".ipc"], "Arrow"),
+    ".parquet": "Parquet",
+}
 _COMPRESSED = (".gz", ".zst", ".zstd")
 _BINARY_TEST_CHARACTERS = 8192
-_PARQUET_BATCH_ROWS = 128
 _CONVERT = "Convert the file to UTF-8, for example with `iconv -f cp1252 -t utf-8`."
 
 
@@ -55,9 +61,10 @@ class DocumentReader:
         text_key: str,
         skipped: Skipped,
         skip_bad_records: bool = False,
-        tokenizer_name: str = "bytes",
+        tokenizer: Tokenizer | None = None,
+        ignored_keys: Collection[str] = (),
     ) -> None:
-        self._format = Formatter(tokenizer_name)
+        self.format = RecordFormat(tokenizer or load_tokenizer("bytes"), text_key, ignored_keys)
         self._skip_bad_records = skip_bad_records
         self._files = files
         self._text_key = text_key
@@ -87,7 +94,10 @@ class DocumentReader:
                     "Download or copy it again."
                 ) from error
             except UnicodeDecodeError as error:
-                raise InputError(f"{file.path} is not valid {error.encoding}: {error.reason}. {_CONVERT}") from error
+                raise InputError(
+                    f"{file.path} is not valid {error.encoding}, which its first bytes say that it is: {error.reason}. "
+                    "Save it as UTF-8, or leave it out if it is no text."
+                ) from error
             except OSError as error:
                 raise InputError(f"cannot read {file.path}: {error.strerror or error}") from error
             self._finished_bytes += file.size
@@ -98,16 +108,19 @@ class DocumentReader:
         ending = (Path(path.stem) if compressed else path).suffix.lower()
         form = _FORMATS.get(ending, "text")
         if form in ("Parquet", "Arrow"):
-            yield from self._records(_table_rows(path, stored, form, self._text_key), self._row)
+            from attnres_train.prepare.tables import table_rows
+
+            rows = table_rows(path, stored, form, partial(self._columns, path))
+            yield from self._records(rows, self._record)
         else:
-            data = _decompressed(path, stored)
-            is_noise = is_marked_noise(data)
             # Bad UTF-8 becomes surrogates, so that `_document` can name its line.
-            with as_text(data, errors="surrogateescape") as text:
-                if form == "JSONL" and not is_noise:
+            with as_text(_decompressed(path, stored), errors="surrogateescape") as text:
+                if form == "JSONL":
                     yield from self._records(_lines(path, text), self._json_line)
-                elif not is_noise and "\0" not in (start := text.read(_BINARY_TEST_CHARACTERS)):
+                elif "\0" not in (start := text.read(_BINARY_TEST_CHARACTERS)):
                     whole = start + text.read(MAX_DOCUMENT_BYTES)
+                    if ending in (".csv", ".tsv"):
+                        _require_no_answers(path, start)
                     yield from self._records([(str(path), whole)], self._whole_text)
                 elif file.named:
                     raise _binary(str(path))
@@ -117,15 +130,17 @@ class DocumentReader:
                     return
         self.files_read[form] += 1
 
-    def _records(self, records: Iterable[tuple[str, Any]], parse: Callable[[str, Any], Document]) -> Iterator[Document]:
+    def _records(
+        self, records: Iterable[tuple[str, Any]], parse: Callable[[str, Any], list[Document]]
+    ) -> Iterator[Document]:
         for place, record in records:
             try:
-                yield parse(place, record)
+                yield from parse(place, record)
             except BadRecordError as error:
                 require(self._skip_bad_records, f"{error} Or leave out all such records with --skip-bad-records.")
                 self._skipped.add("bad record", place)
 
-    def _whole_text(self, place: str, text: str) -> Document:
+    def _whole_text(self, place: str, text: str) -> list[Document]:
         if text.startswith("{"):
             try:
                 first = json.loads(text.partition("\n")[0])
@@ -133,9 +148,9 @@ class DocumentReader:
             except (ValueError, RecursionError):
                 is_jsonl = False
             require(not is_jsonl, f"{place} holds JSONL, but is named like plain text. Rename it to end in .jsonl.")
-        return _document(text, place, is_whole_file=True)
+        return [_document(text, place, is_whole_file=True)]
 
-    def _json_line(self, place: str, line: str) -> Document:
+    def _json_line(self, place: str, line: str) -> list[Document]:
         if len(line) > MAX_DOCUMENT_BYTES:
             raise _too_large(place, "Write one JSON object a line, and split long texts.")
         try:
@@ -144,22 +159,29 @@ class DocumentReader:
             raise _not_an_object(place, line, error) from error
         if not isinstance(record, dict):
             raise _not_an_object(place, line, None)
-        if self._text_key not in record and has_answers(record):
-            return self._answered(place, record)
+        return self._record(place, record)
+
+    def _columns(self, path: Path, columns: dict[str, bool]) -> list[str]:
+        """Chooses what to read of a table, from whether each column is nested. Plain text needs only one."""
+        names = [name for name in columns if name not in self.format.ignored_keys]
+        is_text = self._text_key in columns and not columns[self._text_key]
+        if is_text and (self._text_key != TEXT_KEY or not has_answers(names)):
+            return [self._text_key]
+        require(self._text_key in names or has_answers(names), _missing_key(str(path), self._text_key, columns))
+        return names
+
+    def _record(self, place: str, record: dict[str, Any]) -> list[Document]:
+        try:
+            answered = self.format.answered(record)
+        except (ValueError, RecursionError) as error:
+            raise BadRecordError(f"{place}: {error}. Repair or remove the record.") from None
+        if answered:
+            return [_document(text, place)._replace(answers=answers) for text, answers in answered]
         if self._text_key not in record:
             raise BadRecordError(_missing_key(place, self._text_key, record))
-        return self._row(place, record[self._text_key])
-
-    def _answered(self, place: str, record: dict[str, Any]) -> Document:
-        try:
-            text, answers = self._format(record)
-        except ValueError as error:
-            raise BadRecordError(f"{place}: {error}. Repair or remove the record.") from None
-        return _document(text, place)._replace(answers=answers)
-
-    def _row(self, place: str, value: object) -> Document:
+        value = record[self._text_key]
         if isinstance(value, str):
-            return _document(value, place)
+            return [_document(value, place)]
         shown = "null" if value is None else f"{value!r:.60}"
         raise BadRecordError(
             f"{place}: {self._text_key!r} is {shown}, not a string. Remove the record, or choose another --text-key."
@@ -185,27 +207,12 @@ def _lines(path: Path, text: TextIO) -> Iterator[tuple[str, str]]:
             line = text.readline(MAX_DOCUMENT_BYTES)
 
 
-def _table_rows(path: Path, stored: io.BufferedReader, form: str, text_key: str) -> Iterator[tuple[str, object]]:
-    import pyarrow.ipc
-    import pyarrow.parquet
-
-    try:
-        if form == "Parquet":
-            # The defaults would load a whole row group, which may be the whole file.
-            table = pyarrow.parquet.ParquetFile(
-                stored, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
-            )
-            names = table.schema_arrow.names
-            batches = table.iter_batches(_PARQUET_BATCH_ROWS, columns=[text_key], use_threads=False)
-        else:
-            batches = pyarrow.ipc.open_stream(stored)
-            names = batches.schema.names
-        require(text_key in names, _missing_key(str(path), text_key, names))
-        values = (value for batch in batches for value in batch.column(text_key).to_pylist())
-        for number, value in enumerate(values, start=1):
-            yield f"{path}, row {number}", value
-    except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"{path} is cut short or is not {form} ({error}). Download or copy it again.") from error
+def _require_no_answers(path: Path, start: str) -> None:
+    header = [name.strip('" ') for name in re.split(r"[,;\t]", start.partition("\n")[0])]
+    require(
+        not has_answers(header),
+        f"{path} is a table of prompts or chats, and would be read as one text. Convert it to JSONL or Parquet.",
+    )
 
 
 def _document(text: str, place: str, is_whole_file: bool = False) -> Document:
@@ -231,7 +238,7 @@ def _too_large(place: str, advice: str) -> InputError:
 def _binary(place: str) -> InputError:
     return InputError(
         f"{place} is binary. Text must be UTF-8, or UTF-16 with a byte-order mark, "
-        "without NULs. The names of other files must end in .gz, .zst, .parquet or .arrow."
+        "without NULs. The names of other files must end in .gz, .zst, .parquet, .arrow or .feather."
     )
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.prepare.progress import Skipped
+from attnres_train.prepare.splits import require_one_split
 from attnres_train.prepare.writer import ENDINGS, dataset_paths
 
 
@@ -20,13 +21,14 @@ class InputFile:
     named: bool  # by the user, so it must be read; one found in a folder or by a glob may be skipped
 
 
-def find_files(inputs: Sequence[str], prefix: str, skipped: Skipped) -> list[InputFile]:
+def find_files(inputs: Sequence[str], prefix: str, skipped: Skipped, join_splits: bool = False) -> list[InputFile]:
     """Keeps the order of the inputs, sorts within each, and lists no file twice."""
     outputs = {os.path.realpath(path) for path in dataset_paths(prefix)}
     files: dict[str, InputFile] = {}
     try:
         for given in inputs:
             require(given, "an INPUT is empty. Give a file, a folder or a glob.")
+            earlier = len(files)
             for path, named in _expand(Path(given), skipped):
                 real_path = os.path.realpath(path)
                 if not named and _is_prepared(path):
@@ -41,6 +43,8 @@ def find_files(inputs: Sequence[str], prefix: str, skipped: Skipped) -> list[Inp
                     size = path.stat().st_size
                     require(path.is_file(), f"{path} is a pipe or a device. Save its content to a file first.")
                     files[real_path] = InputFile(path, size, named)
+            if not join_splits and len(files) > earlier + 1:
+                require_one_split(given, [file.path for file in list(files.values())[earlier:]])
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
     return list(files.values())

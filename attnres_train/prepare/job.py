@@ -24,12 +24,14 @@ def prepare(
     workers: int,
     skip_bad_records: bool = False,
     allow_lost_text: bool = False,
+    ignored_keys: Sequence[str] = (),
+    join_splits: bool = False,
 ) -> Metadata:
     check_prefix(prefix)
     skipped = Skipped()
-    files = find_files(inputs, prefix, skipped)
+    files = find_files(inputs, prefix, skipped, join_splits)
     tokenizer = load_tokenizer(tokenizer_name)
-    reader = DocumentReader(files, text_key, skipped, skip_bad_records, tokenizer.name)
+    reader = DocumentReader(files, text_key, skipped, skip_bad_records, tokenizer, ignored_keys)
 
     with (
         open_dataset(prefix, tokenizer) as writer,
@@ -45,17 +47,19 @@ def prepare(
                     "another --tokenizer, or accept the loss with --allow-lost-text.",
                 )
                 skipped.add("document", place, verb="lost text in")
-            writer.append(batch)
+            writer.append(batch, [bool(document.answers) for document in documents])
             progress.set_postfix_str(f"{writer.tokens:,} tokens", refresh=False)
             progress.update(reader.bytes_read - progress.n)
         if writer.documents == 0:
             problem = f"no documents in {', '.join(inputs)}. Give text, JSONL or Parquet files that hold text."
             raise InputError("\n".join([problem, *skipped.lines()]))
-        metadata = writer.commit()
+        metadata = writer.commit(reader.format.template.source if reader.format.has_written_chats else None)
 
     summarize(prefix, metadata, reader.files_read, skipped, progress.format_dict["elapsed"])
     if metadata.mask_checksum:
         print(f"only the answers are scored: {writer.scored_tokens:,} tokens, marked in {prefix}.mask", file=sys.stderr)
+    if unused := sorted(reader.format.unused_keys):
+        print(f"not trained on, as they only label or repeat a record: {', '.join(unused)}", file=sys.stderr)
     if tokenizer.alters_text:
         print(
             "note: this tokenizer normalises letters or white space, so its tokens do not spell the text exactly",

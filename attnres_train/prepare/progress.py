@@ -34,12 +34,18 @@ def progress_bar(total_bytes: int) -> "tqdm[Any]":
 
 def summarize(prefix: str, metadata: Metadata, files_read: Counter[str], skipped: Skipped, seconds: float) -> None:
     files = ", ".join(_counted(count, f"{form} file") for form, count in files_read.items())
+    optional = {
+        ".mask": metadata.mask_checksum,
+        ".tokenizer.zip": metadata.tokenizer_checksum,
+        ".hashes": metadata.hashes_checksum,
+    }
+    endings = [".bin", ".idx", ".meta.json", *(ending for ending, checksum in optional.items() if checksum)]
     lines = [
         f"read {files}: {metadata.text_bytes:,} bytes of text in {seconds:.1f} s",
         *skipped.lines(),
         f"tokenizer {metadata.tokenizer}: {metadata.vocab_size:,} ids, documents end with {metadata.eod_id}",
         f"wrote {_counted(metadata.documents, 'document')}, {metadata.tokens:,} tokens "
-        f"to {prefix}.bin, .idx and .meta.json",
+        f"to {prefix}{', '.join(endings[:-1])} and {endings[-1]}",
     ]
     print("\n".join(lines), file=sys.stderr)
 

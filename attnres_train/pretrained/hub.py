@@ -1,22 +1,15 @@
 """From a model's name or folder to files on this machine."""
 
-import filecmp
 import re
-import shutil
 from pathlib import Path
 
 from attnres_parallel.runtime.errors import InputError, require
+from attnres_train.data.tokenizer_files import CONFIG, PATTERNS, Files, read_folder, write_folder
 from attnres_train.files.disk import replace_text, writing
 
-CONFIG = "config.json"
-KEPT = "pretrained"  # the folder in `run.dir` with the config and companions of the model that the run began from
+KEPT = "pretrained"  # the folder in `run.dir` with the settings and tokenizer of the model that the run began from
 _COPIES = ".copies"  # in that folder: the names of the files that the run has put there
 WEIGHTS = ("model*.safetensors", "model.safetensors.index.json")
-TOKENIZER = (
-    "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json",
-    "vocab.json", "merges.txt",
-)  # fmt: skip
-COMPANIONS = (*TOKENIZER, "chat_template.*", "generation_config.json")
 
 
 def is_hub_name(name: str) -> bool:
@@ -38,7 +31,7 @@ def locate(key: str, name: str, with_weights: bool) -> Path:
     try:
         folder = Path(huggingface_hub.hf_hub_download(name, CONFIG)).parent
         if with_weights:  # of that very revision
-            huggingface_hub.snapshot_download(name, revision=folder.name, allow_patterns=[*WEIGHTS, *COMPANIONS])
+            huggingface_hub.snapshot_download(name, revision=folder.name, allow_patterns=[*WEIGHTS, *PATTERNS])
     except Exception as error:  # its HTTP client has errors of its own
         raise InputError(
             f"{key}={name} is no folder here, and the Hugging Face Hub does not give it: {error}\nCorrect the name, "
@@ -47,31 +40,24 @@ def locate(key: str, name: str, with_weights: bool) -> Path:
     return folder
 
 
-def files_in(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
-    return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
-
-
-def keep_companions(folder: Path | None, run_dir: Path) -> None:
-    """So that an export has them when the folder has gone. What an earlier attempt kept goes, and nothing else."""
+def keep_originals(wanted: Files, run_dir: Path) -> None:
+    """Shows an open model's settings and tokenizer in a run. What an earlier attempt kept goes, and nothing else."""
     kept = run_dir / KEPT
-    if folder and folder.resolve() == kept.resolve():
-        return
-    wanted = {path.name: path for path in files_in(folder, (CONFIG, *COMPANIONS))} if folder else {}
     listing = kept / _COPIES
     with writing(kept):
         copies = listing.read_text(encoding="utf-8").splitlines() if listing.exists() else []
-        for path in files_in(kept, (CONFIG, *COMPANIONS)):
+        present = read_folder(kept)
+        for name, content in present.items():
             require(
-                path.name in copies or (path.name in wanted and filecmp.cmp(path, wanted[path.name], shallow=False)),
-                f"{path} is not this run's, which keeps the files of the model that it begins from in {kept}. "
+                name in copies or wanted.get(name) == content,
+                f"{kept / name} is not this run's, which keeps the files of the model that it begins from in {kept}. "
                 "Move that folder, or choose another run.dir.",
             )
-        for path in files_in(kept, (CONFIG, *COMPANIONS)):
-            if path.name in copies:
-                path.unlink()
-        missing = [name for name in wanted if not (kept / name).exists()]
-        if missing or copies:
-            kept.mkdir(parents=True, exist_ok=True)
-            replace_text(listing, "".join(f"{name}\n" for name in missing))
-        for name in missing:
-            shutil.copyfile(wanted[name], kept / name)
+        if present == wanted:
+            return
+        for name in present.keys() & copies:
+            (kept / name).unlink()
+        missing = {name: content for name, content in wanted.items() if not (kept / name).exists()}
+        kept.mkdir(parents=True, exist_ok=True)
+        replace_text(listing, "".join(f"{name}\n" for name in missing))
+        write_folder(missing, kept)

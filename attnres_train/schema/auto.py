@@ -34,7 +34,11 @@ def source_section(values: dict[str, Any], subfolder: str) -> dict[str, Any]:
         saved: Any = OmegaConf.to_container(read_yaml(run_dir / "config.yaml")[1])
         if saved.get("model", {}).get("source") == source:
             return dict(saved["model"])
-    return _section_of(key, expanduser(source)) | {"source": source}
+    section: dict[str, Any] = _section_of(key, expanduser(source)) | {"source": source}
+    tp = values["parallel"]["tp"]
+    if key != "checkpoint.fork_from" and isinstance(tp, int) and tp > 1:  # which splits the vocabulary evenly
+        section["vocab_size"] = -(-section["vocab_size"] // tp) * tp
+    return section
 
 
 def _section_of(key: str, name: str) -> dict[str, Any]:

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from attnres_parallel.params.initialise import initialise
 from attnres_parallel.params.sharding import Shard
 from attnres_parallel.runtime.errors import ON_ALL_RANKS, InputError, require
@@ -15,15 +17,17 @@ from attnres_train.checkpoint.places import find_checkpoint, folder_of, newest_f
 from attnres_train.checkpoint.progress import Progress
 from attnres_train.checkpoint.storage import MODEL_KINDS, DamagedCheckpointError, Manifest
 from attnres_train.checkpoint.trained import Trained
+from attnres_train.checkpoint.vocabulary import TABLES, fill_table
 from attnres_train.config.typed import build
 from attnres_train.data.corpus import Corpus
 from attnres_train.data.position import DataPosition, Splits
+from attnres_train.data.tokenizer_files import TokenizerArchive, read_folder
 from attnres_train.files.remote import AnyPath, any_path
 from attnres_train.huggingface.importer import ModelFolder
 from attnres_train.huggingface.settings import as_overrides, block_size
 from attnres_train.model.mtp.spec import is_predictors
 from attnres_train.pretrained.description import Description
-from attnres_train.pretrained.hub import keep_companions, locate
+from attnres_train.pretrained.hub import keep_originals, locate
 from attnres_train.residual.config import ResidualConfig
 from attnres_train.residual.scheme import scheme_for
 from attnres_train.residual.schemes.prenorm import PreNorm
@@ -32,6 +36,7 @@ from attnres_train.schema.cost import training_flops_per_token
 from attnres_train.training.engine import Engine
 from attnres_train.training.resume import check_can_start_from, leaves_prenorm
 from attnres_train.training.sources import open_corpus, splits_of
+from attnres_train.training.tokenizer import archive_for
 
 log = logging.getLogger(__name__)
 _KEY = "checkpoint.init_from"
@@ -70,7 +75,9 @@ def check_init_from(config: Config, corpus: Corpus) -> None:
         return
     config = with_like_sum(config)
     if checkpoint := find_checkpoint(any_path(origin)):
-        check_can_start_from(_manifest_of(checkpoint, origin), config, corpus)
+        manifest = _manifest_of(checkpoint, origin)
+        check_can_start_from(manifest, config)
+        _check_tokenizer(Trained(checkpoint, manifest, origin), config, corpus)
         open_corpus(config, past=inherited_splits(config))
     else:
         _checked_folder(config, corpus, origin)
@@ -83,11 +90,41 @@ def inherited_splits(config: Config) -> Splits:
     return splits_of(_manifest_of(checkpoint, origin), config) if checkpoint and origin else {}
 
 
+def inherited_archive(config: Config) -> TokenizerArchive:
+    """Returns the tokenizer and the settings of the weights that a new run starts from."""
+    if not (origin := config.checkpoint.init_from):
+        return TokenizerArchive()
+    if checkpoint := find_checkpoint(any_path(origin)):
+        parent = Trained(checkpoint, _manifest_of(checkpoint, origin), origin)
+        with _naming(origin):
+            return replace(parent.archive, context_length=parent.context_length)
+    return TokenizerArchive(pretrained=read_folder(locate(_KEY, origin, with_weights=True)))
+
+
+def _check_tokenizer(parent: Trained, config: Config, corpus: Corpus) -> None:
+    data = corpus.tokenizer
+    if not data or config.data.allow_changes:
+        return
+    differences = (data.difference(known._replace(eod_id=data.eod_id)) for known in parent.tokenizers)
+    if not (difference := next(filter(None, differences), "")):
+        return
+    try:
+        trained_with = parent.tokenizer(None)
+    except InputError:
+        raise InputError(
+            f"The data was prepared with the tokenizer {data.name}, but {_KEY}={parent.origin} was trained with "
+            f"{parent.tokenizers[0].name}: {difference}. Prepare it again, or set data.allow_changes=true if that is "
+            "meant."
+        ) from None
+    files = archive_for(corpus, TokenizerArchive()).tokenizer
+    data.require_continues(files, trained_with, config.model.vocab_size, f"{_KEY}={parent.origin}")
+
+
 def _checked_folder(config: Config, corpus: Corpus, origin: str) -> Path:
     path = locate(_KEY, origin, with_weights=True)
     folder = ModelFolder(path, config)
     if corpus.tokenizer and not config.data.allow_changes:
-        folder.check_tokenizer(corpus.tokenizer)
+        folder.check_tokenizer(corpus.tokenizer, archive_for(corpus, TokenizerArchive()).tokenizer)
     if rope := folder.description.other_rope(config.model):
         log.warning(
             f"  its rotary positions change: that model had {as_overrides({f'model.{k}': v for k, v in rope.items()})}"
@@ -117,17 +154,16 @@ def take_weights(engine: Engine, corpus: Corpus, origin: str) -> Progress:
     with control.together():
         if control.rank == 0:  # which alone downloads
             checkpoint = find_checkpoint(any_path(origin))
-            folder = (
-                Trained(checkpoint, _manifest_of(checkpoint, origin), origin).companions
-                if checkpoint
-                else _checked_folder(engine.config, corpus, origin)
-            )
-            keep_companions(folder, Path(engine.config.run.dir))
+            if checkpoint:
+                _check_tokenizer(Trained(checkpoint, _manifest_of(checkpoint, origin), origin), engine.config, corpus)
+            else:
+                folder = _checked_folder(engine.config, corpus, origin)
+            keep_originals(inherited_archive(engine.config).pretrained, Path(engine.config.run.dir))
     checkpoint, folder = control.from_rank(0, (checkpoint, folder))
-    assert folder
     if checkpoint:
         progress = _take_checkpoint(engine, corpus, checkpoint)
     else:
+        assert folder
         _take_model_folder(engine, folder)
         progress = Progress(ancestor=model_as_ancestor(origin))
     engine.weights.all_gather_params()
@@ -139,9 +175,9 @@ def _take_checkpoint(engine: Engine, corpus: Corpus, path: AnyPath) -> Progress:
     with _naming(config.checkpoint.init_from):
         manifest = read_manifest(path, control)
         with control.together():
-            check_can_start_from(manifest, config, corpus)
+            check_can_start_from(manifest, config)
             shards = _shards_to_fill(engine, leaves_prenorm(manifest, config), {each.name for each in manifest.chunks})
-        load(path, manifest, shards, control)
+        _load_with_more_ids(path, manifest, shards, engine)
     log.info(f"  with the weights of {path}")
     if (rope := Trained(path, manifest).config.model.rope) != config.model.rope:
         log.warning(
@@ -168,6 +204,22 @@ def _position_after(manifest: Manifest, corpus: Corpus, seed: int) -> DataPositi
                 extra=ON_ALL_RANKS,
             )
     return DataPosition(orders=inherited)
+
+
+def _load_with_more_ids(path: AnyPath, manifest: Manifest, shards: list[Shard], engine: Engine) -> None:
+    """If the vocabulary has grown, a rank reads the whole of each table that it has a part of."""
+    shape = (manifest.config["model"]["vocab_size"], engine.config.model.hidden)
+    grown = {shard.name for shard in shards if shard.name in TABLES and shard.full_shape != shape}
+    tables = {name: Shard(name, shape, (0, 0), torch.empty(shape)) for name in grown}
+    load(
+        path,
+        manifest,
+        [*tables.values(), *(shard for shard in shards if shard.name not in grown)],
+        engine.groups.control,
+    )
+    for shard in shards:
+        if shard.name in grown:
+            fill_table(shard, tables[shard.name].values)
 
 
 def _cost_of(manifest: Manifest) -> dict[str, float] | None:

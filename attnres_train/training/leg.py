@@ -14,17 +14,21 @@ from attnres_train.checkpoint.storage import Manifest
 from attnres_train.config.typed import as_plain
 from attnres_train.data.corpus import Corpus
 from attnres_train.data.position import Splits
+from attnres_train.data.tokenizer_files import TokenizerArchive
 from attnres_train.schema.recipe import Recipe
 from attnres_train.training.engine import Engine
 from attnres_train.training.job import Job
 from attnres_train.training.sources import open_corpus
+from attnres_train.training.tokenizer import archive_for
 
 
 class Leg:
     """The data, the engine and the saver with which a run takes `step`. The engine's weights are not yet set."""
 
-    def __init__(self, job: Job, recipe: Recipe, step: int, past: Splits | None = None) -> None:
-        """`past` is how the weights have used files so far."""
+    def __init__(
+        self, job: Job, recipe: Recipe, step: int, past: Splits | None = None, inherited: TokenizerArchive | None = None
+    ) -> None:
+        """`past` is how the weights have used files so far, and `inherited` is their tokenizer, on rank 0."""
         release_memory(job.device)  # of the leg before
         self.recipe = recipe
         self.config = config = recipe.at(step).config
@@ -32,11 +36,18 @@ class Leg:
             recipe.check_layout(job.control.group.size(), step)
             self.corpus = open_corpus(config, recipe, past)
             self.corpus.splits(())  # reads each file now, since a run must be able to save after one has failed
+            archive = archive_for(self.corpus, inherited or TokenizerArchive()) if job.control.rank == 0 else None
+        self.archive = job.control.from_rank(0, archive)
         _require_same_data(job, self.corpus)
         self.engine = Engine(config, *job.begin(config))
         keys = config.checkpoint
         checkpoints = Checkpoints(
-            Path(config.run.dir), job.background_control, keys.dir, recipe.stage_ends, keys.for_good_every
+            Path(config.run.dir),
+            job.background_control,
+            keys.dir,
+            recipe.stage_ends,
+            keys.for_good_every,
+            archive.to_bytes() if archive else b"",
         )
         self.saver = Saver(checkpoints, self.engine.shards(with_copies=False), job.control)
 

@@ -11,7 +11,7 @@ from attnres_train.checkpoint.storage import Manifest, UnusableCheckpointError
 from attnres_train.config.secrets import has_reference
 from attnres_train.config.typed import as_plain, build, defaults, flatten
 from attnres_train.data.config import has_begun
-from attnres_train.data.corpus import Corpus, same_tokens
+from attnres_train.data.corpus import same_tokens
 from attnres_train.schema.config import Config
 from attnres_train.schema.incidental import TRAINING_KEYS, in_effect
 from attnres_train.schema.recipe import Recipe
@@ -114,8 +114,8 @@ def check_long_enough(manifest: Manifest, recipe: Recipe, checkpoint: str) -> No
     )
 
 
-def check_can_start_from(manifest: Manifest, config: Config, corpus: Corpus) -> None:
-    """Longer contexts go with a larger rotary base."""
+def check_can_start_from(manifest: Manifest, config: Config) -> None:
+    """Longer contexts go with a larger rotary base, and new tokens with a larger vocabulary."""
     sections = ("model.rope_", "residual.") if leaves_prenorm(manifest, config) else "model.rope_"
     free = [
         *TRAINING_KEYS,
@@ -123,10 +123,10 @@ def check_can_start_from(manifest: Manifest, config: Config, corpus: Corpus) -> 
         "model.mtp_layers",
         *(key for key in changed_keys(manifest, config) if key.startswith(sections)),
     ]
+    if config.model.vocab_size > manifest.config["model"]["vocab_size"]:
+        free.append("model.vocab_size")
     checkpoint = f"checkpoint.init_from={config.checkpoint.init_from}"
     _require_same_model(manifest, config, checkpoint, free)
-    if not config.data.allow_changes:
-        _require_same_tokenizer(manifest, corpus, checkpoint)
 
 
 def leaves_prenorm(manifest: Manifest, config: Config) -> bool:
@@ -155,16 +155,4 @@ def check_same_sources(manifest: Manifest, config: Config, data: list[dict[str, 
             f"{val_paths} no longer gives the training tokens that {old['entry']}.bin gave for {checkpoint}. "
             "Restore the files and keys, or set data.allow_changes=true: a changed source then starts anew, "
             "and may repeat samples.",
-        )
-
-
-def _require_same_tokenizer(manifest: Manifest, corpus: Corpus, checkpoint: str) -> None:
-    if corpus.tokenizer is None:
-        return
-    for known in manifest.tokenizers:
-        difference = corpus.tokenizer.difference(known)
-        require(
-            not difference,
-            f"The data was prepared with the tokenizer {corpus.tokenizer.name}, but {checkpoint} was trained with "
-            f"{known.name}: {difference}. Prepare it again, or set data.allow_changes=true if that is meant.",
         )

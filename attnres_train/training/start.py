@@ -15,13 +15,14 @@ from attnres_train.checkpoint.trained import Trained
 from attnres_train.config.typed import build
 from attnres_train.data.corpus import Corpus
 from attnres_train.files.remote import AnyPath, any_path
-from attnres_train.pretrained.hub import keep_companions
+from attnres_train.pretrained.hub import keep_originals
 from attnres_train.schema.config import Config
 from attnres_train.schema.cost import training_flops_per_token
 from attnres_train.schema.history import with_history
 from attnres_train.schema.recipe import Recipe
+from attnres_train.training.data_checks import check_data, check_new_run
 from attnres_train.training.engine import Engine
-from attnres_train.training.init_from import inherited_splits, take_weights, with_like_sum
+from attnres_train.training.init_from import inherited_archive, inherited_splits, take_weights, with_like_sum
 from attnres_train.training.job import Job
 from attnres_train.training.leg import Leg
 from attnres_train.training.resume import (
@@ -47,9 +48,13 @@ def resume_or_start(job: Job, config: Config) -> tuple[Leg, Progress]:
     with control.together():
         settled = with_like_sum(config) if control.rank == 0 else config
         if control.rank == 0 and not config.checkpoint.init_from:
-            keep_companions(None, Path(config.run.dir))
+            keep_originals({}, Path(config.run.dir))
         past = inherited_splits(config) if control.rank == 0 else {}
-    leg = Leg(job, Recipe(control.from_rank(0, settled)), 1, control.from_rank(0, past))
+        archive = inherited_archive(config) if control.rank == 0 else None
+    leg = Leg(job, Recipe(control.from_rank(0, settled)), 1, control.from_rank(0, past), archive)
+    with control.together():
+        if control.rank == 0:
+            check_new_run(leg.recipe, leg.corpus)
     announce(leg.recipe, leg.corpus)
     log.info(f"Starting a new run in {config.run.dir}")
     return leg, first_weights(leg.engine, leg.corpus)
@@ -75,9 +80,15 @@ def _leg_after(job: Job, recipe: Recipe, path: AnyPath, manifest: Manifest, chec
     config = recipe.at(step).config
     with control.together():
         past = splits_of(manifest, config) if control.rank == 0 else {}
-    leg = Leg(job, recipe, step, control.from_rank(0, past))
+        archive = Trained(path, manifest, config.run.dir).archive if control.rank == 0 else None
+    leg = Leg(job, recipe, step, control.from_rank(0, past), archive)
     with control.together():
         check_same_sources(manifest, config, leg.corpus.description(), checkpoint)
+        if control.rank == 0:
+            held_out = (file for samples in leg.corpus.validation.values() for file, _ in samples.spans)
+            validates_as_before = all(leg.corpus.identities[file] in past for file in held_out)
+            known = [source["key"] for source in manifest.data] if validates_as_before else []
+            check_data(config.data, leg.corpus, known)
     _fill(leg, path, manifest)
     announce_joined_samples(recipe.at(step), leg.corpus, manifest.progress.data)
     return leg
@@ -113,7 +124,7 @@ def _fork(job: Job, config: Config) -> tuple[Leg, Progress]:
     path = None
     with job.control.together():
         if job.control.rank == 0 and (trunk := check_fork_from(config)):
-            keep_companions(trunk.companions, Path(config.run.dir))
+            keep_originals(trunk.archive.pretrained, Path(config.run.dir))
             path = trunk.path
     path = job.control.from_rank(0, path)
     assert path

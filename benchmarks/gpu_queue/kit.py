@@ -21,7 +21,7 @@ TEXTS = ("train", "validation")
 # What an image for PyTorch may lack. The versions are those of constraints.txt, where it has them.
 REQUIRED = (
     "megatron-core hydra-core omegaconf antlr4-python3-runtime backports.zstd fla-core psutil "
-    "charset-normalizer tabulate tqdm pytest pytest-timeout pytest-xdist execnet iniconfig pluggy pygments"
+    "tabulate tqdm pytest pytest-timeout pytest-xdist execnet iniconfig pluggy pygments"
 )
 OPTIONAL = [
     "torchtitan==0.2.2 torchdata==0.11.0 tyro==1.0.17 typeguard==4.7.0 docstring-parser==0.18.0 "

@@ -19,7 +19,7 @@ from attnres_train.commands.main import main
 from attnres_train.files.disk import staging
 from attnres_train.files.remote import Remote
 from attnres_train.monitor.run_folder import append_row
-from attnres_train.pretrained.hub import keep_companions
+from attnres_train.pretrained.hub import keep_originals
 from attnres_train.report.runs import load_runs
 from faults import at_step
 from ranks import run_command, run_ranks
@@ -173,16 +173,16 @@ def test_edits_of_a_saved_configuration_are_kept_and_each_start_is_recorded(trai
 
 
 def test_only_the_runs_own_copies_of_a_models_files_are_replaced(tmp_path):
-    first, second = put(tmp_path / "a" / "tokenizer.json", "a"), put(tmp_path / "b" / "config.json", "b")
-    keep_companions(first.parent, tmp_path / "run")
-    keep_companions(second.parent, tmp_path / "run")
+    first, second = {"tokenizer.json": b"a"}, {"config.json": b"b"}
+    keep_originals(first, tmp_path / "run")
+    keep_originals(second, tmp_path / "run")
     kept = tmp_path / "run" / "pretrained"
     assert [path.name for path in kept.glob("*.json")] == ["config.json"]
     put(kept / "tokenizer.json")
     before = contents_of(kept)
-    for origin in (first.parent, None):
+    for origin in (first, {}):
         with pytest.raises(InputError, match=r"tokenizer\.json is not this run's"):
-            keep_companions(origin, tmp_path / "run")
+            keep_originals(origin, tmp_path / "run")
     assert contents_of(kept) == before
 
 

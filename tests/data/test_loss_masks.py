@@ -1,5 +1,6 @@
 """Chats and prompts with answers, from `prepare` to the loss."""
 
+import hashlib
 import json
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import reference
 from attnres_parallel.runtime.errors import InputError
 from attnres_train.commands.main import main
 from attnres_train.data.batch import UNSCORED
+from attnres_train.data.metadata import read_metadata
 from attnres_train.training.sources import checked_against_data, open_corpus
 from exported import tokenizer_with_merges
 from preparing import run, save, stored_ids
@@ -125,6 +127,27 @@ def test_documents_that_would_lose_their_whole_answer_are_left_out():
     run(save_records([lost]))
     with pytest.raises(InputError, match="No document of out has its answer"):
         open_corpus(config)
+
+
+@pytest.mark.parametrize("plain_bytes", [40, 4000], ids=["mostly answers", "mostly text"])
+def test_plain_documents_among_answers_are_whole(plain_bytes):
+    texts = ["".join(chr(97 + (n * i) % 26) for i in range(plain_bytes - 1)) for n in (1, 3)]
+    answers = [{"prompt": f"{n}=", "completion": "N"} for n in range(30)]
+    run(save_records([*answers[:9], {"text": texts[0]}, *answers[9:], {"text": texts[1]}]))
+    samples = open_corpus(small_config("data.paths=[out] data.val_fraction=0")).sources[0].samples
+    labels = [token for n in range(len(samples)) for token in samples.read(n).labels.flatten().tolist() if token >= 0]
+    plain = [token for text in texts for token in (*text.encode(), 256)][1:][: (2 * plain_bytes - 1) // 16 * 16]
+    scored = [ord("N"), 256] * 30
+    assert labels == (plain + scored if plain_bytes == 40 else scored + plain)
+    assert samples.cut_documents == 0
+    assert read_metadata("out").checksum == "sha256:" + hashlib.sha256(Path("out.bin").read_bytes()).hexdigest()
+
+
+@pytest.mark.usefixtures("sums")
+def test_a_mask_without_its_metadata_is_refused():
+    Path("out.meta.json").unlink()
+    with pytest.raises(InputError, match=r"out\.mask is a loss mask, but no out\.meta\.json"):
+        open_corpus(small_config("data.paths=[out]"))
 
 
 def test_an_export_writes_chats_as_prepare_did(train, tmp_path):

@@ -169,7 +169,9 @@ def test_a_run_refuses_another_tokenizer_of_its_size(tmp_path):
     assert "no token for 'é'" in generated.stdout + generated.stderr
     assert [(each.code, "stand for different text" in each.stderr) for each in refused] == [(2, True)] * 4
     letters("a-t", LETTERS[::-1])  # the file changes under its name
-    assert main(["export", "run", "--out", "export"]) == 2
+    assert main(["export", "run", "--out", "export", "--tokenizer", "a-t"]) == 2
+    assert main(["export", "run", "--out", "export"]) == 0
+    assert load_tokenizer("export").ids_of("abc") == [0, 1, 2]
 
 
 def test_a_run_of_the_first_release_goes_on_with_the_rules_that_made_its_data():

@@ -15,6 +15,7 @@ from attnres_parallel.runtime.errors import InputError
 from attnres_train.checkpoint.folder import Checkpoints
 from attnres_train.checkpoint.progress import Progress
 from attnres_train.checkpoint.storage import Manifest
+from attnres_train.commands.main import main
 from attnres_train.config.typed import as_plain
 from attnres_train.data.load_tokenizer import load_tokenizer
 from attnres_train.huggingface.importer import ModelFolder
@@ -196,6 +197,9 @@ def test_a_run_needs_its_origin_only_once_and_hands_on_its_files(corpus, tmp_pat
         for each in (run, tmp_path / "out")
     ]
     assert json.loads(scores[0].stdout)["loss"] == json.loads(scores[1].stdout)["loss"]
+    # On its parent's own source, the run's child would go on in that epoch, and the export's child would start anew.
+    assert main(["prepare", json.__file__, "--out", str(tmp_path / "new"), "--workers", "1"]) == 0
+    words.append(f"data.paths=[{tmp_path / 'new'}]")
     for parent in (run, tmp_path / "out"):
         child = tmp_path / f"after-{parent.name}"
         assert run_command(1, *words, f"checkpoint.init_from={parent}", f"run.dir={child}")[0].code == 0

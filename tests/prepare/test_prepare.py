@@ -61,7 +61,9 @@ def test_command_line_writes_the_dataset_and_its_metadata():
         "text_bytes": 41,
         "checksum": "sha256:" + hashlib.sha256(Path(f"{prefix}.bin").read_bytes()).hexdigest(),
         "tokenizer_fingerprint": load_tokenizer("bytes").fingerprint,
-        "mask_checksum": "",
+        **dict.fromkeys(["mask_checksum", "tokenizer_checksum", "hashes_checksum", "chat_template"], ""),
+        "plain_start": 0,
+        "plain_stop": 0,
     }
 
 

@@ -90,6 +90,7 @@ BAD_FILES = {
     "empty.txt.gz": (b"", " is cut short"),
     "plain.txt.gz": (b"plain", r" is cut short or is no \.gz archive"),
     "plain.txt.zst": (b"plain text", r" is cut short or is no \.zst archive"),
+    "answers.csv": (b"prompt;completion\na;b\n", " is a table of prompts or chats"),
     "cut.parquet": (parquet(TEXTS)[:-4], " is cut short or is not Parquet"),
     "key.parquet": (parquet(TEXTS, key="body"), " has no key 'text'. Keys found: 'body'"),
     "null.parquet": (parquet(["a", "b", None]), ", row 3: 'text' is null"),
@@ -150,12 +151,33 @@ def test_a_folder_that_datasets_saved():
     assert stored_ids() == [[*b"ab", 256], [*b"c", 256]]
 
 
-def test_binary_data_that_begins_like_utf_16_is_no_text():
-    save("folder/a.txt", "残差".encode("utf-16"))
-    save("folder/noise.dat", b"\xff\xfe" + bytes(range(1, 200)) * 20)
-    assert run("folder", workers=1).documents == 1
-    with pytest.raises(InputError, match=r"noise\.dat is binary"):
-        run("folder/noise.dat", workers=1)
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("data/train-00000-of-00001.parquet", "data/test-00000-of-00001.parquet"),
+        ("train/0.jsonl.gz", "validation/0.jsonl.gz"),
+        ("wiki.train.txt", "wiki.valid.txt"),
+    ],
+)
+@pytest.mark.parametrize("given", ["set", "set/**"])
+def test_one_input_does_not_join_a_training_split_with_a_held_out_one(names, given):
+    paths = [save(f"set/{name}", "") for name in names]
+    with pytest.raises(InputError, match=r"several splits: .*train \(set/.*--join-splits"):
+        find_files([given], "out", Skipped())
+    assert len(find_files([given], "out", Skipped(), join_splits=True)) == len(find_files(paths, "out", Skipped())) == 2
+
+
+def test_source_files_are_no_splits():
+    assert read(*(save(f"code/{name}", name) for name in ("train.py", "test.py")), "code") == ["train.py", "test.py"]
+
+
+def test_the_splits_that_datasets_saved_stay_apart_under_any_name():
+    from datasets import Dataset, DatasetDict
+
+    DatasetDict({name: Dataset.from_dict({"text": [name]}) for name in ("a", "b")}).save_to_disk("saved")
+    with pytest.raises(InputError, match=r"saved holds several splits: a \(saved/a\), b \(saved/b\)"):
+        read("saved")
+    assert read("saved/b") == ["b"]
 
 
 def test_bad_records_can_be_skipped_and_are_counted(capsys):
