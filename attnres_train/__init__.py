@@ -14,13 +14,13 @@ if TYPE_CHECKING:
     from attnres_train.dropin.module import AttnRes, parameter_groups
     from attnres_train.dropin.stream import Stream
     from attnres_train.dropin.transformers import add_attnres
-    from attnres_train.training.callback import Callback
+    from attnres_train.training.user_callback import Callback
 
 __all__ = ["AttnRes", "Callback", "Stream", "add_attnres", "parameter_groups", "train"]
 
 _HOMES = {
     "AttnRes": "dropin.module",
-    "Callback": "training.callback",
+    "Callback": "training.user_callback",
     "Stream": "dropin.stream",
     "add_attnres": "dropin.transformers",
     "parameter_groups": "dropin.module",

@@ -14,16 +14,14 @@ from inspect import unwrap
 import torch
 
 import attnres_train
-from attnres_train.training.callbacks import Report
-from attnres_train.training.interval import Interval
-from attnres_train.training.layers import LayerProbe
+from attnres_train.training.callbacks.layers import LayerProbe
+from attnres_train.training.callbacks.report import Report
 from benchmarks.speed.cpu_throughput import SHAPE
 
 KEYS = "optim=adamw train.steps=40 eval.every=0 diagnostics.every=0 wandb.mode=offline"
 PARTS: dict[str, Callable[..., object]] = {
     "norms by layer": LayerProbe.around_update,
-    "losses by source": Interval.add_losses,
-    "rows": Report.run,
+    "rows, with the losses by source": Report.after_step,
 }
 
 

@@ -89,7 +89,7 @@ def draw_weights(model: Model) -> None:
     parts = {f"weight/{part.name}": part for declared in model.store.declared for part in declared.parts}
     for shard in model.shards():
         if part := parts.get(shard.name):
-            shard.values.copy_(part.draw(torch.randn(part.shape, device=model.groups.device))[shard.box])
+            shard.values.copy_(part.initializer(torch.randn(part.shape, device=model.groups.device))[shard.box])
 
 
 def _largest_that_fits() -> Config:

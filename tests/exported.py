@@ -59,7 +59,7 @@ def weights_of(engine):
 
 def logits_of(engine):
     logits = []
-    engine.stage(0).head.register_forward_pre_hook(lambda head, inputs: logits.append(head.logits(inputs[0])))
+    engine.model.stage(0).head.register_forward_pre_hook(lambda head, inputs: logits.append(head.logits(inputs[0])))
     engine.evaluate(TOKENS)
     return logits[0].view(*TOKENS.tokens.T.shape, -1).transpose(0, 1)
 

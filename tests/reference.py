@@ -243,11 +243,12 @@ def losses_and_gradients(state, batch, config):
         "loss": (cross_entropy(seen.logits, batch.labels), 1),
         "z_loss": (seen.logits.logsumexp(-1)[scored].square().sum() / max(1, scored.sum()), model.z_loss),
         "mtp_loss": (sum(further) / max(1, len(further)), model.mtp_weight),
-        "aux_loss": (seen.aux_loss, model.moe.balance_weight),
+        "balance_loss": (seen.aux_loss, model.moe.balance_weight),
         "router_z_loss": (seen.router_z_loss, model.moe.z_loss),
     }
     gradients = torch.autograd.grad(sum(term * weight for term, weight in terms.values()), list(trained.values()))
-    losses = {name: torch.as_tensor(term).item() for name, (term, _) in terms.items()}
+    as_logged = {name: term if name == "mtp_loss" else term * weight for name, (term, weight) in terms.items()}
+    losses = {name: torch.as_tensor(term).item() for name, term in as_logged.items()}
     return losses, dict(zip(trained, gradients, strict=True))
 
 

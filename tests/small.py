@@ -10,6 +10,7 @@ import torch
 
 from attnres_train.checkpoint.storage import Manifest
 from attnres_train.data.batch import UNSCORED, Batch
+from attnres_train.model.moe.router import Router
 from attnres_train.schema.load import load_config
 from attnres_train.training.engine import Engine
 from attnres_train.training.job import join_job
@@ -57,7 +58,7 @@ def perturb(engine):
         if is_constant and shard.name.startswith(("weight/", "buffer/")):
             change = noise(shard.name, shard.full_shape)[shard.box].to(shard.values.device)
             shard.values.add_(change, alpha=0.05 if "router" in shard.name else 0.2)
-    engine.weights.all_gather_params()
+    engine.runner.all_gather_params()
 
 
 def random_batch(config, seed=0, scored=None):
@@ -81,6 +82,10 @@ def assemble(engine, shards):
         for shard in own:
             whole.setdefault(shard.name, torch.full(shard.full_shape, torch.nan))[shard.box] = shard.values
     return control.from_rank(0, whole)
+
+
+def routers_of(engine):
+    return [module for module in engine.model.stages.modules() if isinstance(module, Router)]
 
 
 def state_of(engine):

@@ -9,8 +9,9 @@ from attnres_parallel.pipeline.state import DepthState
 from attnres_parallel.runtime.layout import ParallelConfig
 from attnres_train.checkpoint.folder import load
 from attnres_train.checkpoint.trained import Trained
+from attnres_train.model.aux_outputs import AuxOutputs
 from attnres_train.model.stage import Microbatch
-from attnres_train.model.sublayer import AuxOutputs, Sequences
+from attnres_train.model.sublayer import Sequences
 from ranks import outcome_of, run_ranks
 from small import engine_for
 
@@ -30,8 +31,8 @@ def logits_of(run):
     trained = Trained.at(str(run))
     with contextlib.redirect_stdout(None), engine_for(replace(trained.config, parallel=ParallelConfig())) as engine:
         load(trained.path, trained.manifest, engine.shards(with_copies=True), engine.groups.control)
-        engine.weights.all_gather_params()
-        stage, heads_input = engine.stage(0), []
+        engine.runner.all_gather_params()
+        stage, heads_input = engine.model.stage(0), []
         finish = stage.scheme.finish
         stage.scheme.finish = lambda state: heads_input.append(finish(state)) or heads_input[-1]
 

@@ -19,8 +19,9 @@ from attnres_train.evaluation.sources import Selection
 from attnres_train.inference.launch import batched, share
 from attnres_train.inference.model import DivergedError, Model
 from attnres_train.kernels.documents import Documents
+from attnres_train.model.aux_outputs import AuxOutputs
 from attnres_train.model.stage import Microbatch
-from attnres_train.model.sublayer import AuxOutputs, Sequences
+from attnres_train.model.sublayer import Sequences
 
 
 def measure_loss(

@@ -10,8 +10,7 @@ from attnres_parallel.runtime.groups import Groups
 from attnres_train.checkpoint.trained import Trained
 from attnres_train.model.backend.plain import Backend
 from attnres_train.model.builder import Builder
-from attnres_train.model.moe.router import Router
-from attnres_train.model.stage import DecoderStage
+from attnres_train.model.transformer import Transformer
 from attnres_train.schema.config import Config
 
 
@@ -31,8 +30,8 @@ class Model:
         self.dtype: torch.dtype = getattr(torch, config.train.dtype_on(groups.device.type))
         self.store = ParameterStore(groups, self.dtype)
         build = Builder(config.model, "none", self.store, Backend(), stage=0)
-        self.stage = DecoderStage(config.residual, range(config.model.sublayers), True, build)
-        self.store.check_complete(self.stage)
+        self._transformer = Transformer(config.model, config.residual, {0: range(config.model.sublayers)}, 0, build)
+        self.stage = self._transformer.stage(0)
         for parameter in self.stage.requires_grad_(False).parameters():
             parameter.data = parameter.new_empty(parameter.shape)
 
@@ -46,8 +45,7 @@ class Model:
         """Views of all that this rank computes with, under a checkpoint's names."""
         store = self.store
         shards = [shard for each in store.declared for shard in store.shards(each, each.parameter, "weight/")]
-        routers = [module for module in self.stage.modules() if isinstance(module, Router)]
-        return shards + [each.bias_shard() for each in routers]
+        return shards + self._transformer.buffer_shards()
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[T, H], the same on all tensor-parallel ranks -> [T, the padded vocabulary] in float32."""

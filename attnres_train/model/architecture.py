@@ -11,6 +11,7 @@ from attnres_train.model.rope import Rope, RopeScaling
 Recompute = Literal["none", "selective", "full"]
 Fp8 = Literal["delayed", "current", "block"]
 MOST_LAYERS = 512
+FEWEST_CHUNK_LOGITS = 2**22  # smaller chunks would save no memory worth their launches
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +90,16 @@ class Architecture:
     def lanes(self, tp: int, cp: int) -> int:
         """The context-parallel ranks that share each head."""
         return cp // math.gcd(self.heads // tp, cp)
+
+
+def loss_chunk(model: Architecture) -> int:
+    """Returns the number of tokens whose logits the chunked loss holds at once.
+
+    Each chunk reads and writes the head's whole float32 gradient. With as many tokens as the model is wide, its
+    logits take about as much memory as that gradient, and its arithmetic hides the traffic.
+    """
+    tokens = max(model.hidden, FEWEST_CHUNK_LOGITS // model.vocab_size)
+    return 1 << (tokens - 1).bit_length()
 
 
 def require_multiple(key: str, value: int, of: str, divisor: int) -> None:

@@ -14,7 +14,8 @@ from attnres_train.model import attention
 from attnres_train.model.architecture import Architecture, require_multiple
 from attnres_train.model.attention.spec import AttentionSpec
 from attnres_train.model.mlp.spec import DenseSpec
-from attnres_train.model.moe.spec import MoEConfig, MoESpec
+from attnres_train.model.moe.config import MoEConfig
+from attnres_train.model.moe.spec import MoESpec
 from attnres_train.model.spec import SublayerSpec
 
 # Each folder in attention/ is a kind, so a new one needs no registration.

@@ -3,13 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from attnres_parallel.roles import Role
 from attnres_train.model.config import ModelConfig
 from attnres_train.model.mtp.spec import predictor_parameters
 from attnres_train.model.shapes import ParameterSpec
 from attnres_train.residual.scheme import Scheme
-
-FEWEST_CHUNK_LOGITS = 2**22  # smaller chunks would save no memory worth their launches
 
 
 @dataclass(frozen=True)
@@ -32,16 +29,6 @@ class Cost:
         return self.replicated + self.split + self.routed + self.tables + self.small
 
 
-def loss_chunk(model: ModelConfig) -> int:
-    """The tokens whose logits the chunked loss holds at once.
-
-    Each chunk reads and writes the head's whole float32 gradient. With as many tokens as the model is wide, its
-    logits take about as much memory as that gradient, and its arithmetic hides the traffic.
-    """
-    tokens = max(model.hidden, FEWEST_CHUNK_LOGITS // model.vocab_size)
-    return 1 << (tokens - 1).bit_length()
-
-
 def model_costs(model: ModelConfig, scheme: Scheme, positions: int) -> list[Cost]:
     """The embedding, each sublayer with its read, and the head with its read and any multi-token prediction."""
     table = model.vocab_size * model.hidden
@@ -62,8 +49,7 @@ def model_costs(model: ModelConfig, scheme: Scheme, positions: int) -> list[Cost
 
 def _cost(parameters: Iterable[ParameterSpec]) -> Cost:
     total = Cost()
-    for each in parameters:
-        used = each.size * each.top_k
-        flops = 2 * used if each.role in (Role.MATRIX, Role.TABLE) else 0
-        total += Cost(**{each.sharding: each.size * (each.experts or 1)}, active=used, flops=flops)
+    for parameter in parameters:
+        elements = {parameter.sharding: parameter.size * (parameter.experts or 1)}
+        total += Cost(**elements, active=parameter.size * parameter.top_k, flops=parameter.flops)
     return total

@@ -1,5 +1,22 @@
-"""The initial values that a residual scheme gives its weights, under the import path that schemes rely on."""
+"""Initializers, each a function of standard normal noise of the tensor's shape. Nothing here imports torch."""
 
-from attnres_parallel.params.draws import Draw, constant, normal, uniform
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
-__all__ = ["Draw", "constant", "normal", "uniform"]
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Initializer = Callable[["Tensor"], "Tensor"]
+
+
+def normal(std: float) -> Initializer:
+    return lambda noise: noise * std
+
+
+def uniform(low: float, high: float) -> Initializer:
+    return lambda noise: low + (high - low) * ((1 + (noise * math.sqrt(0.5)).erf()) * 0.5)
+
+
+def constant(values: float | Sequence[float]) -> Initializer:
+    return lambda noise: noise.new_tensor(values).expand_as(noise)

@@ -7,8 +7,8 @@ collectives of real ranks.
 from collections.abc import Sequence
 from functools import lru_cache
 
+from attnres_train.model.architecture import loss_chunk
 from attnres_train.model.config import ModelConfig
-from attnres_train.model.cost import loss_chunk
 from attnres_train.model.mtp.spec import PREFIX, predictor_parameters
 from attnres_train.model.passes import Outliner, Passes, Step, Wgrad, Work, chain
 from attnres_train.model.shapes import COLUMN, ParameterSpec, Workload

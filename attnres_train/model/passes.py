@@ -103,7 +103,7 @@ class Outliner:
         sides = {COLUMN: (inputs, outputs / load.tp), ROW: (inputs / load.tp, outputs), None: (inputs, outputs)}
         kind = kind or parameter.sharding
         weight = Weight(self._part, self._prefix + name, kind, parameter.size * share, sides[parameter.split_axis])
-        return Work(2 * parameter.size * pairs, weight, pairs / share)
+        return Work(parameter.flops * load.tokens, weight, pairs / share)
 
     def feed_forward(self, first: str, second: str) -> Passes:
         """Selective activation checkpointing repeats the first GEMM."""

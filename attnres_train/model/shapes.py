@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from attnres_parallel.params.draws import Draw, constant
 from attnres_parallel.roles import Role
 from attnres_train.kernels.fast_paths import FastPaths
 from attnres_train.model.architecture import Recompute
+from attnres_train.model.draws import Initializer, constant
 
 Shape = tuple[int, ...]
 Sharding = Literal["replicated", "split", "routed", "tables", "small"]  # the fields of `Cost`
@@ -21,14 +21,20 @@ class ParameterSpec:
     shapes: dict[str, Shape]
     split_axis: int | None = None  # by tensor parallelism
     role: Role = Role.MATRIX
-    draw: Draw | None = None  # by default normal, with `model.init_std`
+    initializer: Initializer | None = None  # by default normal, with `model.init_std`
     experts: int = 0  # each routed expert has these tensors
     top_k: int = 1  # and a token takes this many experts
+    allows_fp8: bool = True  # if it is a matrix
 
     @property
     def size(self) -> int:
-        """For experts, of one."""
+        """The number of its elements, or of one expert's."""
         return sum(map(math.prod, self.shapes.values()))
+
+    @property
+    def flops(self) -> int:
+        """The FLOPs of one token in each of its three GEMMs: the output's, and the input's and its own gradient's."""
+        return 2 * self.size * self.top_k if self.role in (Role.MATRIX, Role.TABLE) else 0
 
     @property
     def sharding(self) -> Sharding:
@@ -38,8 +44,8 @@ class ParameterSpec:
 
 
 def gain(name: str, width: int) -> ParameterSpec:
-    """Of an RMSNorm."""
-    return ParameterSpec({name: (width,)}, role=Role.SMALL, draw=constant(1.0))
+    """Describes the gain of an RMSNorm."""
+    return ParameterSpec({name: (width,)}, role=Role.SMALL, initializer=constant(1.0))
 
 
 class Workload(NamedTuple):

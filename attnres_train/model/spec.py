@@ -16,8 +16,6 @@ from attnres_train.model.shapes import Exported, Footprint, ParameterSpec, Shape
 if TYPE_CHECKING:
     import torch
 
-    from attnres_train.model.sublayer import Sublayer
-
 
 class SublayerSpec(ABC):
     """The one description of a kind of sublayer, which the module, `plan`, `verify` and `export` all ask.
@@ -36,7 +34,8 @@ class SublayerSpec(ABC):
     # What it is
 
     @abstractmethod
-    def module_class(self) -> type[Sublayer]: ...
+    def module_class(self) -> type[torch.nn.Module]:
+        """Returns its subclass of `Sublayer`."""
 
     @abstractmethod
     def parameters(self) -> dict[str, ParameterSpec]:

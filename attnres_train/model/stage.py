@@ -10,10 +10,12 @@ from torch.profiler import record_function
 
 from attnres_parallel.pipeline.state import DepthState
 from attnres_train.model.activation_checkpointing import recomputed
+from attnres_train.model.aux_outputs import AuxOutputs
 from attnres_train.model.builder import Builder
+from attnres_train.model.config import ModelConfig
 from attnres_train.model.mtp.module import Predictors
 from attnres_train.model.shapes import ParameterSpec
-from attnres_train.model.sublayer import AuxOutputs, Sequences, Sublayer
+from attnres_train.model.sublayer import Sequences, Sublayer
 from attnres_train.model.vocabulary import Embedding, Head, Losses
 from attnres_train.residual.config import ResidualConfig
 from attnres_train.residual.scheme import Scheme, Weight, scheme_for
@@ -50,19 +52,20 @@ class StageHooks(NamedTuple):
 class DecoderStage(nn.Module):
     """The sublayers of one stage, wired together by the residual scheme."""
 
-    def __init__(self, residual: ResidualConfig, sublayers: range, is_last: bool, build: Builder) -> None:
+    def __init__(
+        self, model: ModelConfig, residual: ResidualConfig, sublayers: range, is_last: bool, build: Builder
+    ) -> None:
         super().__init__()
-        model = build.model
         self.recompute = build.recompute == "full"
         self.embedding = Embedding(build) if build.stage == 0 else None
         self.scheme: Scheme = scheme_for(residual, model)
-        self.scheme.build(range(sublayers.start, sublayers.stop + is_last), partial(_declare_for_scheme, build))
+        self.scheme.build(range(sublayers.start, sublayers.stop + is_last), partial(_declare_for_scheme, model, build))
         self.scheme.choose_kernels(build.groups.device, build.store.dtype, build.fast_paths)
         self.sublayers = nn.ModuleDict()
         for sublayer in sublayers:
             spec = model.spec(sublayer)
             self.sublayers[str(sublayer)] = spec.module_class()(model.read_name(sublayer), spec, build)
-        self.predictors = Predictors(build) if is_last and model.mtp_layers else None
+        self.predictors = Predictors(model, build) if is_last and model.mtp_layers else None
         self.head = Head(build) if is_last else None
         self.segments = self.scheme.segments(sublayers, by_layer=self.recompute)
 
@@ -72,8 +75,8 @@ class DecoderStage(nn.Module):
         run_segment = recomputed(self._run_segment, self.recompute)
 
         def advance(state: DepthState, segment: range) -> DepthState:
-            state, reported = run_segment(state, segment, batch.sequences, aux.wants_logits, hooks.uses)
-            aux.update(reported)
+            state, reported = run_segment(state, segment, batch.sequences, aux, hooks.uses)
+            aux.merge(reported)
             return state
 
         state = self.run(state, batch.tokens[:, 0], advance, hooks)
@@ -114,10 +117,10 @@ class DecoderStage(nn.Module):
         state: DepthState,
         segment: range,
         sequences: Sequences,
-        wants_logits: bool,
+        outer: AuxOutputs,
         uses: Callable[[nn.Module], None],
     ) -> tuple[DepthState, AuxOutputs]:
-        aux = AuxOutputs(wants_logits)
+        aux = outer.fork()
 
         def run(sublayer: int, hidden_states: Tensor) -> Tensor:
             module = self.sublayer(sublayer)
@@ -129,6 +132,6 @@ class DecoderStage(nn.Module):
         return self.scheme.advance(state, segment, run), aux
 
 
-def _declare_for_scheme(build: Builder, read: int, name: str, weight: Weight) -> nn.Parameter:
-    parameter = ParameterSpec({name: weight.shape}, role=weight.role, draw=weight.draw)
-    return build.parameter([build.model.read_name(read)], parameter)
+def _declare_for_scheme(model: ModelConfig, build: Builder, read: int, name: str, weight: Weight) -> nn.Parameter:
+    parameter = ParameterSpec({name: weight.shape}, role=weight.role, initializer=weight.initializer, allows_fp8=False)
+    return build.parameter([model.read_name(read)], parameter)

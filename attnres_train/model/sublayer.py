@@ -1,22 +1,18 @@
 """What every sublayer's module offers, and what it is given."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from attnres_parallel.params.sharding import Shard
 from attnres_train.kernels.documents import Documents
+from attnres_train.model.aux_outputs import AuxOutputs
 from attnres_train.model.builder import Builder
 from attnres_train.model.decoding import Decoding
 from attnres_train.model.shapes import ParameterSpec
 from attnres_train.model.spec import SublayerSpec
-
-if TYPE_CHECKING:
-    from attnres_train.model.attention.softmax import SoftmaxAttention
-    from attnres_train.model.moe.router import Router, Routing
+from attnres_train.model.update_hook import UpdateHook
 
 
 class Sequences(NamedTuple):
@@ -26,40 +22,34 @@ class Sequences(NamedTuple):
     documents: Documents | None = None  # if attention must stay within each
 
 
-@dataclass
-class AuxOutputs:
-    """What sublayers report beside their output. A recomputed pass writes to a copy of its own, which is dropped."""
-
-    wants_logits: bool = False
-    routings: dict[Router, Routing] = field(default_factory=dict)
-    largest_logits: dict[SoftmaxAttention, Tensor] = field(default_factory=dict)  # for each of this rank's heads
-
-    def update(self, other: AuxOutputs) -> None:
-        self.routings |= other.routings
-        self.largest_logits |= other.largest_logits
-
-
 class Sublayer(nn.Module, ABC):
     """One attention, MLP or MoE. It is built as `cls(name, spec, build)`, and `name` prefixes its tensors' names."""
+
+    update_hook: type[UpdateHook] | None = None  # which gets what it puts into `aux.reports`
 
     def __init__(self, name: str, spec: SublayerSpec, build: Builder) -> None:
         super().__init__()
         self.name = name
         self.spec = spec
         self.config = build.model
+        self.options = spec.options
         self.groups = build.groups
         self.linear = build.backend.linear
         self.declare(spec.parameters(), build)
 
     def declare(self, parameters: dict[str, ParameterSpec], build: Builder) -> None:
-        """Makes each an attribute."""
+        """Makes each parameter an attribute."""
         for attribute, parameter in parameters.items():
             self.register_parameter(attribute, build.parameter([self.name], parameter))
 
+    def buffer_shards(self) -> list[Shard]:
+        """Returns views of its tensors that no gradient trains, which all ranks of a stage hold alike."""
+        return []
+
     @abstractmethod
     def forward(self, hidden_states: Tensor, sequences: Sequences, aux: AuxOutputs) -> Tensor:
-        """This rank's normalised input [tokens, hidden], position-major -> its output."""
+        """Maps this rank's normalised input [tokens, hidden], which is position-major, to its output."""
 
     @abstractmethod
     def start_decoding(self, sequences: int) -> Decoding:
-        """The same function for generation, with an empty KV cache if it needs one."""
+        """Returns the same function for generation, with an empty KV cache if it needs one."""

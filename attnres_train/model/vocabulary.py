@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from attnres_parallel.ops.cross_entropy import chunked_cross_entropy_sum, cross_entropy_sum
 from attnres_parallel.runtime import mcore
+from attnres_train.model.architecture import loss_chunk
 from attnres_train.model.builder import Builder
-from attnres_train.model.cost import loss_chunk
 
 
 class Embedding(nn.Module):

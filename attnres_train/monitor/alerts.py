@@ -4,11 +4,11 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
+from attnres_train.model.moe.config import IDLE_LOAD
 from attnres_train.schema.config import Config
 
 T = TypeVar("T")
 
-IDLE_LOAD = 0.1  # of an even share
 FEWEST_TOKENS = 16  # that an expert can expect in a step, for its idleness to be more than chance
 DOMINANT_WEIGHT = 2 / 3  # between Block's arms with and without a gain, in docs/results.md
 NEARLY_AN_EPOCH = 0.9

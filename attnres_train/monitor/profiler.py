@@ -16,10 +16,7 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def traced_if_chosen(config: Config, step: int, rank: int) -> Iterator[None]:
-    if step not in config.profile.steps or rank not in config.profile.ranks:
-        yield
-        return
+def traced(config: Config, step: int, rank: int) -> Iterator[None]:
     with profile(acc_events=True) as trace:
         yield
     path = Path(config.run.dir, "traces", f"step_{step:08d}_rank_{rank:05d}.json.gz")

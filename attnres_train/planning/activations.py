@@ -4,7 +4,7 @@ Each kind of sublayer says what it saves for its backward pass. A test compares 
 """
 
 from attnres_parallel.pipeline.plan import Stage
-from attnres_train.model.cost import loss_chunk
+from attnres_train.model.architecture import loss_chunk
 from attnres_train.model.shapes import Footprint
 from attnres_train.planning.setup import Setup
 

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 
-from attnres_parallel.params.draws import Draw, constant
 from attnres_parallel.pipeline.plan import Carried
 from attnres_parallel.pipeline.state import DepthState
 from attnres_parallel.roles import Role
@@ -23,6 +22,7 @@ from attnres_parallel.runtime.fusion import fusable
 from attnres_train.config.secrets import revealed
 from attnres_train.config.targets import target_class
 from attnres_train.kernels.fast_paths import FastPaths
+from attnres_train.model.draws import Initializer, constant
 from attnres_train.residual.config import ResidualConfig
 
 # (a sublayer's number, its normalised input) -> its output
@@ -45,7 +45,7 @@ class Weight(NamedTuple):
 
     shape: tuple[int, ...]
     role: Role
-    draw: Draw
+    initializer: Initializer
 
 
 class Connection(NamedTuple):

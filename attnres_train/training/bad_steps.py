@@ -21,6 +21,10 @@ SPREAD_OF_SOURCES, SPREAD_OF_SAMPLES = 4.0, 1.0
 Mixture = Mapping[str, float]  # each source's share of a step's samples
 
 
+class TooManyBadStepsError(RunError):
+    """The weights may be at fault, so they are not saved."""
+
+
 def accept_step(loss: float, grad_norm: float, progress: Progress, train: TrainConfig, mixture: Mixture) -> bool:
     """Judges the step after `progress.step`, and notes the outcome in `progress`."""
     step = progress.step + 1
@@ -34,7 +38,7 @@ def accept_step(loss: float, grad_norm: float, progress: Progress, train: TrainC
         # From the last update that was applied, since that may be what did the harm.
         window = [max(1, step - progress.skipped_in_a_row - 1), step + 10]
         windows = str([*progress.data.skipped, window]).replace(" ", "")
-        raise RunError(
+        raise TooManyBadStepsError(
             f"At step {step} {fault}, after train.max_skipped_steps={train.max_skipped_steps} skipped steps in a row. "
             f"Resuming would replay them. Go back and leave out their data with 'data.skip_steps={windows}', "
             "perhaps at a lower optim.lr. To train through spikes instead, set train.spike_sigmas=null."

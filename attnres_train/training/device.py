@@ -17,7 +17,7 @@ from attnres_train.optim.custom import custom_rule
 from attnres_train.residual.scheme import scheme_for
 from attnres_train.residual.schemes.block import BlockAttnRes
 from attnres_train.schema.config import Config
-from attnres_train.training.user_callbacks import callback_classes
+from attnres_train.training.user_callback import callback_classes
 
 TE_RELEASES = ">=2.20,<2.22"  # those whose source every call has been checked against
 _WAY_OUT = "or set model.backend=torch."

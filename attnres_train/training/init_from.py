@@ -166,7 +166,7 @@ def take_weights(engine: Engine, corpus: Corpus, origin: str) -> Progress:
         assert folder
         _take_model_folder(engine, folder)
         progress = Progress(ancestor=model_as_ancestor(origin))
-    engine.weights.all_gather_params()
+    engine.runner.all_gather_params()
     return progress
 
 

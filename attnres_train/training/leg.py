@@ -30,6 +30,7 @@ class Leg:
     ) -> None:
         """`past` is how the weights have used files so far, and `inherited` is their tokenizer, on rank 0."""
         release_memory(job.device)  # of the leg before
+        self._watchdog = job.watchdog
         self.recipe = recipe
         self.config = config = recipe.at(step).config
         with job.control.together():
@@ -50,6 +51,10 @@ class Leg:
             archive.to_bytes() if archive else b"",
         )
         self.saver = Saver(checkpoints, self.engine.shards(with_copies=False), job.control)
+
+    def use_long_timeout(self) -> None:
+        """Call it ahead of work that may take much longer than a step."""
+        self._watchdog.expect_progress_within(self.config.run.slow_timeout_seconds)
 
     def manifest(self, progress: Progress) -> Manifest:
         progress = replace(progress, splits=self.corpus.splits(progress.data.tokens))

@@ -4,6 +4,7 @@ from collections import Counter
 
 import torch
 
+from attnres_parallel.runtime.errors import require
 from attnres_train.checkpoint.progress import Progress
 from attnres_train.data.batch import Batch
 from attnres_train.kernels.documents import Documents
@@ -11,6 +12,9 @@ from attnres_train.monitor.hardware import peak_tflops
 from attnres_train.schema.cost import training_flops_per_token
 from attnres_train.schema.recipe import Stretch
 from attnres_train.training.engine import Engine, StepResult
+
+# How the names that callbacks add to the row begin.
+_OF_CALLBACKS = ("val_", "data/", "perf/", "eval/", "train/mean_loss", "memory_gib", "depth_entropy")
 
 
 class StepMetrics:
@@ -27,7 +31,7 @@ class StepMetrics:
         self._uncached_bytes = sum(pipeline.step_bytes(pipeline.plan.uncached_tensors, engine.dtype.itemsize))
 
     def flops_of(self, batch: Batch) -> float:
-        """Of the whole step, given this rank's rows. Attention counts only the scores within a document."""
+        """Returns the whole step's FLOPs, given this rank's rows. Attention counts only within documents."""
         model, train = self._config.model, self._config.train
         flops = float(batch.tokens.numel() * self._replicas * self._flops_per_token)
         if not self._config.data.separate_documents:
@@ -45,7 +49,6 @@ class StepMetrics:
     def of(
         self, progress: Progress, result: StepResult, stretch: Stretch, flops: float, seconds: float
     ) -> dict[str, float]:
-        model = self._config.model
         metrics = {
             "step": progress.step,
             "tokens": progress.tokens,
@@ -64,15 +67,7 @@ class StepMetrics:
         }
         if self._peak_tflops:
             metrics["mfu"] = metrics["tflops_per_rank"] / self._peak_tflops
-        if result.largest_logit is not None:
-            metrics["max_attention_logit"] = result.largest_logit
-        if result.expert_load:
-            metrics["expert_load_min"], metrics["expert_load_max"] = result.expert_load
-            metrics["balance_loss"] = result.aux_loss * model.moe.balance_weight
-            if model.moe.z_loss:
-                metrics["router_z_loss"] = result.router_z_loss * model.moe.z_loss
-        if model.z_loss:
-            metrics["z_loss"] = result.z_loss * model.z_loss
-        if model.mtp_layers:
-            metrics["mtp_loss"] = result.mtp_loss
-        return metrics
+        for name in result.metrics:
+            is_ours = name in metrics or name.startswith(_OF_CALLBACKS)
+            require(not is_ours, f"add_loss cannot use the name {name}, which is one of our metrics. Choose another.")
+        return metrics | result.metrics

@@ -165,4 +165,4 @@ def _recipe_after(manifest: Manifest, config: Config, checkpoint: str) -> Recipe
 
 def _fill(leg: Leg, path: AnyPath, manifest: Manifest) -> None:
     load(path, manifest, leg.engine.shards(with_copies=True), leg.engine.groups.control)
-    leg.engine.weights.all_gather_params()
+    leg.engine.runner.all_gather_params()

@@ -96,4 +96,4 @@ def _move_queries_off_zero(engine: Engine) -> None:
                 generator = torch.Generator().manual_seed(zlib.crc32(shard.name.encode()))
                 noise = torch.randn(shard.full_shape, generator=generator) / shard.full_shape[0] ** 0.5
                 shard.values.add_(noise[shard.box].to(shard.values.device))
-    engine.weights.all_gather_params()
+    engine.runner.all_gather_params()

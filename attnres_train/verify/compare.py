@@ -11,7 +11,7 @@ from attnres_parallel.runtime.control import Control
 from attnres_parallel.runtime.groups import Groups, make_groups
 from attnres_parallel.runtime.layout import Layout
 from attnres_train.schema.config import Config
-from attnres_train.training.engine import Engine
+from attnres_train.training.engine import Engine, StepResult
 from attnres_train.verify.one_process import (
     EARLIER_UPDATES,
     LR,
@@ -64,11 +64,8 @@ def compare_with_one_process(config: Config, layout: Layout, groups: Groups) -> 
     gradients = Comparison(
         "gradients", GRADIENT_TOLERANCE, _errors(gradient_shards(engine), expected.gradients, control)
     )
-    totals = {
-        name: abs(getattr(result, name) - wanted) / wanted
-        for name in ("loss", "grad_norm", "aux_loss", "z_loss", "router_z_loss", "mtp_loss")
-        if (wanted := getattr(expected.result, name))
-    }
+    found, wanted = _totals(result), _totals(expected.result)
+    totals = {name: abs(found[name] / total - 1) for name, total in wanted.items() if total}
     engine.update(LR, result.grad_norm, EARLIER_UPDATES)
     updates = Comparison("updates", UPDATE_TOLERANCE, _update_errors(engine, expected))
 
@@ -79,15 +76,19 @@ def compare_with_one_process(config: Config, layout: Layout, groups: Groups) -> 
     return [initial, gradients, Comparison("totals", GRADIENT_TOLERANCE, totals), optimizer, updates]
 
 
+def _totals(result: StepResult) -> dict[str, float]:
+    return {"loss": result.loss, "grad_norm": result.grad_norm} | result.metrics
+
+
 def _live_shards(engine: Engine) -> list[Shard]:
     """What each rank computes with. Unlike master weights, these show a replica that was left behind."""
-    weights = [shard._replace(name=f"weight/{shard.name}") for shard in engine.weights.parameter_shards()]
+    weights = [shard._replace(name=f"weight/{shard.name}") for shard in engine.runner.parameter_shards()]
     return weights + [shard for shard in engine.shards(with_copies=True) if shard.name.startswith("buffer/")]
 
 
 def _restore(engine: Engine, expected: Expected) -> None:
     _fill(engine.shards(with_copies=True), expected.before)
-    engine.weights.all_gather_params()
+    engine.runner.all_gather_params()
 
 
 def _fill(shards: Iterable[Shard], tensors: Tensors) -> None:

@@ -94,7 +94,8 @@ def _draw_without_ties(engine: Engine, generator: torch.Generator) -> Batch:
             steered = steered.masked_fill(is_left_out.repeat_interleave(moe.experts // moe.groups, -1), -torch.inf)
         tied.logical_or_((is_tied | _is_tied(steered, moe.top_k)).reshape(-1, len(tied)).any(0).cpu())
 
-    hooks = [router.register_forward_hook(find_ties) for router in engine.routers]
+    routers = [module for module in engine.model.stages.modules() if isinstance(module, Router)]
+    hooks = [router.register_forward_hook(find_ties) for router in routers]
     for _ in range(_REDRAWS):
         tied.zero_()
         # Only training runs the layers of multi-token prediction.

@@ -101,7 +101,7 @@ def _engines(job: Job, arms: dict[str, str]) -> dict[str, Engine]:
         for shard in engine.shards(with_copies=True):
             if shard.name == "weight/embedding":  # so that tokens differ, and the routing is as even as in a real run
                 shard.values.mul_(100)
-        engine.weights.all_gather_params()
+        engine.runner.all_gather_params()
         _take_step(job, engine)
     return engines
 

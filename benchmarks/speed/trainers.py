@@ -40,7 +40,7 @@ def our_trainer(config: Config) -> Iterator[Trainer]:
             compute_gradients,
             lambda: engine.update(LEARNING_RATE, results[-1].grad_norm, len(results) - 1),
             sum(cost.parameters for cost in part_costs(config)),
-            lambda: max(results[-1].expert_load or (1.0,)),
+            lambda: results[-1].metrics.get("expert_load_max", 1.0),
         )
 
 

@@ -103,8 +103,8 @@ def started_engine(config: Config) -> Iterator[Engine]:
         ) in engine.optimizer_shards:  # on the device: the product's own initialisation takes a minute on one rank
             for piece, shard in zip(buffer.pieces, buffer.shards(buffer.master), strict=True):
                 generator.manual_seed(zlib.crc32(shard.name.encode()))  # a fast path may change their order
-                shard.values.copy_(piece.logical.draw(shard.values.normal_(generator=generator)))
-        engine.weights.all_gather_params()
+                shard.values.copy_(piece.logical.initializer(shard.values.normal_(generator=generator)))
+        engine.runner.all_gather_params()
         yield engine
 
 

@@ -13,9 +13,10 @@ from attnres_train.inference.decoder import Decoder
 from attnres_train.inference.launch import join_ranks, layout_for
 from attnres_train.inference.model import Model
 from attnres_train.kernels import cached_attention
+from attnres_train.model.aux_outputs import AuxOutputs
 from attnres_train.model.moe import decoding as experts
 from attnres_train.model.stage import Microbatch
-from attnres_train.model.sublayer import AuxOutputs, Sequences
+from attnres_train.model.sublayer import Sequences
 from attnres_train.training.engine import Engine
 from ranks import run_ranks
 from simulated_graphs import SimulatedPool
@@ -30,7 +31,7 @@ def training_logits(config, groups):
     engine, heads_input = Engine(config, config.layout(1), groups), []
     engine.initialise()
     perturb(engine)
-    stage = engine.stage(0)
+    stage = engine.model.stage(0)
     finish = stage.scheme.finish
     stage.scheme.finish = lambda state: heads_input.append(finish(state)) or heads_input[0]
     with torch.no_grad():

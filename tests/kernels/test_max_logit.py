@@ -59,7 +59,9 @@ def largest_logit_by_each_path():
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(softmax, unused, None)
             with engine_for(config) as engine:
-                found.append(engine.compute_gradients(own_rows(engine, random_batch(config))).largest_logit)
+                found.append(
+                    engine.compute_gradients(own_rows(engine, random_batch(config))).metrics["max_attention_logit"]
+                )
     return found
 
 

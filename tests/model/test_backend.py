@@ -96,7 +96,7 @@ def add_delayed_scales():
         construct(engine, config, layout, groups)
         state = DelayedScales(["layers.0.attention.q"], groups)
         state.seen.fill_(3.0)
-        engine.backend.update, engine.backend.shards = state.update, state.shards
+        engine.model.backend.update, engine.model.backend.shards = state.update, state.shards
 
     Engine.__init__ = with_scales
 

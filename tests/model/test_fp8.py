@@ -108,9 +108,11 @@ def test_compiled_rounding_is_bit_equal_and_serves_any_number_of_routed_rows(com
 
 def weights_in_fp8(config):
     with engine_for(config) as engine:
-        named = engine.stages.named_parameters()
+        named = engine.model.stages.named_parameters()
         return {
-            name.rpartition(".")[2] for name, each in named if isinstance(engine.backend.linear.gemm(each), ScaledGemm)
+            name.rpartition(".")[2]
+            for name, each in named
+            if isinstance(engine.model.backend.linear.gemm(each), ScaledGemm)
         }
 
 

@@ -26,7 +26,7 @@ def logits_and_gradients(config, batch, moved=True):
     with engine_for(config) as engine:
         if moved:
             perturb(engine)
-        logits, head = [], engine.stages["0"].head
+        logits, head = [], engine.model.stages["0"].head
         head.register_forward_pre_hook(lambda _, inputs: logits.append(head.logits(inputs[0]).detach().float()))
         result = engine.compute_gradients(batch)
         by_sequence = [part.view(config.train.seq_len, -1, part.shape[-1]).transpose(0, 1) for part in logits]
@@ -73,7 +73,8 @@ def test_outputs_and_gradients_equal_the_reference(overrides):
     assert_close({"logits": logits.cpu()}, {"logits": seen.logits}, 1e-5)
     assert_close(gradients, expected, 5e-5)
     assert result.loss == pytest.approx(loss, rel=1e-6)
-    assert result.aux_loss == pytest.approx(float(seen.aux_loss), rel=1e-6)
+    balance_loss = float(seen.aux_loss) * config.model.moe.balance_weight
+    assert result.metrics.get("balance_loss", 0) == pytest.approx(balance_loss, rel=1e-6)
     # Only the first read, which has a single source, may have nothing to learn.
     idle = {name for name, gradient in expected.items() if not gradient.any() and ".experts." not in name}
     assert all(name.startswith("layers.0.attention.depth_") for name in idle)
@@ -100,7 +101,7 @@ def bfloat16_steps(config, batch):
         before, result = state_of(engine), engine.compute_gradients(batch)
         gradients = gradients_of(engine)
         engine.update(1e-5, result.grad_norm, 0)
-        dtypes = {parameter.dtype for parameter in engine.stages.parameters()}
+        dtypes = {parameter.dtype for parameter in engine.model.stages.parameters()}
         return (
             before,
             gradients,

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import reference
-from attnres_train.model import cost
+from attnres_train.model import architecture
 from ranks import run_command, run_ranks
 from small import HYBRID, assert_close, metrics_of, random_batch, small_config, step_of
 
@@ -13,7 +13,7 @@ ALL = "model.mtp_layers=2 model.z_loss=0.01 model.moe.z_loss=0.02 model.layers=2
 
 
 def step_in_chunks(config, batch):
-    cost.FEWEST_CHUNK_LOGITS = 1
+    architecture.FEWEST_CHUNK_LOGITS = 1
     return step_of(config, batch)
 
 
@@ -36,7 +36,7 @@ def test_each_term_and_all_gradients_equal_the_reference(world, overrides):
     batch = random_batch(config, scored=[16, 3, 0, 9])
     state, result, gradients = run_ranks(world, step_in_chunks, config, batch)[0]
     losses, expected = reference.losses_and_gradients(state, batch, config)
-    assert {name: getattr(result, name) for name in losses} == pytest.approx(losses, rel=1e-6)
+    assert {name: (result.metrics | {"loss": result.loss})[name] for name in losses} == pytest.approx(losses, rel=1e-6)
     assert_close(gradients, expected, 5e-5)
 
 

@@ -16,7 +16,7 @@ def state_and_logits(config, batch):
     with engine_for(config) as engine:
         perturb(engine)
         logits = []
-        engine.stage(0).head.register_forward_pre_hook(lambda head, inputs: logits.append(head.logits(inputs[0])))
+        engine.model.stage(0).head.register_forward_pre_hook(lambda head, inputs: logits.append(head.logits(inputs[0])))
         engine.evaluate(batch)
         return state_of(engine), logits[0].view(config.train.seq_len, len(batch.tokens), -1).transpose(0, 1)
 

@@ -37,7 +37,10 @@ TOLERANCES = {"null": 2**-8, "current": 0.08, "delayed": 0.08, "block": 0.08}
 def products(config, sizes):
     """For each of two steps: the output and both gradients, as found and in float64."""
     with join_job([config]) as job:
-        store, backend = ParameterStore(job.begin(config)[1], torch.bfloat16), make_backend(config)
+        store, backend = (
+            ParameterStore(job.begin(config)[1], torch.bfloat16),
+            make_backend(config.model, frozenset(), False),
+        )
         parts = [LogicalTensor(f"w{i}", (144, 256), None) for i in range(len(sizes))]
         weight = store.declare(parts, Role.MATRIX, 0, experts=len(sizes) * (len(sizes) > 1))
         backend.adopt(store)
@@ -77,7 +80,7 @@ def test_attention_equals_float32(key_heads, key_width, apart):
     *inputs, gradient = (noise(name, (96, 2, *shape)).bfloat16() for name, shape in shapes.items())
     starts, results = noise("starts", (2, 96)) > 1.5, []
     for function, device, dtype in [
-        (make_backend(small_config(TE)).attend, DEVICE, torch.bfloat16),
+        (make_backend(small_config(TE).model, frozenset(), False).attend, DEVICE, torch.bfloat16),
         (attend, "cpu", torch.float32),
     ]:
         leaves = [tensor.to(device, dtype).detach().requires_grad_() for tensor in inputs]

@@ -15,10 +15,12 @@ from tensorboardX.proto.event_pb2 import Event
 import reference
 from attnres_train.commands.main import main
 from attnres_train.data.samples import Samples
+from attnres_train.model.objective import Objective
 from attnres_train.monitor.alerts import Alerts, RankTimes
 from attnres_train.schema.load import load_config
-from attnres_train.training import engine, layers
-from attnres_train.training.layers import LayerProbe, layer_of
+from attnres_train.training import engine
+from attnres_train.training.callbacks import layers
+from attnres_train.training.callbacks.layers import LayerProbe, layer_of
 from ranks import run_ranks
 from small import engine_for, gradients_of, metrics_of, random_batch, rows_in, small_config, state_of
 
@@ -33,7 +35,7 @@ def probed_step(config, largest_whole_span):
         gradients = gradients_of(own)
         with probe.around_update():
             own.update(0.01, result.grad_norm, 0)
-        return before, gradients, state_of(own), probe.squares(), probe.routing()
+        return before, gradients, state_of(own), probe.squares(), probe.by_hooks()
 
 
 def norms_by_layer(tensors):
@@ -118,7 +120,7 @@ def slow_down(owner, method, rank):
 
 @pytest.mark.parametrize(
     ("slow", "warning"),
-    [((engine.Engine, "_run_stage", 1), "rank 1 on .* is a straggler"), ((Samples, "read", 1), "loader of rank 1 ")],
+    [((Objective, "__call__", 1), "rank 1 on .* is a straggler"), ((Samples, "read", 1), "loader of rank 1 ")],
 )
 def test_a_slow_rank_is_named(train, tmp_path, slow, warning):
     outcome = train(2, "model.layers=1 eval.every=0 diagnostics.every=0", before=partial(slow_down, *slow))
@@ -131,8 +133,7 @@ def favour_two_experts_in_layer_2():
 
     def biased(own):
         initialise(own)
-        for router in own.routers:
-            router.bias[:2] += router.name.startswith("layers.2.")
+        own.model.stage(0).sublayer(5).router.bias[:2] += 1
 
     engine.Engine.initialise = biased
 

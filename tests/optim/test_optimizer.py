@@ -147,7 +147,7 @@ def clip_without_learning(config, batch):
     with engine_for(config) as engine:
         before, result = state_of(engine), engine.compute_gradients(own_rows(engine, batch))
         engine.update(0.0, result.grad_norm, 0)
-        return before, result.largest_logit, state_of(engine)
+        return before, result.metrics["max_attention_logit"], state_of(engine)
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ from small import (
     own_rows,
     perturb,
     random_batch,
+    routers_of,
     small_config,
     state_of,
 )
@@ -101,7 +102,7 @@ def keeps_step_with_the_default_engine(config, layout, groups):
     zero, default = Engine(config, layout, groups), Engine(plain, plain.layout(layout.world), groups)
     zero.initialise()
     perturb(zero)
-    zero.routers[0].bias[3] = -10
+    routers_of(zero)[0].bias[3] = -10
     before = state_of(zero)
 
     for step, fate in enumerate(["applied", "not finite", "spike", "applied"]):
@@ -117,7 +118,7 @@ def keeps_step_with_the_default_engine(config, layout, groups):
 
         assert_close(state_of(zero), before, 0)
         fill(default.shards(with_copies=True), before)
-        default.weights.all_gather_params()
+        default.runner.all_gather_params()
         wanted, gradients = default.compute_gradients(batch), gradients_of(zero)
         assert_close(gradients, gradients_of(default), GRADIENT_TOLERANCE)
         assert not gradients[STARVED].any()
@@ -130,7 +131,7 @@ def keeps_step_with_the_default_engine(config, layout, groups):
         changes = [{name: state[name] - before[name] for name in before} for state in (after, state_of(default))]
         assert_close(*changes, OPTIMIZER_TOLERANCE)
         before = after
-    for shard in zero.weights.parameter_shards():
+    for shard in zero.runner.parameter_shards():
         assert torch.equal(shard.values, before[f"weight/{shard.name}"].to(zero.dtype)), shard.name
 
 
@@ -151,7 +152,7 @@ def gives_zero_to_an_unused_parameter(config, layout, groups):
     result = engine.compute_gradients(batch)
     assert gradients_of(engine)[name].any()
     engine.update(0.01, result.grad_norm, 0)
-    engine.stage(0).sublayers["3"].shared = None
+    engine.model.stage(0).sublayers["3"].shared = None
     assert engine.compute_gradients(batch).grad_norm > 0
     assert not gradients_of(engine)[name].any()
 
@@ -204,7 +205,7 @@ def frees_its_memory(config, layout, groups):
     engine = Engine(config, layout, groups)
     engine.initialise()
     engine.update(0.01, engine.compute_gradients(random_batch(config)).grad_norm, 0)
-    held = [weakref.ref(tensor) for tensor in (*engine.stages.parameters(), engine.reducer._engine.optimizer)]
+    held = [weakref.ref(tensor) for tensor in (*engine.model.stages.parameters(), engine.runner._engine.optimizer)]
     del engine
     gc.collect()
     assert not any(reference() is not None for reference in held)

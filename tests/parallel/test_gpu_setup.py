@@ -151,7 +151,7 @@ def test_packed_documents_reach_flash_attention_in_both_passes(earlier_keys):
 
 def overlaps_of_deepspeed(keys):
     with engine_for(small_config(f"parallel.engine=deepspeed model.layers=1 {keys}")) as engine:
-        return engine.weights._engine.optimizer.overlap_comm
+        return engine.runner._engine.optimizer.overlap_comm
 
 
 @pytest.mark.parametrize(

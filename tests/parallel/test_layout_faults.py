@@ -7,9 +7,11 @@ import pytest
 import torch
 
 import reference
+from attnres_parallel.params.gradients import gradient_norm
 from attnres_train.checkpoint.folder import Checkpoints, load
 from attnres_train.checkpoint.progress import Progress
 from attnres_train.checkpoint.storage import Manifest
+from attnres_train.model.aux_outputs import AuxOutputs
 from attnres_train.schema.cost import part_costs
 from attnres_train.verify.one_process import gradient_shards
 from ranks import run_ranks
@@ -20,6 +22,7 @@ from small import (
     own_rows,
     perturb,
     random_batch,
+    routers_of,
     small_config,
     state_of,
     step_of,
@@ -67,7 +70,7 @@ def norm_of(config, values):
     with engine_for(config) as engine:
         for shard in gradient_shards(engine):
             shard.values.fill_(values.get(shard.name, values["otherwise"]))
-        return engine.reducer.norm()
+        return gradient_norm(engine.optimizer_shards, engine.groups)
 
 
 def test_the_norm_counts_the_experts_of_all_ranks():
@@ -90,7 +93,7 @@ def weights_after_steps(config):
         for step in range(3):
             result = engine.compute_gradients(own_rows(engine, random_batch(config, step)))
             engine.update(0.01, result.grad_norm, step)
-        shards = engine.weights.parameter_shards()
+        shards = engine.runner.parameter_shards()
         return {(shard.name, shard.start): shard.values.clone() for shard in shards}
 
 
@@ -133,7 +136,7 @@ def bias_after_a_step(config, batch, evaluate):
         for _ in range(evaluate):
             engine.evaluate(own_rows(engine, random_batch(config, 2)))
         engine.update(0.01, result.grad_norm, 0)
-        return before, state_of(engine), result.expert_load
+        return before, state_of(engine), (result.metrics["expert_load_min"], result.metrics["expert_load_max"])
 
 
 @pytest.mark.parametrize(
@@ -154,14 +157,15 @@ def test_the_bias_moves_once_by_the_whole_batch(world, overrides, evaluate):
 
 def rebalance_close_counts(config):
     with engine_for(config) as engine:
-        (router,) = engine.routers
+        (router,) = routers_of(engine)
         router.weight.data.zero_()[:, 0] = torch.tensor([1.0, -1.0])
         rows = torch.zeros(40840 + 40900, 32, dtype=torch.bfloat16)
         rows[:40840, 0], rows[40840:, 0] = 1, -1
         router.bias += 8  # where bf16 could not take a step of 0.001
-        counts = router(rows, 1).counts
-        router.rebalance(counts)
-        return counts, router.bias
+        routing = router(rows, 1)
+        engine.model.collect(AuxOutputs(reports={engine.model.stage(0).sublayer(3): routing}))
+        engine.model.after_update(None)
+        return routing.counts, router.bias
 
 
 def test_close_counts_are_told_apart_in_bfloat16():
@@ -174,7 +178,7 @@ def test_close_counts_are_told_apart_in_bfloat16():
 def starve_save_and_load(config, folder):
     """The second half of the experts, one rank's share, never gets a token."""
     with engine_for(config) as engine:
-        for router in engine.routers:
+        for router in routers_of(engine):
             router.bias[4:] = -10
         live = []
         for step in range(2):
@@ -183,13 +187,13 @@ def starve_save_and_load(config, folder):
             engine.update(0.01, result.grad_norm, step)
             checkpoints = Checkpoints(folder / str(step), engine.groups.control)
             path = checkpoints.save(Manifest(Progress(step), {}, [], []), engine.shards(with_copies=False))
-            live.append((path, state_of(engine), [router.bias.clone() for router in engine.routers]))
+            live.append((path, state_of(engine), [router.bias.clone() for router in routers_of(engine)]))
         for path, state, biases in live:
             for shard in engine.shards(with_copies=True):
                 shard.values.fill_(torch.nan)
             load(path, Manifest.read(path), engine.shards(with_copies=True), engine.groups.control)
             assert_close(state_of(engine), state, 0)
-            assert all(torch.equal(router.bias, bias) for router, bias in zip(engine.routers, biases, strict=True))
+            assert all(torch.equal(router.bias, bias) for router, bias in zip(routers_of(engine), biases, strict=True))
         return gradients, [state["buffer/layers.1.mlp.router_bias"] for _, state, _ in live]
 
 

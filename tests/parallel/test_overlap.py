@@ -24,7 +24,18 @@ from attnres_train.schema.cost import part_costs
 from attnres_train.training.pipeline import Pipeline
 from attnres_train.verify.order import first_fault, record_step
 from ranks import run_command, run_ranks
-from small import HYBRID, SMALL, assert_close, engine_for, metrics_of, own_rows, random_batch, small_config, step_of
+from small import (
+    HYBRID,
+    SMALL,
+    assert_close,
+    engine_for,
+    metrics_of,
+    own_rows,
+    random_batch,
+    routers_of,
+    small_config,
+    step_of,
+)
 
 LINKS = {"tensor": "tp", "context": "cp", "nodes": "ep_across", "expert": "ep_within"}
 GATHER, SCATTER, ALL_TO_ALL = "_allgather_base_", "_reduce_scatter_base_", "alltoall_base_"
@@ -43,7 +54,7 @@ def posts_of(config):
         posts = [(links.get(post.communicator), post.operation, size, len(run)) for post, size, run in postings.posted]
         passes = [
             each
-            for each in engine._programs_for(engine.pipeline.microbatches)[0]
+            for each in engine.runner.program(engine.pipeline.microbatches, is_training=True)
             if isinstance(each, Compute) and each.kind is not Pass.WEIGHTS
         ]
         steps = [step for each in passes for step in pipeline.outlines[each.stage][each.kind is Pass.BACKWARD]]
@@ -219,7 +230,7 @@ def rows_sent(config, favourites):
         return all_to_all(output, given, **options)
 
     with engine_for(config) as engine:
-        engine.routers[0].bias[favourites] = 10
+        routers_of(engine)[0].bias[favourites] = 10
         batch = own_rows(engine, random_batch(config))
         engine.compute_gradients(batch)  # some ranks get no token, in either pass
         dist.all_to_all_single = counting

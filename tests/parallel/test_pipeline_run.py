@@ -11,7 +11,7 @@ import reference
 from attnres_parallel.pipeline.executor import Executor
 from attnres_parallel.pipeline.orders import Pass
 from attnres_parallel.pipeline.p2p import P2PCommunicator
-from attnres_train.model.sublayer import AuxOutputs
+from attnres_train.model.aux_outputs import AuxOutputs
 from ranks import run_ranks
 from small import engine_for, own_rows, perturb, random_batch, small_config, state_of
 
@@ -80,7 +80,7 @@ def copies_of_blocks(config, evaluate):
     with engine_for(config) as engine:
         perturb(engine)
         weights = {StorageWeakRef(buffer.weights.untyped_storage()) for buffer in engine.optimizer_shards}
-        for stage in engine.stages.values():
+        for stage in engine.model.stages.values():
             stage.register_forward_hook(after_stage)
         gc.disable()  # a block must go when its last user does, not when the collector next runs
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: remember(tensor).detach(), lambda tensor: tensor):
@@ -135,7 +135,7 @@ def events_around_sends(config):
     )
     torch.autograd.backward = lambda *args: events.append("backward") or run(*args)
     with engine_for(config) as engine:
-        for module in engine.stage(dist.get_rank()).sublayers.values():
+        for module in engine.model.stage(dist.get_rank()).sublayers.values():
             module.register_forward_hook(lambda *_: events.append("sublayer"))
         engine.compute_gradients(random_batch(config))
     return events
@@ -152,7 +152,7 @@ def test_a_block_leaves_once_it_is_finished_and_a_relayed_blocks_gradient_is_awa
 def hidden_tensors_kept(config):
     """Bytes that a forward pass leaves allocated, in units of one [tokens, hidden] tensor."""
     with engine_for(config) as engine:
-        stage, (batch,) = engine.stages["0"], engine.split(random_batch(config))
+        stage, (batch,) = engine.model.stages["0"], engine.objective(random_batch(config)).microbatches
         stage.head = None
         stage(None, batch, AuxOutputs())  # fills the cache of rotations
         with torch.profiler.profile(profile_memory=True) as profile:

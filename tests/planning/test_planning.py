@@ -26,7 +26,7 @@ from attnres_train.planning.setup import Cluster, Setup
 from attnres_train.planning.timing import simulate_step, step_seconds
 from attnres_train.schema.load import load_config
 from ranks import run_ranks
-from small import SMALL, engine_for, metrics_of, noise, own_rows, random_batch, small_config
+from small import SMALL, engine_for, metrics_of, noise, own_rows, random_batch, routers_of, small_config
 from tracing import traced
 
 MEDIUM = (
@@ -118,7 +118,7 @@ def allocated_at_the_peak(config):
     c10 = ctypes.CDLL(Path(torch.__file__).with_name("lib") / "libc10.so")
     ctypes.c_bool.in_dll(c10, "FLAGS_caffe2_report_cpu_memory_usage").value = True
     with torch.profiler.profile(profile_memory=True) as profile, engine_for(config) as engine:
-        for router in engine.routers:  # the outputs of the kernels are garbage, so route evenly without them
+        for router in routers_of(engine):  # the outputs of the kernels are garbage, so route evenly without them
             router.logits = partial(
                 lambda logits, rows: logits(rows).nan_to_num() * 0 + noise("routing", (len(rows), 8)), router.logits
             )

@@ -17,7 +17,7 @@ from attnres_train.checkpoint.saver import Saver
 from attnres_train.data.batch import Batch
 from attnres_train.inference.decoder import Decoder
 from attnres_train.model.moe import router
-from attnres_train.model.moe.spec import MoEConfig
+from attnres_train.model.moe.config import MoEConfig
 from attnres_train.schema.cost import training_flops_per_token
 from attnres_train.training import links, trainer
 from attnres_train.training.job import join_job

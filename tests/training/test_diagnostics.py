@@ -5,8 +5,8 @@ import torch
 
 import reference
 from attnres_train.checkpoint.storage import Manifest
-from attnres_train.training import callbacks, trainer
-from attnres_train.training.diagnostics import diagnose, gradient_norms
+from attnres_train.training.callbacks import diagnose as diagnosing
+from attnres_train.training.callbacks.diagnose import diagnose, gradient_norms
 from ranks import run_ranks
 from small import HYBRID, engine_for, metrics_of, own_rows, perturb, random_batch, rows_in, small_config, state_of
 
@@ -19,7 +19,7 @@ def diagnosed(config, batch, constant_gates=False):
                 shard.values.zero_()
             if shard.name.endswith(("highway_bias", "output_scale")):
                 shard.values.fill_(shard.values[0].item())
-        engine.weights.all_gather_params()
+        engine.runner.all_gather_params()
         engine.compute_gradients(own_rows(engine, batch))
         return state_of(engine), gradient_norms(engine), *diagnose(engine, own_rows(engine, batch))
 
@@ -67,7 +67,7 @@ def test_the_mixing_matrix_rebuilds_every_read_when_the_gates_ignore_the_input(s
 
 
 def forbid_diagnostics():
-    callbacks.diagnose = trainer.gradient_norms = None
+    diagnosing.diagnose = diagnosing.gradient_norms = None
 
 
 def test_diagnostics_are_written_at_their_interval_and_do_not_change_training(train, tmp_path):

@@ -11,7 +11,7 @@ from attnres_parallel.ops.cross_entropy import chunked_cross_entropy_sum
 from attnres_parallel.ops.linear import Linear
 from attnres_parallel.runtime.errors import InputError
 from attnres_train.kernels.fast_paths import DEFAULT_FAST_PATHS
-from attnres_train.model import cost
+from attnres_train.model import architecture
 from attnres_train.training import job
 from attnres_train.training.device import require_fast_paths
 from attnres_train.training.job import join_job
@@ -27,7 +27,7 @@ DEVICE = "run.device=cuda run.share_gpus=true train.dtype=float32" if torch.cuda
 
 
 def use_small_chunks():
-    cost.FEWEST_CHUNK_LOGITS = 1
+    architecture.FEWEST_CHUNK_LOGITS = 1
 
 
 def step_in_chunks(config, batch):

@@ -11,9 +11,11 @@ from attnres_train.kernels.attention import largest_logits, repeat_heads
 from attnres_train.kernels.cached_attention import attend_span, causal_parts
 from attnres_train.kernels.documents import Documents
 from attnres_train.kernels.max_logit import fused_largest_logits
+from attnres_train.model.attention.qk_clip import QKClip
+from attnres_train.model.aux_outputs import AuxOutputs
 from attnres_train.model.builder import Builder
 from attnres_train.model.spec import SublayerSpec
-from attnres_train.model.sublayer import AuxOutputs, Sequences, Sublayer
+from attnres_train.model.sublayer import Sequences, Sublayer
 
 
 class SoftmaxAttention(Sublayer):
@@ -23,6 +25,7 @@ class SoftmaxAttention(Sublayer):
 
     def __init__(self, name: str, spec: SublayerSpec, build: Builder) -> None:
         super().__init__(name, spec, build)
+        self.update_hook = QKClip if build.qk_clip else None
         self._attend = build.backend.attend
         self._largest_logits = fused_largest_logits if "fused_max_logit" in build.fast_paths else largest_logits
         self.heads = Ulysses(self.groups.cp, self.config.heads // self.groups.tp.size(), self.linear.collectives)
@@ -38,8 +41,8 @@ class SoftmaxAttention(Sublayer):
         if self.heads.lanes > 1:
             return self.output(self._attend_in_lanes(*self.project(hidden_states, sequences.batch), sequences, aux))
         q, k, v = self.attention_inputs(hidden_states, sequences.batch)
-        if aux.wants_logits:
-            aux.largest_logits[self] = self.largest_logits(q, k, sequences.documents)
+        if self._reports_logits(aux):
+            aux.reports[self] = self.largest_logits(q, k, sequences.documents)
         mixed = self.attend(q, k, v, sequences.documents)
         return self.output(self.heads.split_sequence(mixed) if self.heads.ranks > 1 else mixed)
 
@@ -71,11 +74,14 @@ class SoftmaxAttention(Sublayer):
         q, k = self.position(q, k, positions.unsqueeze(1))
         k, v = self.heads.join_sequence(self._for_every_rank(k, v))
         spans = list(zip(self.heads.deal_queries(q), self.heads.query_spans(len(k)), strict=True))
-        if aux.wants_logits:
+        if self._reports_logits(aux):
             largest = [self.largest_logits(own, k, sequences.documents, span) for own, span in spans]
-            aux.largest_logits[self] = torch.stack(largest).amax(0)
+            aux.reports[self] = torch.stack(largest).amax(0)
         mixed = [self.attend(own, k, v, sequences.documents, span) for own, span in spans]
         return self.heads.return_outputs(torch.stack(mixed))
+
+    def _reports_logits(self, aux: AuxOutputs) -> bool:
+        return aux.wants_logits or (self.update_hook is not None and torch.is_grad_enabled())
 
     def _for_every_rank(self, k: Tensor, v: Tensor) -> list[Tensor]:
         heads = math.lcm(k.shape[2], self.heads.head_groups)  # every group needs a key head

@@ -10,18 +10,18 @@ from attnres_parallel.params.sharding import ParameterStore
 from attnres_train.kernels.fast_paths import FastPaths
 from attnres_train.kernels.fp8 import Rounded, multiply, pad_groups, round_padded_columns, round_routed_rows, round_rows
 from attnres_train.model.backend.fused_wgrad import AccumulatingGemm
-from attnres_train.model.backend.plain import Backend, takes_fp8
+from attnres_train.model.backend.plain import Backend
 
 
 class ScaledBackend(Backend):
     """Gives each eligible weight an FP8 GEMM with current scaling."""
 
-    def __init__(self, fast_paths: FastPaths) -> None:
-        super().__init__(fast_paths)
+    def __init__(self, fast_paths: FastPaths, overlaps: bool) -> None:
+        super().__init__(fast_paths, overlaps)
         self._kind = ScaledAccumulatingGemm if "fused_wgrad" in fast_paths else ScaledGemm
 
     def adopt(self, store: ParameterStore) -> None:
-        self._gemms.update({declared.parameter: self._kind() for declared in filter(takes_fp8, store.declared)})
+        self._gemms.update({declared.parameter: self._kind() for declared in store.declared if declared.allows_fp8})
 
     def begin_passes(self) -> None:
         self._forget_weights()

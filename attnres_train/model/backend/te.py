@@ -15,15 +15,15 @@ from attnres_parallel.roles import Role
 from attnres_train.kernels.documents import Documents
 from attnres_train.model.architecture import Fp8
 from attnres_train.model.backend.delayed import DelayedScales
-from attnres_train.model.backend.plain import Backend, takes_fp8
+from attnres_train.model.backend.plain import Backend
 from attnres_train.model.backend.te_gemms import Fp8Gemm, TEGemm
 
 
 class TransformerEngine(Backend):
     """Gives each weight a GEMM of Transformer Engine's, in bf16 or FP8."""
 
-    def __init__(self, fp8: Fp8 | None) -> None:
-        super().__init__()
+    def __init__(self, fp8: Fp8 | None, overlaps: bool) -> None:
+        super().__init__(overlaps=overlaps)
         self._fp8 = fp8
         self._scales: DelayedScales | None = None
         os.environ["NVTE_UNFUSED_ATTN"] = "0"  # or it would fall back to the whole score matrix without a word
@@ -48,7 +48,7 @@ class TransformerEngine(Backend):
         self._gemms.update({declared.parameter: TEGemm() for declared in weights})
         if not self._fp8:
             return
-        narrow = list(filter(takes_fp8, weights))
+        narrow = [declared for declared in weights if declared.allows_fp8]
         if self._fp8 == "delayed" and narrow:
             self._scales = DelayedScales([declared.parts[0].name for declared in narrow], store.groups)
         for index, declared in enumerate(narrow):

@@ -6,10 +6,11 @@ from torch.nn.functional import silu
 
 from attnres_parallel.runtime.fusion import fusable
 from attnres_train.model.activation_checkpointing import recomputed
+from attnres_train.model.aux_outputs import AuxOutputs
 from attnres_train.model.builder import Builder
 from attnres_train.model.decoding import Decoding, Stateless
 from attnres_train.model.spec import SublayerSpec
-from attnres_train.model.sublayer import AuxOutputs, Sequences, Sublayer
+from attnres_train.model.sublayer import Sequences, Sublayer
 
 
 class MLP(Sublayer):

@@ -1,8 +1,6 @@
 """The mixture of experts in generation: without the aux loss, and in a step with fixed shapes."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,25 +8,30 @@ from torch import Tensor
 from attnres_parallel.ops.permutation import Permutation
 from attnres_parallel.ops.token_dispatcher import count_by
 from attnres_parallel.runtime.collectives import all_gather_sequence, reduce_scatter_sequence
-from attnres_train.model.decoding import Span
+from attnres_train.model.aux_outputs import AuxOutputs
+from attnres_train.model.decoding import Decoding, Span
 from attnres_train.model.mlp.module import swiglu
-from attnres_train.model.sublayer import AuxOutputs, Sequences
-
-if TYPE_CHECKING:
-    from attnres_train.model.moe.module import MoE
+from attnres_train.model.sublayer import Sequences
 
 
-def run_experts(moe: MoE, hidden_states: Tensor, span: Span) -> Tensor:
-    if span.first is None:
-        routed = _with_fixed_shapes(moe, hidden_states)
-    else:
-        choices, weights = moe.router.choose(hidden_states)
-        counts = count_by(choices.flatten(), moe.router.config.experts)
-        routed = moe.dispatch(hidden_states, choices, weights, counts, moe.local_experts, lambda: None)
-    return routed + moe.shared(hidden_states, Sequences(1), AuxOutputs()) if moe.shared else routed
+class MoEDecoding(Decoding):
+    """Runs the experts of an `MoE`, which has no cache."""
+
+    def __init__(self, moe: Any) -> None:
+        self._moe = moe
+
+    def __call__(self, hidden_states: Tensor, span: Span) -> Tensor:
+        moe = self._moe
+        if span.first is None:
+            routed = _with_fixed_shapes(moe, hidden_states)
+        else:
+            choices, weights = moe.router.choose(hidden_states)
+            counts = count_by(choices.flatten(), moe.options.experts)
+            routed = moe.dispatch(hidden_states, choices, weights, counts, moe.local_experts, lambda: None)
+        return routed + moe.shared(hidden_states, Sequences(1), AuxOutputs()) if moe.shared else routed
 
 
-def _with_fixed_shapes(moe: MoE, hidden_states: Tensor) -> Tensor:
+def _with_fixed_shapes(moe: Any, hidden_states: Tensor) -> Tensor:
     """Training's all-to-all asks the device for its sizes, which a CUDA graph cannot.
 
     A step has few rows, so every rank takes them all, and sends the choices of other ranks' experts to its own first
@@ -49,7 +52,7 @@ def _with_fixed_shapes(moe: MoE, hidden_states: Tensor) -> Tensor:
     return reduce_scatter_sequence(summands, moe.group)
 
 
-def _through_every_expert(moe: MoE, hidden_states: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+def _through_every_expert(moe: Any, hidden_states: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
     """It reads the weights of experts that no token chose, but takes two launches instead of two an expert."""
     by_expert = weights.new_zeros(len(hidden_states), len(moe.down)).scatter_add_(1, choices, weights).T.unsqueeze(2)
     gate_up = torch.bmm(hidden_states.expand(len(moe.down), -1, -1), moe.gate_up.mT)

@@ -1,21 +1,22 @@
 """The mixture of experts. Expert parallelism deals out the routed ones; tensor parallelism splits none."""
 
-from functools import partial
-
 from torch import Tensor
 
 from attnres_parallel.ops.permutation import Permutation
 from attnres_parallel.ops.token_dispatcher import make_dispatcher
+from attnres_parallel.params.sharding import Shard
 from attnres_parallel.runtime.fusion import fusable
 from attnres_train.model.activation_checkpointing import recomputed
+from attnres_train.model.aux_outputs import AuxOutputs
 from attnres_train.model.builder import Builder
-from attnres_train.model.decoding import Decoding, Stateless
+from attnres_train.model.decoding import Decoding
 from attnres_train.model.mlp.module import MLP, swiglu
-from attnres_train.model.moe.decoding import run_experts
+from attnres_train.model.moe.balancing import LoadBalancer
+from attnres_train.model.moe.decoding import MoEDecoding
 from attnres_train.model.moe.router import Router
 from attnres_train.model.shapes import ParameterSpec
 from attnres_train.model.spec import SublayerSpec
-from attnres_train.model.sublayer import AuxOutputs, Sequences, Sublayer
+from attnres_train.model.sublayer import Sequences, Sublayer
 
 
 class SharedExpert(MLP):
@@ -32,20 +33,22 @@ class SharedExpert(MLP):
 class MoE(Sublayer):
     """A router, this rank's routed experts, and the shared expert if there is one."""
 
+    update_hook = LoadBalancer
+
     def __init__(self, name: str, spec: SublayerSpec, build: Builder) -> None:
         super().__init__(name, spec, build)
         self.group = build.groups.ep
         self.dispatch = make_dispatcher(build.groups, self.linear.collectives)
         self.recompute = build.recompute == "selective"
         self.is_fused = "fused_experts" in build.fast_paths
-        has_shared = self.config.moe.shared_experts and not self.router.chooses_shared
+        has_shared = self.options.shared_experts and not self.router.chooses_shared
         self.shared = SharedExpert(name, spec, build) if has_shared else None
 
     def declare(self, parameters: dict[str, ParameterSpec], build: Builder) -> None:
-        moe, group = self.config.moe, self.groups.ep
+        moe, group = self.options, self.groups.ep
         # Where the shared expert is replicated and shaped like the others, it is simply one that all tokens choose.
         stacks_shared = "fused_experts" in build.fast_paths and group.size() == 1 and moe.shared_experts == 1
-        self.router = Router(self.name, parameters["router"], build, chooses_shared=stacks_shared)
+        self.router = Router(self.name, parameters["router"], moe, build, chooses_shared=stacks_shared)
         count = moe.experts // group.size()
         local = [f"{self.name}.experts.{group.rank() * count + i}" for i in range(count)]
         local += [f"{self.name}.shared"] * stacks_shared
@@ -53,10 +56,14 @@ class MoE(Sublayer):
         self.down = build.parameter(local, parameters["down"])
 
     def start_decoding(self, sequences: int) -> Decoding:
-        return Stateless(partial(run_experts, self))
+        return MoEDecoding(self)
+
+    def buffer_shards(self) -> list[Shard]:
+        bias = self.router.bias
+        return [Shard(f"buffer/{self.name}.router_bias", tuple(bias.shape), (0,), bias)]
 
     def forward(self, hidden_states: Tensor, sequences: Sequences, aux: AuxOutputs) -> Tensor:
-        routing = aux.routings[self.router] = self.router(hidden_states, sequences.batch)
+        routing = aux.reports[self] = self.router(hidden_states, sequences.batch)
 
         def shared() -> Tensor | None:
             return self.shared(hidden_states, sequences, aux) if self.shared else None

@@ -1,21 +1,17 @@
-"""The top-k router, balanced as in DeepSeek-V3: by a bias, and by a small aux loss on each sequence.
+"""The top-k router. `balancing.py` keeps its experts' loads even.
 
 Shapes: S positions, B sequences, T = S x B tokens, E experts, K choices a token.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
 from torch.nn.functional import logsigmoid, pad
 
-from attnres_parallel.params.sharding import Shard
-from attnres_parallel.runtime.collectives import all_reduce
 from attnres_parallel.runtime.fusion import fusable
 from attnres_train.model.builder import Builder
-from attnres_train.model.moe.spec import MoEConfig
+from attnres_train.model.moe.config import MoEConfig
 from attnres_train.model.shapes import ParameterSpec
 
 
@@ -34,17 +30,15 @@ class Routing(NamedTuple):
 class Router(nn.Module):
     """Picks each token's experts. With `chooses_shared`, every token also takes expert E, with a weight of one."""
 
-    def __init__(self, layer: str, weight: ParameterSpec, build: Builder, chooses_shared: bool) -> None:
+    def __init__(
+        self, layer: str, weight: ParameterSpec, config: MoEConfig, build: Builder, chooses_shared: bool
+    ) -> None:
         super().__init__()
         self.chooses_shared = chooses_shared
-        self.name = f"{layer}.router"
-        self.config = build.model.moe
+        self.config = config
         self.linear = build.backend.linear
         self.weight = build.parameter([layer], weight)
         self.bias = torch.zeros(self.config.experts, dtype=torch.float32, device=build.groups.device)
-
-    def bias_shard(self) -> Shard:
-        return Shard(f"buffer/{self.name}_bias", tuple(self.bias.shape), (0,), self.bias)
 
     def forward(self, hidden_states: Tensor, sequences: int) -> Routing:
         """Changes nothing, so that neither evaluation nor recomputation can move the bias."""
@@ -60,18 +54,6 @@ class Router(nn.Module):
     def logits(self, hidden_states: Tensor) -> Tensor:
         """In float32, since bf16 would tie experts."""
         return self.linear.in_float32(hidden_states, self.weight)
-
-    def rebalance(self, counts: Tensor) -> None:
-        """Moves each bias one notch against its expert's load over a whole step."""
-        self.bias += self.config.bias_rate * (counts.sum() - len(counts) * counts).sign()
-
-
-def sequence_aux_loss(routings: Sequence[Routing], top_k: int, length: int, sequence_group: ProcessGroup) -> Tensor:
-    """This rank's share of the aux loss, summed over these layers and the sequences. An even sequence gives 1."""
-    # With the whole sequence's counts the loss is linear in the scores, so the ranks' shares add up.
-    favoured = all_reduce(torch.stack([routing.favoured for routing in routings]), sequence_group)
-    shares = torch.stack([routing.shares for routing in routings])
-    return (favoured * shares).sum() * (shares.shape[-1] / (top_k * length**2))
 
 
 @fusable()

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from attnres_parallel.roles import Role
 from attnres_parallel.runtime.errors import require
 from attnres_parallel.runtime.layout import ParallelConfig, expert_legs
-from attnres_train.config.typed import Count, Natural, NonNegative, Positive, Range, Width
 from attnres_train.files.settings import Settings
 from attnres_train.kernels.limits import GROUPED_ROW_ALIGNMENT
 from attnres_train.model.architecture import require_multiple
 from attnres_train.model.mlp.spec import swiglu_activations, swiglu_shapes
+from attnres_train.model.moe.config import MoEConfig
 from attnres_train.model.passes import Finish, Link, Outliner, Passes, Start, covered
 from attnres_train.model.shapes import Exported, Footprint, ParameterSpec, Shape, Workload
 from attnres_train.model.spec import SublayerSpec
@@ -23,38 +23,6 @@ if TYPE_CHECKING:
     from attnres_train.model.sublayer import Sublayer
 
 _BALANCING = ("bias_rate", "balance_weight")  # an export keeps them, for a run that goes on from it
-
-
-@dataclass(frozen=True)
-class MoEConfig:
-    """The section `model.moe`."""
-
-    experts: Annotated[int, Range(0, 2**15)] = 0  # tokens are sorted by 16-bit keys
-    """The number of routed experts in a layer; 0 makes every layer dense."""
-    top_k: Count = 2
-    """The number of routed experts that each token takes."""
-    expert_hidden: Width = 64
-    """The inner width of one expert, a multiple of 8."""
-    shared_experts: Annotated[int, Range(0, 1024)] = 1
-    """The number of experts that every token takes."""
-    dense_layers: Natural = 1
-    """The number of leading layers that have a dense MLP in place of experts."""
-    route_scale: Positive = 1.0
-    """A factor on the weights of a token's routed experts."""
-    score: Literal["sigmoid", "softmax"] = "sigmoid"
-    """How the router's logits become scores."""
-    renormalise: bool = True
-    """Divide the scores of a token's experts by their sum."""
-    groups: Count = 1
-    """For group-limited routing, the number of equal groups of consecutive experts."""
-    top_groups: Count = 1
-    """How many groups a token may take experts from: those whose best two scores have the largest sum."""
-    bias_rate: NonNegative = 1e-3
-    """How far aux-loss-free load balancing moves an expert's bias in a step; 0 is off."""
-    balance_weight: NonNegative = 1e-4
-    """The coefficient of the sequence-wise load-balancing aux loss; 0 is off."""
-    z_loss: NonNegative = 0.0
-    """The weight of each router's [z-loss](recipes.md#z-loss); 0 is off, and 1e-3 is usual."""
 
 
 class MoESpec(SublayerSpec):

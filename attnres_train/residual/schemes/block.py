@@ -13,7 +13,6 @@ from functools import partial as bind
 import torch
 from torch import Tensor
 
-from attnres_parallel.params.draws import constant
 from attnres_parallel.pipeline.plan import Carried
 from attnres_parallel.pipeline.state import DepthState
 from attnres_parallel.roles import Role
@@ -21,6 +20,7 @@ from attnres_parallel.runtime.errors import require
 from attnres_train.kernels.choice import DepthKernels, choose_kernels
 from attnres_train.kernels.fast_paths import FastPaths
 from attnres_train.kernels.segment import Segment
+from attnres_train.model.draws import constant
 from attnres_train.residual.scheme import Connection, RunSublayer, Scheme, Weight
 from attnres_train.residual.sums import weighted_sum
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from attnres_parallel.params.draws import constant
 from attnres_parallel.pipeline.plan import Carried
 from attnres_parallel.pipeline.state import DepthState
 from attnres_parallel.roles import Role
+from attnres_train.model.draws import constant
 from attnres_train.residual.scheme import Connection, Scheme, Weight
 from attnres_train.residual.sums import weighted_sum
 

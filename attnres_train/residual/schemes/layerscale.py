@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from attnres_parallel.params.draws import constant
 from attnres_parallel.pipeline.state import DepthState
 from attnres_parallel.roles import Role
+from attnres_train.model.draws import constant
 from attnres_train.residual.scheme import Connection, Scheme, Weight
 
 

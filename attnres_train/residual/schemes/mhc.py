@@ -10,10 +10,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attnres_parallel.params.draws import constant, normal
 from attnres_parallel.pipeline.plan import Carried
 from attnres_parallel.pipeline.state import DepthState
 from attnres_parallel.roles import Role
+from attnres_train.model.draws import constant, normal
 from attnres_train.residual.scheme import Connection, Scheme, Weight
 from attnres_train.residual.sums import weighted_sum
 

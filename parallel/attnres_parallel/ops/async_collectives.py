@@ -25,8 +25,8 @@ Splits = tuple[list[int], list[int]] | tuple[None, None]
 class AsyncCollectives:
     """Starts and finishes a pass's collectives. Unless `overlaps` is set, each one ends before anything else runs."""
 
-    def __init__(self, queue: WgradQueue) -> None:
-        self.overlaps = False
+    def __init__(self, queue: WgradQueue, overlaps: bool) -> None:
+        self.overlaps = overlaps
         self._queue = queue
 
     def start_gather(self, tokens: Tensor, group: ProcessGroup) -> Transfer:

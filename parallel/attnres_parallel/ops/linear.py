@@ -42,9 +42,11 @@ class Gemm:
 class Linear:
     """Applies any of a rank's weights, on the kernels of `default` unless `gemms` has others for it."""
 
-    def __init__(self, gemms: Mapping[Tensor, Gemm] = MappingProxyType({}), default: Gemm | None = None) -> None:
+    def __init__(
+        self, gemms: Mapping[Tensor, Gemm] = MappingProxyType({}), default: Gemm | None = None, overlaps: bool = False
+    ) -> None:
         self.queue = WgradQueue()
-        self.collectives = AsyncCollectives(self.queue)
+        self.collectives = AsyncCollectives(self.queue, overlaps)
         self._gemms = gemms
         self._default = default or Gemm()
 
@@ -119,7 +121,7 @@ class _Call(NamedTuple):
         """The weight's gradient, as a backward function returns it."""
         gemm = self.gemm
         queue = self.linear.queue
-        if queue.buffers is None:  # spares a float32 copy
+        if not queue.has_buffers:  # spares a float32 copy
             return gemm.weight_gradient(gradient, inputs(), groups)
         return queue.submit(self.weight, lambda total: gemm.accumulate(total, gradient, inputs(), groups))
 

@@ -1,6 +1,6 @@
 """Where the weight gradients of matrix products go. A `WgradBacklog` says when."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol
 
@@ -24,12 +24,26 @@ class WgradQueue:
     """Runs each weight gradient into its buffer: at once, under an exchange, or in a weight pass of its own."""
 
     def __init__(self) -> None:
-        self.buffers: GradientBuffers | None = None  # without them, as under DeepSpeed, autograd takes the gradients
-        self.work: dict[Tensor, float] = {}  # each weight's nominal FLOPs
+        self._buffers: GradientBuffers | None = None
+        self._flops: Mapping[Tensor, float] = {}
         self._backlog: WgradBacklog[tuple[Tensor, Accumulate]] = WgradBacklog()
 
     def __len__(self) -> int:
         return len(self._backlog)
+
+    @property
+    def has_buffers(self) -> bool:
+        """Without them, as under DeepSpeed, autograd takes the gradients."""
+        return self._buffers is not None
+
+    @contextmanager
+    def adding_to(self, buffers: GradientBuffers, flops: Mapping[Tensor, float]) -> Iterator[None]:
+        """The body's weight gradients go to `buffers`. `flops` has the nominal size of each one's GEMM."""
+        self._buffers, self._flops = buffers, flops
+        try:
+            yield
+        finally:
+            self._buffers = None
 
     @contextmanager
     def in_pass(self, cover: Cover, key: Hashable | None = None) -> Iterator[None]:
@@ -42,9 +56,9 @@ class WgradQueue:
 
     def submit(self, weight: Tensor, accumulate: Accumulate) -> Tensor | None:
         """Returns what a backward function returns for `weight`."""
-        if self.buffers is None:
+        if self._buffers is None:
             return self.run_now(weight, accumulate)
-        self._run(self._backlog.add((weight, accumulate), self.work.get(weight, 0)))
+        self._run(self._backlog.add((weight, accumulate), self._flops.get(weight, 0)))
         return None
 
     def cover(self) -> None:
@@ -57,11 +71,11 @@ class WgradQueue:
     @torch.no_grad()
     def run_now(self, weight: Tensor, accumulate: Accumulate) -> Tensor | None:
         """Returns the gradient if there is no buffer to take it."""
-        if self.buffers is None:
+        if self._buffers is None:
             gradient = torch.zeros_like(weight, dtype=torch.float32)
             accumulate(gradient)
             return gradient.to(weight.dtype)
-        with self.buffers.adding_to(weight) as total:
+        with self._buffers.adding_to(weight) as total:
             accumulate(total)
         return None
 

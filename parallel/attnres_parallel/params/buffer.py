@@ -34,7 +34,6 @@ class Bucket:
     span: slice  # of the buffer's weights and gradients
     own: slice  # this rank's shard of that
     owned: slice  # where that shard lies among the master weights
-    uses: int  # the most gradients that one microbatch gives its members
 
     @property
     def stage(self) -> int:
@@ -136,8 +135,7 @@ class ParamAndGradBuffer(OptimizerShard):
             at = _aligned(at)
         span = slice(start, start + replicas * share)
         own = slice(start + rank * share, start + (rank + 1) * share)
-        uses = sum(store.uses[member.parameter] for member in members)
-        self.buckets.append(Bucket(weakref.proxy(self), members, span, own, slice(owned, owned + share), uses))
+        self.buckets.append(Bucket(weakref.proxy(self), members, span, own, slice(owned, owned + share)))
 
 
 def make_buffers(store: ParameterStore) -> list[ParamAndGradBuffer]:

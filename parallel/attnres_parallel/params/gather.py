@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import nn
 
 from attnres_parallel.params.buffer import Bucket, ParamAndGradBuffer
-from attnres_parallel.params.sharding import Shard, ShardedParameter
+from attnres_parallel.params.sharding import ShardedParameter
 from attnres_parallel.runtime.graphs import between_graphs
 from attnres_parallel.runtime.waits import waiting_for
 
@@ -29,12 +29,8 @@ class ParamGatherer:
         # Unlike those two, this is the same in every step, as a CUDA graph's capture needs.
         self._awaited: set[Bucket] = set()
 
-    def all_gather_params(self) -> None:
-        """Makes the master weights those that every replica computes with."""
-        self.all_gather_params_later()
-        self.complete()
-
-    def all_gather_params_later(self) -> None:
+    def publish(self) -> None:
+        """Makes the master weights those that the next gathers bring to every replica."""
         for buffer in self._buffers:
             buffer.round_master()
         self._stale = set(self._buckets)
@@ -55,11 +51,6 @@ class ParamGatherer:
         if buckets := [bucket for bucket in needed if bucket in self._awaited]:
             self._awaited.difference_update(buckets)
             between_graphs(partial(self._wait, buckets))
-
-    def parameter_shards(self) -> list[Shard]:
-        """All the weights that this rank computes with. All ranks call this together."""
-        self.complete()
-        return [shard for buffer in self._buffers for shard in buffer.parameter_shards()]
 
     def _post(self, buckets: Sequence[Bucket]) -> None:
         self._gathers |= {bucket: bucket.gather() for bucket in buckets if bucket in self._stale}

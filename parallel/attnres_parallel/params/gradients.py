@@ -1,5 +1,7 @@
 """Accumulates gradients in float32 and sums them over replicas while the backward passes still run."""
 
+import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -24,7 +26,7 @@ _NORM_ELEMENTS = 2**25  # at a time, since the uncompiled form copies them
 class _Progress:
     """Of one bucket in this step."""
 
-    awaited: int  # gradients still to arrive
+    awaited: float  # gradients still to arrive
     started: bool = False
     unadded: dict[Tensor, Tensor] = field(default_factory=dict)  # the gradients of small parameters
 
@@ -32,7 +34,8 @@ class _Progress:
 class GradientReducer:
     """Reduce-scatters gradients over the data-parallel replicas, bucket by bucket.
 
-    With `overlaps`, a bucket starts when each of its parameters has had a gradient from every microbatch.
+    With `overlaps`, a bucket starts when each of its parameters has had its gradients from every microbatch. A
+    parameter gets one for each use, so the first step counts them, and starts a bucket only after its stage's passes.
     Replicas run the same graphs in the same order, so they start their buckets in the same order too.
     Matrix products add their gradients through `adding_to`, and all others come from autograd.
     """
@@ -43,6 +46,8 @@ class GradientReducer:
         self._overlaps = overlaps
         self._buckets = [bucket for buffer in buffers for bucket in buffer.buckets]
         self._progress: dict[Bucket, _Progress] = {}
+        self._uses: dict[Tensor, int] = {}  # in one microbatch
+        self._arrivals: Counter[Tensor] = Counter()
         self._reductions: list[Finish] = []
         self._bucket_of: dict[Tensor, Bucket] = {}
         self._totals: dict[Tensor, Tensor] = {}
@@ -55,7 +60,10 @@ class GradientReducer:
     @contextmanager
     def accumulating(self, microbatches: int) -> Iterator[None]:
         """The body clears each stage, and runs its passes. Every buffer's `owned_gradients` are then the job's sums."""
-        self._progress = {bucket: _Progress(microbatches * bucket.uses) for bucket in self._buckets}
+        self._arrivals.clear()
+        for bucket in self._buckets:
+            uses = sum(self._uses.get(member.parameter, math.inf) for member in bucket.members)
+            self._progress[bucket] = _Progress(microbatches * uses)
         with ExitStack() as hooks:
             # Left in place, they would make a cycle through C++ that keeps a finished run's memory for ever.
             for parameter in self._totals:
@@ -64,6 +72,8 @@ class GradientReducer:
         for bucket in self._buckets:
             self._start(bucket)
         between_graphs(self._finish)
+        if not self._uses:
+            self._uses = {weight: max(1, math.ceil(self._arrivals[weight] / microbatches)) for weight in self._totals}
 
     def clear(self, stage: int) -> None:
         if sums := [bucket.buffer.gradients[bucket.span] for bucket in self._buckets if bucket.stage == stage]:
@@ -78,12 +88,9 @@ class GradientReducer:
     @contextmanager
     def adding_to(self, parameter: Tensor) -> Iterator[Tensor]:
         """Gives the parameter's sum, to which the body adds one microbatch's whole gradient."""
-        bucket = self._open_bucket(parameter)
+        self._open_bucket(parameter)
         yield self._totals[parameter]
-        self._count_arrival(bucket)
-
-    def norm(self) -> float:
-        return gradient_norm(self._buffers, self._groups)
+        self._count_arrival(parameter)
 
     def _take_from_autograd(self, parameter: Tensor) -> None:
         gradient = parameter.grad
@@ -98,7 +105,7 @@ class GradientReducer:
             unadded[parameter] = gradient
         else:
             self._totals[parameter].add_(gradient)
-        self._count_arrival(bucket)
+        self._count_arrival(parameter)
 
     def _add_small_gradients(self, unadded: dict[Tensor, Tensor]) -> None:
         """In three launches for them all. `_foreach_add_` takes one for each tensor unless the dtypes agree."""
@@ -114,7 +121,9 @@ class GradientReducer:
             raise RuntimeError(f"a gradient of {name} arrived after its bucket was sent")
         return bucket
 
-    def _count_arrival(self, bucket: Bucket) -> None:
+    def _count_arrival(self, parameter: Tensor) -> None:
+        bucket = self._bucket_of[parameter]
+        self._arrivals[parameter] += 1
         self._progress[bucket].awaited -= 1
         if self._overlaps and self._progress[bucket].awaited == 0:
             self._start(bucket)

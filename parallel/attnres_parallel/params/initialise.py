@@ -27,4 +27,4 @@ def _draw(logical: LogicalTensor, seed: int) -> Tensor:
     digest = hashlib.sha256(f"{seed}/{logical.name}".encode()).digest()
     generator = np.random.Generator(np.random.PCG64(int.from_bytes(digest)))
     noise = torch.from_numpy(generator.standard_normal(logical.shape, dtype=np.float32))
-    return logical.draw(noise)
+    return logical.initializer(noise)

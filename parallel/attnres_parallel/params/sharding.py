@@ -6,7 +6,6 @@ stack of experts many. Initialisation, gradient reduction, the norm, Muon and ch
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,7 +24,7 @@ class LogicalTensor:
 
     name: str
     shape: tuple[int, ...]
-    draw: Callable[[Tensor], Tensor]  # the initial values, from standard normal noise
+    initializer: Callable[[Tensor], Tensor]  # the initial values, from standard normal noise
     split_axis: int | None = None  # the axis that tensor parallelism splits
 
 
@@ -53,6 +52,8 @@ class ShardedParameter:
     replicas: ProcessGroup  # the ranks that hold this same shard, and whose gradients add up
     tied: bool  # the other end of the pipeline uses it too
     stage: int
+    flops: int  # of its gradient's GEMM, for one token
+    allows_fp8: bool
 
 
 class ParameterStore:
@@ -62,16 +63,22 @@ class ParameterStore:
         self.groups = groups
         self.dtype = dtype
         self.declared: list[ShardedParameter] = []
-        self.uses: Counter[nn.Parameter] = Counter()  # above one for embeddings that are tied within the rank
         self._by_name: dict[str, ShardedParameter] = {}
 
     def declare(
-        self, parts: Sequence[LogicalTensor], role: Role, stage: int, *, experts: int = 0, tied: bool = False
+        self,
+        parts: Sequence[LogicalTensor],
+        role: Role,
+        stage: int,
+        *,
+        experts: int = 0,
+        tied: bool = False,
+        flops: int = 0,
+        allows_fp8: bool = False,
     ) -> nn.Parameter:
         """The parts are joined along their first axis, then folded into `experts` equal slices if given."""
         existing = self._by_name.get(parts[0].name)
         if existing and tied and existing.tied:
-            self.uses[existing.parameter] += 1
             return existing.parameter
         shapes = [self.local_shape(part) for part in parts]
         if len({(part.split_axis, shape[1:]) for part, shape in zip(parts, shapes, strict=True)}) != 1:
@@ -84,12 +91,13 @@ class ParameterStore:
             replicas = self.groups.expert_dp
         else:
             replicas = self.groups.tp_cp_dp if parts[0].split_axis is None else self.groups.dp_cp
-        declared = ShardedParameter(nn.Parameter(placeholder), tuple(parts), role, replicas, tied, stage)
+        declared = ShardedParameter(
+            nn.Parameter(placeholder), tuple(parts), role, replicas, tied, stage, flops, allows_fp8
+        )
         for part in parts:
             if self._by_name.setdefault(part.name, declared) is not declared:
                 raise ValueError(f"{part.name} is declared twice")
         self.declared.append(declared)
-        self.uses[declared.parameter] = 1
         return declared.parameter
 
     def local_shape(self, logical: LogicalTensor) -> tuple[int, ...]:

@@ -19,7 +19,6 @@ from attnres_parallel.pipeline.orders import Compute, Pass
 from attnres_parallel.pipeline.p2p import P2PCommunicator
 from attnres_parallel.pipeline.plan import Plan
 from attnres_parallel.pipeline.program import Action, Gather, Message, Receive, Reduce, Release, Send, consumer_of
-from attnres_parallel.pipeline.rehearsal import MadeUpNeighbours
 from attnres_parallel.pipeline.state import DepthState
 
 # A stage may call it with its state so far, whenever it has finished a block.
@@ -81,12 +80,6 @@ class Executor:
                     self._reducer.start(stage)
         if self._cache or self._graphs or self._p2p or self._weight_gradients:
             raise RuntimeError("the program ended with tensors still held")
-
-    def rehearse(self, program: Sequence[Action], stage_function: StageFunction) -> None:
-        """Runs a program without messages, in which each pass takes noise for its neighbour's result."""
-        neighbours = MadeUpNeighbours(self._plan, self._p2p)
-        alone = Executor(self._plan, neighbours, self._weight_gradients, self._covers, self._weights, self._reducer)
-        alone.run(program, stage_function)
 
     def _compute(self, compute: Compute, stage_function: StageFunction, split_backward: bool) -> None:
         key = (compute.stage, compute.microbatch)

@@ -10,7 +10,7 @@ from torch.profiler import record_function
 
 
 class WaitTimer:
-    """Sums the waits within its `timing`. On a GPU it is the stream that waits, so events take the clock's place."""
+    """Sums the waits within its last `timing`. On a GPU the stream waits, so events take the clock's place."""
 
     current: ClassVar["WaitTimer | None"] = None
 
@@ -20,6 +20,7 @@ class WaitTimer:
 
     @contextmanager
     def timing(self) -> Iterator[None]:
+        self._spans.clear()
         WaitTimer.current = self
         try:
             yield

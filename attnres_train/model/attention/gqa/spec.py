@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from attnres_parallel.params.draws import constant
 from attnres_parallel.roles import Role
 from attnres_parallel.runtime.errors import require
 from attnres_train.files.settings import Settings
 from attnres_train.model.architecture import require_multiple
 from attnres_train.model.attention.spec import SoftmaxSpec
+from attnres_train.model.draws import constant
 from attnres_train.model.passes import Outliner, Passes
 from attnres_train.model.rope import export_rope, import_rope
 from attnres_train.model.shapes import COLUMN, ROW, Exported, Footprint, ParameterSpec, Workload, gain

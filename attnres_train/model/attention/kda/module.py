@@ -11,10 +11,11 @@ from attnres_parallel.ops.ulysses import Ulysses
 from attnres_parallel.runtime.collectives import all_gather_sequence
 from attnres_parallel.runtime.fusion import fusable
 from attnres_train.kernels.delta_rule import choose_delta_rule
+from attnres_train.model.aux_outputs import AuxOutputs
 from attnres_train.model.builder import Builder
 from attnres_train.model.decoding import Decoding, Span
 from attnres_train.model.spec import SublayerSpec
-from attnres_train.model.sublayer import AuxOutputs, Sequences, Sublayer
+from attnres_train.model.sublayer import Sequences, Sublayer
 
 _NO_DECAY = -1e4  # its softplus is zero
 

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
-from attnres_parallel.params.draws import uniform
 from attnres_parallel.roles import Role
 from attnres_parallel.runtime.layout import ParallelConfig
 from attnres_train.config.typed import Range
 from attnres_train.files.settings import Settings
 from attnres_train.model.architecture import require_multiple
 from attnres_train.model.attention.spec import AttentionSpec
+from attnres_train.model.draws import uniform
 from attnres_train.model.passes import Outliner, Passes
 from attnres_train.model.shapes import COLUMN, ROW, Exported, Footprint, ParameterSpec, Shape, Workload, gain
 
@@ -58,7 +58,7 @@ class KDASpec(AttentionSpec):
             # The decay and the output's gate each pass through a bottleneck of one head's width.
             "down": ParameterSpec({"decay_down": (width, hidden), "gate_down": (width, hidden)}),
             "decay_up": ParameterSpec({"decay_up": (channels, width)}, COLUMN),
-            "beta": ParameterSpec({"beta": (model.heads, hidden)}),
+            "beta": ParameterSpec({"beta": (model.heads, hidden)}, allows_fp8=False),
             "convolution": ParameterSpec(convolutions, COLUMN, Role.SMALL),
             "decay_bias": ParameterSpec({"decay_bias": (channels,)}, COLUMN, Role.SMALL, _draw_bias),
             "log_rate": ParameterSpec({"decay_log_rate": (model.heads,)}, COLUMN, Role.SMALL, _draw_log_rate),

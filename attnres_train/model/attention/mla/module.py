@@ -29,7 +29,7 @@ class MLA(SoftmaxAttention):
     @property
     def widths(self) -> list[int]:
         """Of a key's own part, and of its shared one."""
-        return [self.config.head_dim, self.config.mla.shared_key_dim]
+        return [self.config.head_dim, self.options.shared_key_dim]
 
     def start_decoding(self, sequences: int) -> Decoding:
         return MLACache(self, sequences)
@@ -47,11 +47,11 @@ class MLA(SoftmaxAttention):
     def compress(self, hidden_states: Tensor, sequences: int) -> tuple[Tensor, Tensor, Tensor]:
         """The queries [S, B, N, D], and the latent and the shared key of this rank's rows."""
         group = self.groups.tp
-        rank = self.config.mla.kv_rank
+        rank = self.options.kv_rank
         own, shared = self.widths
         heads = self.config.heads // group.size()
         q_input = hidden_states
-        if self.config.mla.q_rank:
+        if self.options.q_rank:
             q_input = rms_norm(self.linear(hidden_states, self.q_down), self.q_norm.shape, self.q_norm, _LATENT_EPS)
         q = self.linear(q_input, self.q, gather_over=group).view(-1, sequences, heads, own + shared)
         latent, shared_key = self.linear(hidden_states, self.down).split([rank, shared], dim=1)
@@ -59,7 +59,7 @@ class MLA(SoftmaxAttention):
 
     def position(self, q: Tensor, k: Tensor, positions: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Only the last channels change, so `k` may as well be a latent followed by the shared key."""
-        if not self.config.mla.rope:
+        if not self.options.rope:
             return q, k
         if (factor := self.config.rope_scaling.mla_logit_factor) != 1:
             q = q * factor
@@ -75,7 +75,7 @@ class MLA(SoftmaxAttention):
 
     def _rotate_shared(self, tensor: Tensor, positions: Tensor | None) -> Tensor:
         own, shared = tensor.split([tensor.shape[-1] - self.widths[1], self.widths[1]], dim=-1)
-        if self.config.mla.interleaved:  # queries and keys are reordered alike, so nothing need be put back
+        if self.options.interleaved:  # queries and keys are reordered alike, so nothing need be put back
             shared = shared.unflatten(-1, (-1, 2)).mT.flatten(-2)
         return torch.cat([own, rotate(shared, self.config.rope, positions)], dim=-1)
 
@@ -85,7 +85,7 @@ class MLACache(KVCache):
 
     def __init__(self, module: MLA, sequences: int) -> None:
         self.module = module
-        self.rank = module.config.mla.kv_rank
+        self.rank = module.options.kv_rank
         self.slots = module.out.new_zeros(sequences, 1, 0, self.rank + module.widths[1])
 
     def __call__(self, hidden_states: Tensor, span: Span) -> Tensor:

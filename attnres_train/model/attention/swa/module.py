@@ -20,7 +20,7 @@ class SWA(GQA):
     """Its time and memory grow with the window, and not with the square of the sequence."""
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, documents: Documents | None, span: range | None = None) -> Tensor:
-        window = self.config.swa.window
+        window = self.options.window
         if span is None and q.is_cuda and q.dtype == torch.bfloat16:
             length, sequences = q.shape[:2]
             ends = torch.arange(sequences + 1, dtype=torch.int32, device=q.device) * length
@@ -33,7 +33,7 @@ class SWA(GQA):
         k = repeat_heads(k[: span.stop] if span else k, q.shape[2])
         largest = [
             torch.einsum("sbnd,lbnd->bnsl", queries, k[keys]).masked_fill_(~visible, -torch.inf).amax((0, 2, 3))
-            for queries, keys, visible in _bands(q, len(k), self.config.swa.window, documents)
+            for queries, keys, visible in _bands(q, len(k), self.options.window, documents)
         ]
         return torch.stack(largest).amax(0).float().mul(q.shape[-1] ** -0.5)
 
@@ -45,7 +45,7 @@ class RingCache(GQACache):
     """A KV cache of at most a window's slots. Position p lies in slot p modulo R."""
 
     def grow(self, slots: int) -> None:
-        super().grow(min(slots, self.module.config.swa.window))
+        super().grow(min(slots, self.module.options.window))
 
     def attend(self, q: Tensor, entries: Tensor, span: Span) -> Tensor:
         size = self.slots.shape[2]
@@ -60,7 +60,7 @@ class RingCache(GQACache):
         newest = (last - (span.first + last - torch.arange(size, device=q.device)) % size)[:, None, :, None]
         taken = entries.permute(1, 2, 0, 3).gather(2, newest.clamp(min=0).expand_as(self.slots))
         self.slots.copy_(taken.where(newest >= 0, self.slots))
-        return attend_window(q, k, v, self.module.config.swa.window, None)
+        return attend_window(q, k, v, self.module.options.window, None)
 
 
 def attend_window(q: Tensor, k: Tensor, v: Tensor, window: int, documents: Documents | None) -> Tensor:

@@ -2,20 +2,15 @@
 
 import socket
 import statistics
-import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import torch
-
-from attnres_parallel.runtime.waits import WaitTimer
+from attnres_parallel.runtime.groups import Groups
 from attnres_train.data.batch import UNSCORED
 from attnres_train.data.corpus import Corpus
-from attnres_train.data.loader import Drawn
 from attnres_train.monitor.alerts import RankTimes
-from attnres_train.training.engine import Engine
+from attnres_train.training.step import Step
 
 
 def _sums() -> defaultdict[str, float]:
@@ -34,26 +29,15 @@ class Interval:
     nats: defaultdict[str, float] = field(default_factory=_sums)  # by source, of the steps that were applied
     tokens: defaultdict[str, float] = field(default_factory=_sums)  # the scored ones, likewise
 
-    @contextmanager
-    def timing(self, part: str) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self.seconds[part] += time.perf_counter() - started
-
-    @contextmanager
-    def timing_passes(self, device: torch.device | None) -> Iterator[None]:
-        """Given the device, it also measures how much of them is waiting. The body ends with the device idle."""
-        before = self.seconds["passes"]
-        timer = WaitTimer(device) if device else None
-        with self.timing("passes"), timer.timing() if timer else nullcontext():
-            yield
-        if timer:
-            self.link_share = min(1, timer.seconds() / (self.seconds["passes"] - before))
-
-    def add_losses(self, drawn: Drawn, engine: Engine, corpus: Corpus) -> None:
-        counts = (drawn.batch.labels != UNSCORED).sum(1).tolist()
-        replica_ranks = engine.groups.pp.size() * engine.groups.tp_cp.size()  # which all have these rows
-        for number, nats, count in zip(drawn.sources, engine.row_losses, counts, strict=True):
+    def add(self, step: Step, groups: Groups, corpus: Corpus) -> None:
+        self.steps += 1
+        for part, seconds in step.seconds.items():
+            self.seconds[part] += seconds
+        if step.was_skipped:
+            return
+        counts = (step.drawn.batch.labels != UNSCORED).sum(1).tolist()
+        replica_ranks = groups.pp.size() * groups.tp_cp.size()  # which all have these rows
+        for number, nats, count in zip(step.drawn.sources, step.result.row_losses, counts, strict=True):
             name = corpus.sources[number].name
             self.nats[name] += nats
             self.tokens[name] += count / replica_ranks
@@ -64,25 +48,25 @@ class Interval:
 
 
 def interval_metrics(intervals: Sequence[Interval]) -> dict[str, float]:
-    """From every rank's. Times are a step's, averaged over the interval and the ranks."""
+    """Joins every rank's sums. Times are a step's, averaged over the interval and the ranks."""
     nats = _sums()
     tokens = _sums()
-    for each in intervals:
-        for name, count in each.tokens.items():
-            nats[name] += each.nats[name]
+    for interval in intervals:
+        for name, count in interval.tokens.items():
+            nats[name] += interval.nats[name]
             tokens[name] += count
     metrics = {f"data/loss/{name}": nats[name] / count for name, count in sorted(tokens.items()) if count}
     if metrics:
         metrics["train/mean_loss"] = sum(nats.values()) / sum(tokens.values())
 
-    times = [each.times() for each in intervals]
+    times = [interval.times() for interval in intervals]
     seconds = {
-        "data": statistics.fmean(each.data for each in times),
-        "compute": statistics.fmean(each.compute for each in times),
-        "update": statistics.fmean(each.seconds["update"] / each.steps for each in intervals),
+        "data": statistics.fmean(rank.data for rank in times),
+        "compute": statistics.fmean(rank.compute for rank in times),
+        "update": statistics.fmean(interval.seconds["update"] / interval.steps for interval in intervals),
     }
-    seconds["links"] = max(0, statistics.fmean(each.step for each in times) - sum(seconds.values()))
-    seconds["save"] = statistics.fmean(each.seconds["save"] / each.steps for each in intervals)
+    seconds["links"] = max(0, statistics.fmean(rank.step for rank in times) - sum(seconds.values()))
+    seconds["save"] = statistics.fmean(interval.seconds["save"] / interval.steps for interval in intervals)
     metrics |= {f"perf/{name}_seconds": value for name, value in seconds.items()}
     slowest = max(range(len(times)), key=lambda rank: times[rank].busy)
     return metrics | {"perf/slowest_rank": slowest, "perf/slowest_rank_seconds": times[slowest].busy}

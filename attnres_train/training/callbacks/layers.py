@@ -10,8 +10,6 @@ import torch
 from torch import Tensor
 
 from attnres_parallel.params.optimizer_shard import OptimizerShard
-from attnres_parallel.runtime.collectives import all_reduce
-from attnres_train.monitor.alerts import IDLE_LOAD
 from attnres_train.training.engine import Engine
 
 # An update's norm needs the old weights. Of a larger span only a sample is kept, so that no run needs more memory.
@@ -54,43 +52,28 @@ class LayerProbe:
         self._norms["update_norm"] = _norms(changes)
 
     def squares(self) -> Figures:
-        """Of the norms. They add up over the ranks."""
+        """Returns the squares of the norms, which add up over the ranks."""
         squares: Figures = {name: defaultdict(float) for name in self._norms}
         for name, norms in self._norms.items():
             for span, norm in zip(self._spans, torch.stack(list(norms)).tolist() if norms else [], strict=True):
                 squares[name][span.layer] += norm**2 * (span.stride if name == "update_norm" else 1)
         return squares
 
-    def routing(self) -> Figures:
-        """All ranks call this together. One rank of each stage gets its layers' figures."""
-        engine = self._engine
-        if not engine.routers:
+    def by_hooks(self) -> Figures:
+        """All ranks call this together. One rank of each stage gets its layers' figures, such as the routers'."""
+        figures = self._engine.model.by_sublayer()
+        if self._engine.groups.tp_cp_dp.rank():
             return {}
-        entropies = all_reduce(engine.stats.entropies.clone(), engine.groups.tp_cp_dp)
-        if engine.groups.tp_cp_dp.rank():
-            return {}
-        counts = engine.stats.counts.double()
-        loads = counts / counts.mean(1, keepdim=True)
-        biases = torch.stack([router.bias for router in engine.routers]).double()
-        figures = {
-            "load_min": loads.amin(1),
-            "load_max": loads.amax(1),
-            "idle_experts": (loads < IDLE_LOAD).double().sum(1),
-            "router_entropy": entropies * engine.config.model.moe.top_k / counts.sum(1),
-            "bias_spread": biases.amax(1) - biases.amin(1),
-        }
-        layers = [layer_of(router.name) for router in engine.routers]
-        rows = torch.stack(list(figures.values())).tolist()
-        return {name: dict(zip(layers, row, strict=True)) for name, row in zip(figures, rows, strict=True)}
+        return {name: {layer_of(sublayer): value for sublayer, value in figures[name].items()} for name in figures}
 
     def _samples(self) -> list[Tensor]:
         return [span.owned.master[span.start : span.stop : span.stride] for span in self._spans]
 
 
-def joined(squares: Sequence[Figures], routings: Sequence[Figures]) -> Figures:
-    """The job's figures, from each rank's."""
+def joined(squares: Sequence[Figures], hooks: Sequence[Figures]) -> Figures:
+    """Returns the job's figures, from each rank's."""
     sums: Figures = defaultdict(lambda: defaultdict(float))
-    for figures in (*squares, *routings):
+    for figures in (*squares, *hooks):
         for name, by_layer in figures.items():
             for layer, value in by_layer.items():
                 sums[name][layer] += value
@@ -101,7 +84,7 @@ def joined(squares: Sequence[Figures], routings: Sequence[Figures]) -> Figures:
 
 
 def layer_of(tensor: str) -> str:
-    """`layer_03`, `mtp_0`, `embedding` or `head`, from a tensor's name."""
+    """Returns `layer_03`, `mtp_0`, `embedding` or `head`, from a tensor's name."""
     kind, _, rest = tensor.partition(".")
     number = rest.partition(".")[0]
     return {"layers": f"layer_{number:0>2}", "mtp": f"mtp_{number}", "output": "head"}.get(kind, kind)

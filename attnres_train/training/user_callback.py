@@ -1,9 +1,11 @@
-"""The interface of all that happens between steps: ours, and a user's own."""
+"""The interface of a user's own callback."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Protocol
+
+from attnres_train.config import targets
 
 if TYPE_CHECKING:
     from attnres_train.schema.config import Config
@@ -18,7 +20,7 @@ class TrainerView(Protocol):
 
     @property
     def metrics(self) -> Mapping[str, float]:
-        """Of that step, with what earlier callbacks have logged. Timings differ between ranks."""
+        """The metrics of that step, with what earlier callbacks have logged. Timings differ between ranks."""
 
     @property
     def rank(self) -> int: ...
@@ -38,17 +40,26 @@ class Callback:
     """Every rank calls each hook. A step ends with validation, diagnostics, `callbacks`, logging, saving, tasks."""
 
     def on_start(self, trainer: TrainerView) -> None:
-        """Before the first step of each start, once the weights and this callback's state are loaded."""
+        """Runs before the first step of each start, once the weights and this callback's state are loaded."""
 
     def after_step(self, trainer: TrainerView) -> None:
-        """After each step, skipped ones too."""
+        """Runs after each step, skipped ones too."""
 
     def on_end(self, trainer: TrainerView) -> None:
-        """After the last save of a start that has finished or been stopped."""
+        """Runs after the last save of a start that has finished or been stopped."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What each checkpoint keeps for it, as values that JSON can hold. The first rank's counts."""
+        """Returns what each checkpoint keeps for it, as values that JSON can hold. The first rank's counts."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """On every rank, when the run resumes from a checkpoint that has a callback of this name."""
+        """Runs on every rank, when the run resumes from a checkpoint that has a callback of this name."""
+
+
+def callback_classes(config: Config) -> dict[str, tuple[Any, dict[str, Any]]]:
+    """Returns the class and the arguments of each callback, by its name."""
+    found = {name: targets.split(section) for name, section in config.callbacks.items()}
+    return {
+        name: (targets.target_class(f"callbacks.{name}", target, Callback, arguments), arguments)
+        for name, (target, arguments) in found.items()
+    }
