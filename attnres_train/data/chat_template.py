@@ -37,6 +37,7 @@ MARK = re.compile(r"~7f3a9~\d+~")
 TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")  # how templates spell their special tokens
 _OPEN_TAG = re.compile(r"(<[^<>\s]*|\[[^\[\]\s]*)\Z")
 _SWITCHES = ("</tool_response>", "/think", "/nothink", "/no_think")  # templates look for these at the end of a text
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")  # a template may name others
 # Arguments of transformers' function, which a record must not set.
 _RESERVED = ("messages", "conversations", "chat_template", "add_generation_prompt", "continue_final_message")
 
@@ -158,6 +159,7 @@ class ChatTemplate:
 
     def in_its_dialect(self, chat: Chat, write: Callable[[Chat], Result]) -> Result:
         """Calls `write` with the first spelling of the chat's tool calls that the template can handle."""
+        self._require_known_roles(chat)
         errors = []
         for dialect in _dialects(chat):
             try:
@@ -216,6 +218,12 @@ class ChatTemplate:
         if name not in self.source:
             raise InputError(f"{self._tokenizer.name} has no default chat template. Give it a {TEMPLATE}.")
         return self.source[name]
+
+    def _require_known_roles(self, chat: Chat) -> None:
+        """Many templates write any role, so an answer under a misspelt one would go unscored."""
+        for number, role in enumerate((message["role"] for message in chat.messages), start=1):
+            if role not in _ROLES and not re.search(rf"['\"]{re.escape(role)}['\"]", self._source_for(chat)):
+                raise ValueError(f"message {number} ({role}) must have one of the roles {', '.join(_ROLES)}")
 
     def _require_json_arguments(self, chat: Chat) -> None:
         """A template that expects the arguments as a text would print an object in Python's notation."""

@@ -99,6 +99,7 @@ def templates_in(files: Files) -> Templates:
     named = {Path(name).stem: files[name].decode() for name in matching(files, ("additional_chat_templates/*",))}
     if TEMPLATE in files:
         named["default"] = files[TEMPLATE].decode()
+    require(all(map(str.strip, named.values())), f"The model's {TEMPLATE} is empty. Copy it again, or delete it.")
     if named:
         return named["default"] if list(named) == ["default"] else named
     found = json_in(files, SETTINGS).get("chat_template") or json_in(files, "chat_template.json").get("chat_template")

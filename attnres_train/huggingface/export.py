@@ -26,7 +26,7 @@ from attnres_train.huggingface.names import Entry, entries, in_family
 from attnres_train.huggingface.notes import checksum_note, query_note
 from attnres_train.huggingface.settings import block_size, require_exportable, settings_for
 from attnres_train.huggingface.stored import INDEX
-from attnres_train.huggingface.tokenizer import exported_tokenizer
+from attnres_train.huggingface.tokenizer import exported_tokenizer, keeping_its_rules
 from attnres_train.model.mtp.spec import is_predictors
 from attnres_train.pretrained.families import FAMILIES
 
@@ -51,6 +51,7 @@ def export(trained: Trained, out: Path, dtype: str, tokenizer_choice: str | None
     if family := FAMILIES.get(settings["model_type"]):
         kept = (entry for entry in tensors if family.has_router_bias or not entry.is_router_bias)
         tensors = [replace(entry, name=in_family(entry.name)) for entry in kept]
+    files = keeping_its_rules(files, settings["model_type"])
     with _new_folder(out) as draft:
         index = _write_weights(trained, chunks, tensors, getattr(torch, dtype), draft)
         write_folder({**files, CONFIG: as_json(settings), INDEX: as_json(index)}, draft)

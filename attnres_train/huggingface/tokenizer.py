@@ -25,6 +25,7 @@ _OF_THE_DEFINITION = ("added_tokens_decoder", "add_bos_token", "add_eos_token")
 # Settings with which transformers would load another class, other files or other rules.
 _NEVER_INHERITED = ("auto_map", "chat_template", "legacy", "add_prefix_space", "fix_mistral_regex", "tokenizer_file")
 _MAY_BE_INHERITED = ("padding_side", "model_input_names")
+_QWEN_WORDS = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+"  # the part of its pattern that no other has
 
 
 def exported_tokenizer(trained: Trained, tokenizer: Tokenizer) -> tuple[dict[str, bytes], dict[str, Any]]:
@@ -54,6 +55,19 @@ def exported_tokenizer(trained: Trained, tokenizer: Tokenizer) -> tuple[dict[str
     if isinstance(template, str):  # where transformers saves one; other readers look in the settings
         files[TEMPLATE] = template.encode()
     return files, token_ids
+
+
+def keeping_its_rules(files: dict[str, bytes], model_type: str) -> dict[str, bytes]:
+    """AutoTokenizer gives a qwen2 model Qwen's rules for splitting text, unless its tokenizer names a class of its own.
+
+    Without `trust_remote_code` it then takes the generic class, and with it this one, which is the same.
+    """
+    splitter = json.dumps(json_in(files, DEFINITION).get("pre_tokenizer")) if model_type == "qwen2" else None
+    if splitter is None or json.dumps(_QWEN_WORDS)[1:-1] in splitter:
+        return files
+    settings = json_in(files, SETTINGS) | {"auto_map": {"AutoTokenizer": [None, "tokenization_plain.PlainTokenizer"]}}
+    code = f"from transformers import {GENERIC_CLASS}\n\n\nclass PlainTokenizer({GENERIC_CLASS}):\n    pass\n"
+    return files | {SETTINGS: as_json(settings), "tokenization_plain.py": code.encode()}
 
 
 def _has_new_ends(tokenizer: Tokenizer, pretrained: Files) -> bool:

@@ -3,6 +3,7 @@
 import json
 import os
 import string
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,8 @@ from attnres_train.commands.main import main
 from attnres_train.config.typed import as_plain
 from attnres_train.data.load_tokenizer import load_tokenizer
 from attnres_train.data.tokenizer import BYTE_SPELLINGS
-from attnres_train.huggingface.tokenizer import tokenizer_files
+from attnres_train.data.tokenizer_files import as_json, write_folder
+from attnres_train.huggingface.tokenizer import keeping_its_rules, tokenizer_files
 from attnres_train.training.sources import open_corpus
 from preparing import jsonl, run, save, stored_ids
 from ranks import outcome_of, run_ranks
@@ -85,6 +87,25 @@ def test_the_rules_are_those_of_tokenizer_json_and_not_of_the_class():
     assert stored_ids() == [[*b"2026", 258]]
     assert exported(load_tokenizer("digits"))("2026")["input_ids"] == list(b"2026")
     assert load_tokenizer("digits", by_class=True).ids_of("2026") == [256, 257]
+
+
+@pytest.mark.parametrize("trusts_code", [False, True])
+def test_an_export_of_the_qwen2_family_keeps_the_rules_of_another_tokenizer(trusts_code, monkeypatch, tmp_path):
+    from transformers import AutoTokenizer, dynamic_module_utils
+
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "code"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    tokenizer = load_tokenizer(sentencepiece())
+    files = {name: as_json(content) for name, content in tokenizer_files(tokenizer, tokenizer.vocab_size).items()}
+    write_folder(keeping_its_rules(files, "qwen2") | {"config.json": b'{"model_type": "qwen2"}'}, Path("export"))
+    loaded = AutoTokenizer.from_pretrained("export", **({"trust_remote_code": True} if trusts_code else {}))
+    assert loaded("a b.").input_ids == tokenizer.ids_of("a b.") == load_tokenizer("export").ids_of("a b.")
+
+
+def test_an_empty_chat_template_is_refused():
+    save(f"{letters('letters')}/chat_template.jinja", "\n")
+    with pytest.raises(InputError, match=r"chat_template\.jinja is empty"):
+        load_tokenizer("letters")
 
 
 @pytest.mark.parametrize("make", [sentencepiece, single_digits, lambda: "bytes"])
