@@ -1,8 +1,4 @@
-"""Turns plain nested dictionaries into dataclasses, with errors that name the whole key.
-
-OmegaConf's structured configs cannot do this. They have no choices or ranges, refuse 1e4 as a whole number, take NaN
-for a number, and turn a path that YAML has read as 7 or false back into text.
-"""
+"""The types of the configuration's keys, and the nested values from which pydantic builds its dataclasses."""
 
 import difflib
 import json
@@ -10,14 +6,34 @@ import math
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
-from functools import cache
-from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from functools import cache, partial
+from typing import Annotated, Any, TypeVar, cast, get_args, get_type_hints
 
-from attnres_parallel.runtime.errors import InputError, require
+from pydantic import BeforeValidator, ConfigDict, GetCoreSchemaHandler, TypeAdapter, ValidationError
+from pydantic_core import (
+    CoreSchema,
+    ErrorDetails,
+    PydanticCustomError,
+    PydanticKnownError,
+    SchemaValidator,
+    core_schema,
+)
+
+from attnres_parallel.runtime.errors import InputError
 from attnres_train.config import targets
 
 T = TypeVar("T")
+
+# What a value must be, by the type of pydantic's error.
+_RULES = {
+    "bool_type": "true or false",
+    "int_type": "a whole number, such as 8 or 1e4",
+    "float_type": "a finite number, such as 0.5 or 1e-4",
+    "string_type": "text. In YAML, put it in quotes",
+    "string_unicode": "valid Unicode",
+    "tuple_type": "a list, written in [square brackets]",
+    "dict_type": "a section, with a key for each entry",
+}
 
 
 @dataclass(frozen=True)
@@ -29,9 +45,14 @@ class Range:
     open_low: bool = False
     open_high: bool = False
 
-    def __contains__(self, value: float) -> bool:
-        above = value > self.low if self.open_low else value >= self.low
-        return above and (value < self.high if self.open_high else value <= self.high)
+    def __get_pydantic_core_schema__(self, kind: type, handler: GetCoreSchemaHandler) -> CoreSchema:
+        return core_schema.no_info_after_validator_function(self._checked, handler(kind))
+
+    def _checked(self, value: float) -> float:
+        is_above = value > self.low if self.open_low else value >= self.low
+        if is_above and (value < self.high if self.open_high else value <= self.high):
+            return value
+        raise PydanticCustomError("range", str(self))
 
     def __str__(self) -> str:
         lower = f"{'above' if self.open_low else 'at least'} {self.low}"
@@ -46,7 +67,15 @@ class FrozenDict(dict[str, Any]):
         return hash(json.dumps(self, default=repr, sort_keys=True))
 
 
-Target = Annotated[dict[str, Any], targets.KEY]  # a user's class, and the keys that it is built with
+def _naming_a_class(section: Any) -> Any:
+    if not (isinstance(section, Mapping) and isinstance(section.get(targets.KEY), str)):
+        raise PydanticCustomError(
+            "keys", f"needs the key {targets.KEY}, with the name of your class: my_module.MyClass"
+        )
+    return section
+
+
+Target = Annotated[dict[str, Any], BeforeValidator(_naming_a_class)]  # a user's class, and its arguments
 Count = Annotated[int, Range(1)]
 Width = Annotated[int, Range(1, 2**20)]
 Natural = Annotated[int, Range(0)]
@@ -57,15 +86,21 @@ BelowOne = Annotated[float, Range(0, 1, open_high=True)]
 
 
 def build(schema: type[T], values: Mapping[str, Any]) -> T:
+    """Checks nested values against a dataclass, and returns the instance that they describe."""
     known = key_types(schema)
     for key, value in flatten(values).items():
         check_key(key, known, value)
-    return _convert(schema, values, "")
+    try:
+        return _validator(cast(Any, schema)).validate_python(patched(defaults(schema), values, known))
+    except ValidationError as failure:
+        # A misspelt key also leaves one missing, and a union's deepest error is from the form that was meant.
+        error = max(failure.errors(), key=lambda error: ("key" in error["type"], len(error["loc"])))
+        raise InputError(_message(schema, error)) from None
 
 
 def check_key(key: str, known: Mapping[str, Any], value: object) -> None:
     """Accepts a key, or the name of a section. A value of the wrong kind is caught when it is converted."""
-    if not any(f"{name}.".startswith(f"{key}.") or key.startswith(f"{name}.") for name in known):
+    if key not in known and not any(f"{name}.".startswith(f"{key}.") or key.startswith(f"{name}.") for name in known):
         raise unknown_key(key, value, known)
 
 
@@ -89,13 +124,11 @@ def _suggestion(key: str, known: Iterable[str]) -> str:
     return f"{section} takes: {', '.join(within)}." if within else "`attnres train --cfg job` lists all keys."
 
 
-@cache
-def _hints(schema: Any) -> dict[str, Any]:
-    """A recipe builds a configuration for each of its stages."""
-    return get_type_hints(schema)
+_hints: Any = cache(get_type_hints)  # a recipe builds a configuration for each of its stages
 
 
 def key_types(schema: Any, prefix: str = "") -> dict[str, Any]:
+    """Returns the type of each dotted key."""
     types: dict[str, Any] = {}
     for name, kind in _hints(schema).items():
         types |= key_types(kind, f"{prefix}{name}.") if is_dataclass(kind) else {prefix + name: kind}
@@ -103,8 +136,8 @@ def key_types(schema: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def defaults(schema: Any) -> dict[str, Any]:
-    """The nested default values. Keys without one are left out."""
-    hints = get_type_hints(schema)
+    """Returns the nested default values, without the keys that have none."""
+    hints = _hints(schema)
     return {
         field.name: defaults(hints[field.name]) if is_dataclass(hints[field.name]) else field.default
         for field in fields(schema)
@@ -113,14 +146,14 @@ def defaults(schema: Any) -> dict[str, Any]:
 
 
 def as_plain(config: Any) -> dict[str, Any]:
-    """As JSON and YAML would return it."""
+    """Returns a dataclass's values as JSON or YAML would give them back."""
     return json.loads(json.dumps(asdict(config)))
 
 
 def patched(
     values: Mapping[str, Any], changes: Mapping[str, Any], known: Collection[str], prefix: str = ""
 ) -> dict[str, Any]:
-    """Nested values with some keys replaced. Those `known` are replaced whole, even where they hold names."""
+    """Returns nested values with some keys replaced. Those `known` are replaced whole, even where they hold names."""
     result = dict(values)
     for name, change in changes.items():
         is_section = (
@@ -138,79 +171,91 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _convert(kind: Any, value: Any, key: str) -> Any:
-    origin = get_origin(kind)
-    arguments = get_args(kind)
-    if origin in (Union, UnionType):
-        kinds = [each for each in arguments if each is not NoneType]
-        inner = next((each for each in kinds if (get_origin(each) is dict) == isinstance(value, Mapping)), kinds[0])
-        return None if value is None else _convert(inner, value, key)
-    require(value is not None, f"{key} has no value. It cannot be empty or null: give it one, or leave it out.")
-    if is_dataclass(kind):
-        return _convert_section(kind, value, key)
-    if kind == Target:
-        has_name = isinstance(value, Mapping) and isinstance(value.get(targets.KEY), str)
-        require(has_name, f"{key} needs the key {targets.KEY}, with the name of your class: my_module.MyClass.")
-        return _convert(arguments[0], value, key)
-    if origin is dict:
-        require(isinstance(value, Mapping), f"{key}={value} must be a section, with a key for each entry.")
-        for name in value:
-            require(re.fullmatch(r"[\w-]+", str(name)), f"{key} has the key {name!r}. Use letters, digits, _ and -.")
-        if arguments[1] is Any:
-            return FrozenDict(json.loads(json.dumps(value)))
-        entries = {str(name): item for name, item in value.items() if item is not None}  # null takes one out
-        return FrozenDict({name: _convert(arguments[1], item, f"{key}.{name}") for name, item in entries.items()})
-    if origin is Annotated:
-        number = _convert(arguments[0], value, key)
-        require(number in arguments[1], f"{key}={value} must be {arguments[1]}.")
-        return number
-    if origin is Literal:
-        require(value in arguments, f"{key}={value} must be one of: {', '.join(arguments)}.")
+@cache
+def _validator(schema: Any) -> SchemaValidator:
+    # pydantic takes no settings for a bare dataclass.
+    adapter: TypeAdapter[Any] = TypeAdapter(schema | None, config=ConfigDict(extra="forbid"))
+    return SchemaValidator(_as_users_write(adapter.core_schema))
+
+
+def _as_users_write(node: Any) -> Any:
+    """Adapts pydantic's schema to YAML. Its lax mode takes true for 1, and its strict mode refuses 1e4 and lists."""
+    if isinstance(node, list):
+        return [_as_users_write(item) for item in node]
+    if type(node) is not dict:
+        return node
+    node = {name: _as_users_write(value) for name, value in node.items()}
+    before, after = core_schema.no_info_before_validator_function, core_schema.no_info_after_validator_function
+    match node.get("type"):
+        case "bool" | "int" | "float" | "str":
+            return before(partial(_scalar, node["type"]), node | {"strict": True})
+        case "tuple":
+            return before(partial(_listed, node["items_schema"][0]["type"] == "dataclass"), node)
+        case "dict":
+            return after(FrozenDict, before(partial(_entries, node["values_schema"]["type"] == "any"), node))
+        case "union":  # without labels, which would show in the key
+            return node | {"choices": [(choice, "") for choice in node["choices"]]}
+    return node
+
+
+def _scalar(kind: str, value: Any) -> Any:
+    """A quoted number is text, and so is any from `${oc.env:NAME}`."""
+    if kind == "str" and value == "":
+        raise PydanticKnownError("string_type")
+    if kind not in ("int", "float"):
         return value
-    if origin is tuple:
-        require(
-            not isinstance(value, Mapping) or is_dataclass(arguments[0]),
-            f"{key}={value} must be a list, written in [square brackets].",
-        )
-        items = value if isinstance(value, list | tuple) else [value]
-        return tuple(_convert(arguments[0], item, f"{key}[{i}]") for i, item in enumerate(items))
-    return _convert_scalar(kind, value, key)
-
-
-def _convert_section(schema: Any, values: Any, key: str) -> Any:
-    hints = get_type_hints(schema, include_extras=True)
-    prefix = f"{key}." if key else ""
-    require(
-        isinstance(values, Mapping),
-        f"{key}={values} must be a section, with keys such as {prefix}{fields(schema)[0].name}.",
-    )
-    for name in values:
-        advice = "In YAML, nest it instead of writing a dot." if "." in str(name) else f"It takes: {', '.join(hints)}."
-        require(name in hints, f"Unknown key {prefix}{name}. {advice}")
-    converted = {}
-    for field in fields(schema):
-        kind = hints[field.name]
-        name = prefix + field.name
-        if field.name in values or is_dataclass(kind):
-            converted[field.name] = _convert(kind, values.get(field.name, {}), name)
-        else:
-            require(field.default is not MISSING, f"{name} has no default. Set it, in YAML or as {name}=VALUE.")
-    return schema(**converted)
-
-
-def _convert_scalar(kind: type, value: Any, key: str) -> Any:
-    if kind is bool:
-        require(isinstance(value, bool), f"{key}={value} must be true or false.")
-        return value
-    if kind is str:
-        require(isinstance(value, str) and value, f"{key}={value} must be text. In YAML, put it in quotes.")
-        return value
-    # A quoted number is text, and so is any from `${oc.env:NAME}`.
     if isinstance(value, str) and re.fullmatch(r"[-+]?\d{1,30}(\.\d*)?([eE][-+]?\d+)?", value):
         value = int(value) if value.isdigit() else float(value)
-    is_number = isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300
-    shown = repr(value) if isinstance(value, str) else value
-    if kind is int:
-        require(is_number and value == int(value), f"{key}={shown} must be a whole number, such as 8 or 1e4.")
-    require(is_number, f"{key}={shown} must be a finite number, such as 0.5 or 1e-4.")
-    return kind(value)
+    if isinstance(value, int | float) and not abs(value) < 1e300:
+        raise PydanticKnownError("int_type" if kind == "int" else "float_type")
+    return int(value) if kind == "int" and isinstance(value, float) and value.is_integer() else value
+
+
+def _listed(holds_sections: bool, value: Any) -> Any:
+    """A single item stands for a list of one."""
+    is_item = holds_sections if isinstance(value, Mapping) else not isinstance(value, list | tuple | None)
+    return [value] if is_item else value
+
+
+def _entries(holds_anything: bool, value: Any) -> Any:
+    """The user names the entries, and null takes one out."""
+    if not isinstance(value, Mapping):
+        return value
+    for name in value:
+        if not re.fullmatch(r"[\w-]+", str(name)):
+            raise PydanticCustomError("keys", f"has the key {name!r}. Use letters, digits, _ and -")
+    if holds_anything:
+        return json.loads(json.dumps(value))
+    return {str(name): item for name, item in value.items() if item is not None}
+
+
+def _message(schema: Any, error: ErrorDetails) -> str:
+    path, value = [part for part in error["loc"] if part != ""], error["input"]
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")
+    match error["type"]:
+        case "unexpected_keyword_argument" | "invalid_key":
+            if "." in str(path[-1]):
+                return f"Unknown key {key}. In YAML, nest it instead of writing a dot."
+            return f"Unknown key {key}. It takes: {', '.join(_keys_at(schema, path[:-1]))}."
+        case "missing":
+            return f"{key} has no default. Set it, in YAML or as {key}=VALUE."
+        case "keys":
+            return f"{key} {error['msg']}."
+        case _ if value is None:
+            return f"{key} has no value. It cannot be empty or null: give it one, or leave it out."
+        case "dataclass_type":
+            return f"{key}={value} must be a section, with keys such as {key}.{_keys_at(schema, path)[0]}."
+        case "literal_error":
+            choices = re.findall(r"'(.*?)'", error["ctx"]["expected"])
+            return f"{key}={value} must be one of: {', '.join(choices)}."
+        case "value_error" | "assertion_error":  # from a user's class, which a section's own checks build
+            raise error["ctx"]["error"]
+    shown = repr(value) if error["type"] in ("int_type", "float_type") else value
+    return f"{key}={shown} must be {_RULES.get(error['type'], error['msg'])}."
+
+
+def _keys_at(schema: Any, path: Iterable[Any]) -> list[str]:
+    """Returns the keys of the section at `path`, which may lead through a list or through named entries."""
+    for part in path:
+        schema = _hints(schema)[part] if is_dataclass(schema) else next(filter(is_dataclass, get_args(schema)))
+    return list(_hints(schema))

@@ -21,13 +21,14 @@ TEXTS = ("train", "validation")
 # What an image for PyTorch may lack. The versions are those of constraints.txt, where it has them.
 REQUIRED = (
     "megatron-core hydra-core omegaconf antlr4-python3-runtime backports.zstd fla-core psutil "
+    "pydantic pydantic-core annotated-types typing-inspection "
     "tabulate tqdm pytest pytest-timeout pytest-xdist execnet iniconfig pluggy pygments"
 )
 OPTIONAL = [
     "torchtitan==0.2.2 torchdata==0.11.0 tyro==1.0.17 typeguard==4.7.0 docstring-parser==0.18.0 "
     "datasets dill multiprocess",
     "liger-kernel==0.8.7 flash-attn-res==0.1.12 fast-attnres==2.1.0",
-    "deepspeed hjson pydantic pydantic-core annotated-types typing-inspection",
+    "deepspeed hjson",
 ]
 _MODULES = ("triton", "safetensors", "numpy", "megatron", "hydra", "backports", "psutil", "pytest_timeout", "xdist")
 _WITHOUT_WHEELS = {"antlr4-python3-runtime", "deepspeed"}  # pure Python, so one that is built here works there
