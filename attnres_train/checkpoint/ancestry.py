@@ -44,7 +44,7 @@ def require_related(one: Trained, other: Trained) -> None:
 def require_neighbours(newest_first: list[Trained]) -> None:
     """For `--last`: those that pruning has left of a run are not always the last that it saved."""
     every = newest_first[0].config.checkpoint.keep_every
-    if every and all(each.manifest.progress.step % every == 0 for each in newest_first):
+    if every and all(checkpoint.manifest.progress.step % every == 0 for checkpoint in newest_first):
         interval = every
     else:
         interval = newest_first[0].config.checkpoint.every

@@ -30,10 +30,10 @@ FILE_BYTES = 2**31
 
 def write_average(checkpoints: Sequence[Trained], out: Path) -> None:
     """The result has the step and configuration of the latest."""
-    latest = max(checkpoints, key=lambda each: each.manifest.progress.step)
-    for each in checkpoints:
-        _require_alike(each, latest)
-        require_related(each, latest)
+    latest = max(checkpoints, key=lambda checkpoint: checkpoint.manifest.progress.step)
+    for checkpoint in checkpoints:
+        _require_alike(checkpoint, latest)
+        require_related(checkpoint, latest)
     require_writable(out, f"--out {out}")
     require(not out.exists() or not any(out.iterdir()), f"--out {out} is not empty. Give a new folder.")
     out = out.resolve()
@@ -47,9 +47,9 @@ def write_average(checkpoints: Sequence[Trained], out: Path) -> None:
             chunks += write_shards(draft / f"part_{number:05d}.safetensors", shards)
         with reading(latest.path):
             crc32 = write_archive(draft, latest.archive.to_bytes())
-        splits = joined_splits(*(each.manifest.progress.splits for each in checkpoints))
+        splits = joined_splits(*(checkpoint.manifest.progress.splits for checkpoint in checkpoints))
         progress = replace(latest.manifest.progress, splits=splits, ancestor=ancestor_of(latest.manifest))
-        averaged = [str(each.path) for each in checkpoints]
+        averaged = [str(checkpoint.path) for checkpoint in checkpoints]
         replace(latest.manifest, progress=progress, chunks=chunks, averaged=averaged, tokenizer_crc32=crc32).write(
             draft
         )
@@ -58,22 +58,22 @@ def write_average(checkpoints: Sequence[Trained], out: Path) -> None:
 
 
 def _require_alike(one: Trained, other: Trained) -> None:
-    ours, theirs = (flatten(as_plain(each.config)) for each in (one, other))
+    ours, theirs = (flatten(as_plain(checkpoint.config)) for checkpoint in (one, other))
     for key in ours | theirs:
         require(
             ours.get(key) == theirs.get(key) or not changes_the_function(key),
             f"{one.path} has {key}={ours.get(key)}, and {other.path} has {key}={theirs.get(key)}, so their weights "
             "mean different things. Average checkpoints of one model.",
         )
-    for own in one.tokenizers:
-        for difference in filter(None, map(own.difference, other.tokenizers)):
+    for tokenizer in one.tokenizers:
+        for difference in filter(None, map(tokenizer.difference, other.tokenizers)):
             raise InputError(f"{one.path} and {other.path} have different tokenizers: {difference}. Leave one out.")
 
 
 def _means(checkpoints: Sequence[Trained]) -> Iterator[Shard]:
-    stored = [_by_name(each) for each in checkpoints]
+    stored = [_by_name(checkpoint) for checkpoint in checkpoints]
     for name, (first, *_) in stored[0].items():
-        if not all(name in each for each in stored):  # only some of them predict further tokens
+        if not all(name in tensors for tensors in stored):  # only some of them predict further tokens
             continue
         shape = tuple(first.full_shape)
         shard = Shard(name, shape, (0,) * len(shape), torch.empty(shape))
@@ -87,7 +87,7 @@ def _means(checkpoints: Sequence[Trained]) -> Iterator[Shard]:
 
 
 def _by_name(checkpoint: Trained) -> dict[str, list[Chunk]]:
-    return chunks_by_name(each for each in checkpoint.manifest.chunks if each.name.startswith(MODEL_KINDS))
+    return chunks_by_name(chunk for chunk in checkpoint.manifest.chunks if chunk.name.startswith(MODEL_KINDS))
 
 
 def _in_files(shards: Iterator[Shard]) -> Iterator[list[Shard]]:

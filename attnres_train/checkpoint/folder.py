@@ -62,15 +62,15 @@ class Checkpoints:
         control = self._control
         final = self._folder / places.name_of(manifest.progress.step)
         draft = places.draft_of(final)
-        with control.together(), writing(draft):
+        with control.error_guard(), writing(draft):
             if control.rank == 0:
                 self._begin(final)
-        with control.together():
+        with control.error_guard():
             chunks = write_shards(draft / f"rank_{control.rank:05d}.safetensors", shards)
         everyone = control.gather_on_first_rank(chunks)
-        with control.together(), writing(final):
+        with control.error_guard(), writing(final):
             if control.rank == 0:
-                chunks = [chunk for own in everyone for chunk in own]
+                chunks = [chunk for rank_chunks in everyone for chunk in rank_chunks]
                 replace(manifest, chunks=chunks, tokenizer_crc32=write_archive(draft, self._tokenizer)).write(draft)
                 places.commit(draft, final)
                 self._mark(final)
@@ -78,7 +78,7 @@ class Checkpoints:
 
     def prune(self, keep: int) -> None:
         """Spares the newest `keep`, or all at 0, and those that are kept for good."""
-        with self._control.together(), writing(self._folder):
+        with self._control.error_guard(), writing(self._folder):
             if keep and self._control.rank == 0:
                 ledger = self._ledger()
                 ledger.keep_for_good(self._keep_every, self._spared)
@@ -92,7 +92,7 @@ class Checkpoints:
     def load_newest(self, attempt: Callable[[AnyPath], T]) -> T | None:
         """What `attempt` gives for the newest checkpoint that it finds usable. None for a new run."""
         passed_over: dict[AnyPath, UnusableCheckpointError] = {}
-        with self._control.together():
+        with self._control.error_guard():
             found = self._candidates() if self._control.rank == 0 else []
         for path in self._control.from_rank(0, found):
             try:
@@ -149,11 +149,11 @@ class Checkpoints:
             found or not (self._run_dir / places.MARKER).exists(),
             f"{self._folder} is empty or gone, though this run has saved there. Restore it, or choose a new run.dir.",
         )
-        own = Ledger.read(self._run_dir, self._folder).steps
+        written_steps = Ledger.read(self._run_dir, self._folder).steps
         for path in places.named_like_checkpoints(self._folder):  # older ones than ours are in nobody's way
             if path in found:
                 break
-            is_interrupted_save = places.step_of(path) in own and path == self._path(places.step_of(path))
+            is_interrupted_save = places.step_of(path) in written_steps and path == self._path(places.step_of(path))
             require(is_interrupted_save or not places.is_taken(path), _foreign(path))
         return found
 
@@ -162,12 +162,12 @@ class Checkpoints:
 
     def _take_over(self, passed_over: dict[AnyPath, UnusableCheckpointError]) -> None:
         """Claims the store. Under their old names, those passed over would block the saves of their steps."""
-        with self._control.together(), writing(self._folder):
+        with self._control.error_guard(), writing(self._folder):
             if self._control.rank == 0:
                 ledger = Ledger.read(self._run_dir, self._folder)
-                own = set(map(self._path, ledger.steps))
+                written = set(map(self._path, ledger.steps))
                 for path, error in passed_over.items():
-                    require(path in own, f"{error}. {_foreign(path)}")
+                    require(path in written, f"{error}. {_foreign(path)}")
                 owner.claim(self._folder, self._run_dir)
                 replace(ledger, writer=_this_job()).write(self._run_dir)
                 for path, error in passed_over.items():
@@ -186,17 +186,17 @@ def _foreign(path: AnyPath) -> str:
 
 
 def read_manifest(path: AnyPath, control: Control) -> Manifest:
-    with control.together():
+    with control.error_guard():
         return Manifest.read(path)
 
 
 def load(path: AnyPath, manifest: Manifest, shards: Sequence[Shard], control: Control) -> None:
     """Of the kinds of tensor that the job asks for, such as `weight`, the checkpoint may have none to spare."""
-    with control.together():
+    with control.error_guard():
         read_shards(path, manifest.chunks, shards)
     wanted = set().union(*control.gather_on_first_rank({shard.name for shard in shards}))
     kinds = tuple({name.partition("/")[0] + "/" for name in wanted})
     held = {chunk.name for chunk in manifest.chunks if chunk.name.startswith(kinds) and not is_predictors(chunk.name)}
-    with control.together():
+    with control.error_guard():
         if extra := held - wanted:
             raise InputError(f"{path} holds {min(extra)}, which this model lacks. Use the run's config.yaml.")

@@ -45,7 +45,7 @@ def require_owner(store: AnyPath, run_dir: Path) -> None:
     place = _resolved(store)
     if isinstance(place, Path) and place.name == places.FOLDER and (place.parent / "run.json").exists():
         raise InputError(f"{store} belongs to the run in {place.parent}. Give each run its own checkpoint.dir.")
-    own = Owner.of(run_dir, store)
+    this_run = Owner.of(run_dir, store)
     file = store / OWNER
     if (text := _read(file)) is not None:
         try:
@@ -53,16 +53,16 @@ def require_owner(store: AnyPath, run_dir: Path) -> None:
         except (ValueError, TypeError):
             raise InputError(f"{file} is damaged, or another program's. Delete it, or change checkpoint.dir.") from None
         owners_folder = owner.run_dir
-        is_own = owner.is_same_run(own)
+        is_own = owner.is_same_run(this_run)
     elif (text := _read(file := store / _OWNER_IN_VERSION_1)) is not None:
         owners_folder = text.strip()
         has_moved = not Path(owners_folder, places.MARKER).exists() or Path(owners_folder).samefile(run_dir)
         last = places.last_saved(run_dir)
-        is_own = last is not None and (owners_folder == own.run_dir or (has_moved and last.parent == store))
+        is_own = last is not None and (owners_folder == this_run.run_dir or (has_moved and last.parent == store))
     else:
         return
     require(
-        is_own or (owners_folder == own.run_dir and not places.newest_first(store)),
+        is_own or (owners_folder == this_run.run_dir and not places.newest_first(store)),
         f"{store} belongs to the run in {owners_folder}, and run.dir={run_dir} is a copy of that folder or another "
         "run. To branch off, give a new run.dir and checkpoint.dir, with checkpoint.fork_from. If that run has moved "
         f"here for good, delete {file}.",

@@ -15,7 +15,7 @@ class Progress:
     updates: int = 0  # steps that were not skipped
     skipped_in_a_row: int = 0
     recent_losses: list[float] = field(default_factory=list)  # of the steps that were applied
-    recent_mixtures: list[dict[str, float]] = field(default_factory=list)  # of the last of those: `Drawn.mixture`
+    recent_mixtures: list[dict[str, float]] = field(default_factory=list)  # of the last of those: `LoadedBatch.mixture`
     data: DataPosition = field(default_factory=DataPosition)
     seconds: float = field(default=0.0, compare=False)  # in steps, without what the callbacks took
     flops: float = field(default=0.0, compare=False)  # release 0.1 stored none

@@ -44,7 +44,7 @@ class Saver:
 
     def check(self) -> None:
         """Raises the error of a save that has failed, without waiting for one that is under way."""
-        with self._control.together():
+        with self._control.error_guard():
             if self._error:
                 error = self._error
                 self._error = None

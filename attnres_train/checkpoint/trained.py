@@ -80,7 +80,7 @@ class Trained:
             folders = [Path(expanduser(self.origin)), Path(self.manifest.config["run"]["dir"])]
         else:
             folders = [Path(str(self.path)).absolute().parent.parent] if self.path.parent.name == FOLDER else []
-        return next((each for each in folders if (each / MARKER).exists() and not self.manifest.averaged), None)
+        return next((folder for folder in folders if (folder / MARKER).exists() and not self.manifest.averaged), None)
 
     @cached_property
     def archive(self) -> TokenizerArchive:
@@ -89,8 +89,8 @@ class Trained:
         if self.manifest.tokenizer_crc32 is not None:
             return read_archive(self.path, self.manifest.tokenizer_crc32)
         # Format version 1 left an open model's files in the run's folder, which the checkpoint may have left.
-        own = Path(str(self.path)).absolute()
-        folders = [(own if self.manifest.averaged else self.run_dir or own.parent.parent) / KEPT]
+        absolute = Path(str(self.path)).absolute()
+        folders = [(absolute if self.manifest.averaged else self.run_dir or absolute.parent.parent) / KEPT]
         if origin := self.manifest.config.get("checkpoint", {}).get("init_from"):
             folders += [Path(self.manifest.config["run"]["dir"], KEPT), Path(origin)]
         found = next((folder for folder in folders if (folder / CONFIG).is_file()), None)
@@ -100,7 +100,11 @@ class Trained:
     def context_length(self) -> int:
         """The longest sequences that these weights are known to have been trained on."""
         step = self.manifest.progress.step
-        lengths = [stretch.config.train.seq_len for stretch in self.recipe.stretches if stretch.first <= max(step, 1)]
+        lengths = [
+            step_range.config.train.seq_len
+            for step_range in self.recipe.step_ranges
+            if step_range.first <= max(step, 1)
+        ]
         stated = json_in(self.archive.pretrained, CONFIG).get("max_position_embeddings") or 0
         return int(max(*lengths, stated, self.archive.context_length))
 
@@ -120,7 +124,7 @@ class Trained:
 
     def load(self, shards: Sequence[Shard], control: Control) -> "Trained":
         """All ranks call this together. Rank 0 chooses now: each saw the run at another time when it started."""
-        with control.together():
+        with control.error_guard():
             newest = Trained.at(self.origin).path if control.rank == 0 else Path()
         path = control.from_rank(0, newest)
         with reading(path):
@@ -174,7 +178,11 @@ class Trained:
             require(
                 recorded, f"The training data of {self.path} does not name its tokenizer. Give one with --tokenizer."
             )
-            present = (each.name for each in recorded if not each.name.startswith("/") or Path(each.name).exists())
+            present = (
+                identity.name
+                for identity in recorded
+                if not identity.name.startswith("/") or Path(identity.name).exists()
+            )
             choice = next(present, "")
             require(
                 choice,

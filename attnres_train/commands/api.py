@@ -11,8 +11,8 @@ from omegaconf import OmegaConf
 
 from attnres_parallel.runtime.driver import give_streams_their_own_queues
 from attnres_parallel.runtime.errors import require
-from attnres_train.commands.train import check_without_torch, train_runs
 from attnres_train.schema.load import load_config
+from attnres_train.training.early_checks import check_without_torch
 
 if TYPE_CHECKING:
     from attnres_train.training.trainer import Outcome
@@ -27,15 +27,17 @@ def train(config: Mapping[str, Any] | str | os.PathLike[str], *overrides: str) -
     give_streams_their_own_queues()
     import torch.distributed as dist
 
+    from attnres_train.evaluation.during_training import TaskScorer
+    from attnres_train.training.api import train_runs
     from attnres_train.training.stopping import StopRequests
 
     require(not dist.is_initialized(), "train() makes its own process group. Call it without init_process_group.")
-    own: Any = os.fspath(config) if isinstance(config, str | os.PathLike) else _as_yaml_would_give(config)
-    loaded = load_config(overrides, name=own)
+    source: Any = os.fspath(config) if isinstance(config, str | os.PathLike) else _as_yaml_would_give(config)
+    loaded = load_config(overrides, name=source)
     check_without_torch(loaded)
     stops = StopRequests()
     try:
-        outcome = train_runs([loaded], stops, is_sweep=False, then=lambda: None)
+        outcome = train_runs([loaded], stops, TaskScorer)
     finally:
         stops.restore_signals()
     assert outcome

@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> None:
             )
             checkpoints += [replace(Trained.at(str(path)), origin=newest.origin) for path in earlier[: args.last - 1]]
             require_neighbours(checkpoints[-args.last :])
-    paths = [str(each.path) for each in checkpoints]
+    paths = [str(checkpoint.path) for checkpoint in checkpoints]
     require(len(set(paths)) == len(paths), f"A checkpoint is named twice among {', '.join(paths)}. Name each once.")
     require(len(paths) > 1, f"{paths[0]} is only one checkpoint. Name more, or give --last N.")
     write_average(checkpoints, Path(expanduser(args.out)))

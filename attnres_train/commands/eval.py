@@ -118,7 +118,7 @@ def _benchmarks(args: argparse.Namespace, trained: Trained, config: Config) -> t
     tokenizer = trained.tokenizer(args.tokenizer)
     length = args.seq_len or config.train.seq_len
     with join_ranks(config, args.tp, args.timeout) as groups:
-        with groups.control.together():
+        with groups.control.error_guard():
             tasks = Tasks(args.tasks, args.allow_code, length) if groups.rank == 0 else None
         model, loaded = Model.load(trained, config, groups)
         report = run_tasks(Generator(model, tokenizer, args.chunk), tasks, args.batch or BATCH, args.limit)

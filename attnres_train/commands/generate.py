@@ -127,8 +127,10 @@ def _write_lines(
     groups = generator.model.groups
     for round_ in batched(requests, batch * copies(groups)):
         batches = share(groups, batched(round_, batch), generator.complete)
-        with groups.control.together():
-            for request, done in zip(round_, (done for own in batches for done in own), strict=False):
+        with groups.control.error_guard():
+            for request, done in zip(
+                round_, (done for batch_results in batches for done in batch_results), strict=False
+            ):
                 line = {"prompt": prompts[request.number].content, "continuation": done.text}
                 write(json.dumps(line | {"tokens": len(done.ids), "ending": done.ending}) + "\n")
 

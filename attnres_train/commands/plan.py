@@ -107,13 +107,13 @@ def run(args: argparse.Namespace) -> None:
 
     figures = summary.summarise(setup, step)
     misfits = [] if figures["fits"] else [("", max(rank["total"] for rank in figures["estimated_memory"]))]
-    if len(recipe.stretches) > 1:
+    if len(recipe.step_ranges) > 1:
         rows = figures["stages"] = stages.summarise_stages(recipe, cluster)
         figures["budget"] |= stages.whole_budget(rows, cluster)
         figures["fits"] = all(row["fits"] for row in rows)
         places = ["the first stage", *(f"stages.{row['name']}" for row in rows[1:])]
         misfits = [(place, row["estimated_memory"]) for place, row in zip(places, rows, strict=True) if not row["fits"]]
-    unseen = (key for each in recipe.configs() for key in not_modelled(Setup(each, cluster)))
+    unseen = (key for config in recipe.configs() for key in not_modelled(Setup(config, cluster)))
     figures |= {"speeds": speeds, "not_modelled": list(dict.fromkeys(unseen))}
     if args.days:
         figures["within_days"] = within_days(args.days, recipe, figures["budget"]["days"])

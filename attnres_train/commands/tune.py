@@ -23,7 +23,6 @@ from pathlib import Path
 
 from attnres_parallel.runtime.errors import require
 from attnres_train.commands.config_flags import add_config_arguments, config_from
-from attnres_train.commands.train import require_data
 from attnres_train.files.remote import is_url
 
 MOST_MINUTES = 7 * 24 * 60
@@ -52,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from attnres_parallel.runtime.world import world_size
     from attnres_train.schema.recipe import Recipe
+    from attnres_train.training.early_checks import require_data
     from attnres_train.training.stopping import StopRequests
 
     started = time.monotonic()

@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
     from attnres_train.verify.shrink import shrink
 
     # Stages that differ only in what shrinking takes away are checked once.
-    steps = [each.at_its_batch for each in recipe.stretches]
+    steps = [step_range.at_its_batch for step_range in recipe.step_ranges]
     shrunk = [shrink(config, config.layout(world_size())) for config in steps]
     distinct = list({repr(config): config for config in shrunk}.values())
     with join_job(distinct) as job:

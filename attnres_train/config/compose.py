@@ -52,9 +52,9 @@ def compose(
     groups = {entry.name for folder in search for entry in _folders_of_yaml(folder)}
     known = layering.known
     choices, values = parse_overrides(overrides, groups, known)
-    own = _read_own_file(own_file) if own_file else dict(name) if isinstance(name, Mapping) else {}
+    user_values = _read_own_file(own_file) if own_file else dict(name) if isinstance(name, Mapping) else {}
     try:
-        tree = _merge_groups(layering, search, own, choices, base or {})
+        tree = _merge_groups(layering, search, user_values, choices, base or {})
         for key, value in values:
             tree = layering.assign(tree, key.replace("[", ".").replace("]", "").split("."), value)
         plain = secrets.resolved(tree, layering.is_argument)
@@ -90,7 +90,7 @@ def _gather_arguments(section: Any, known: set[str]) -> None:
 def _folders_of_yaml(folder: Path) -> set[Path]:
     """Data and runs often lie beside a user's file, and are no groups."""
     folders = {path.parent for path in folder.glob("*/*.yaml")}
-    return {each for each in folders if each.name in GROUPS or not (each / "run.json").exists()}
+    return {folder for folder in folders if folder.name in GROUPS or not (folder / "run.json").exists()}
 
 
 def _find_file(name: str, folders: list[Path]) -> Path:
@@ -102,12 +102,14 @@ def _find_file(name: str, folders: list[Path]) -> Path:
 
 
 def _read_own_file(path: Path) -> dict[str, Any]:
-    own = cast(dict[str, Any], OmegaConf.to_container(read_yaml(path)[1]))
-    require("hydra" not in own, f"{path} has a `hydra` section, which would have no effect. Remove it.")
+    file_values = cast(dict[str, Any], OmegaConf.to_container(read_yaml(path)[1]))
+    require("hydra" not in file_values, f"{path} has a `hydra` section, which would have no effect. Remove it.")
     for group in GROUPS:
         advice = "Give it keys, or choose a group under `defaults:`."
-        require(isinstance(own.get(group, {}), dict), f"{path} has `{group}: {own.get(group)}`. {advice}")
-    return own
+        require(
+            isinstance(file_values.get(group, {}), dict), f"{path} has `{group}: {file_values.get(group)}`. {advice}"
+        )
+    return file_values
 
 
 def _missing(error: MissingConfigException, groups: set[str]) -> str:
@@ -125,22 +127,30 @@ def _missing(error: MissingConfigException, groups: set[str]) -> str:
 
 
 def _merge_groups(
-    layering: Layering, search: list[Path], own: dict[str, Any], choices: dict[str, str], base: Mapping[str, Any]
+    layering: Layering,
+    search: list[Path],
+    user_values: dict[str, Any],
+    choices: dict[str, str],
+    base: Mapping[str, Any],
 ) -> dict[str, Any]:
     Plugins.instance().register(YamlFolder)
     ConfigStore.instance().store(_DEFAULTS, {})
     # Hydra lets a file win over every group. One that spells out the whole model, as a run's config.yaml does,
     # would so undo every group on the command line. And any file could undo `residual=` or `optim=`.
-    is_whole = _is_whole(own, layering.schema)
+    is_whole = _is_whole(user_values, layering.schema)
     winners = {group: choice for group, choice in choices.items() if is_whole or group in ("residual", "optim")}
     with hydra.initialize(version_base="1.3"):
         nothing = {"defaults": [*({group: None} for group in GROUPS), "_self_"]}
         on_top = _layers_of(nothing, winners, search) if winners else []
         if any("model" in layer for _, layer in on_top):
-            own = own | {"model": {}}
+            user_values = user_values | {"model": {}}
         sections = {section for _, layer in on_top for section in layer}
-        own = own | {group: {} for group in TARGETED if group in sections and own.get(group, {}).get(targets.KEY)}
-        layers = _layers_of(own | {"defaults": _on_top_of_base(own.get("defaults") or [])}, choices, search)
+        user_values = user_values | {
+            group: {} for group in TARGETED if group in sections and user_values.get(group, {}).get(targets.KEY)
+        }
+        layers = _layers_of(
+            user_values | {"defaults": _on_top_of_base(user_values.get("defaults") or [])}, choices, search
+        )
     tree = layering.apply(json.loads(json.dumps(defaults(layering.schema))), base)
     for file, layer in [*layers, *on_top]:
         if "history" not in layer:  # a saved configuration has every key, also those that others override

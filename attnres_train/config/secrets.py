@@ -42,7 +42,7 @@ def resolved(values: Mapping[str, Any], is_argument: Callable[[str], bool]) -> d
         if names:
             return _settled(key, value, str(written), names, is_argument(key))
         if isinstance(value, dict):
-            return {own: settle(item, written, own, f"{key}.{own}") for own, item in value.items()}
+            return {child: settle(item, written, child, f"{key}.{child}") for child, item in value.items()}
         if isinstance(value, list):
             return [settle(item, written, number, f"{key}.{number}") for number, item in enumerate(value)]
         # A shell has already put the value of $MY_TOKEN in its place.
@@ -149,7 +149,7 @@ def _map_text(values: Any, change: Callable[[str], Any]) -> Any:
 
 
 def _env_reference(name: str, *default: Any) -> str:
-    return f"${{oc.env:{name}" + "".join(f",'{each}'" for each in default) + "}"
+    return f"${{oc.env:{name}" + "".join(f",'{fallback}'" for fallback in default) + "}"
 
 
 OmegaConf.register_new_resolver("attnres.env", _env_reference, replace=True)

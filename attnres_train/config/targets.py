@@ -29,8 +29,8 @@ def allow(modules: Iterable[str], folders: Iterable[Path] = ()) -> None:
 
 def modules_in(values: Mapping[str, Any]) -> set[str]:
     """Those that a nested configuration names."""
-    own = {values[KEY].rpartition(".")[0]} if isinstance(values.get(KEY), str) else set()
-    return own.union(*(modules_in(value) for value in values.values() if isinstance(value, Mapping)))
+    modules = {values[KEY].rpartition(".")[0]} if isinstance(values.get(KEY), str) else set()
+    return modules.union(*(modules_in(value) for value in values.values() if isinstance(value, Mapping)))
 
 
 def split(section: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:

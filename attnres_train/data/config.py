@@ -14,7 +14,7 @@ Weights = tuple[NonNegative, ...] | dict[str, NonNegative]  # in the sources' or
 
 
 @dataclass(frozen=True, kw_only=True)
-class Phase:
+class MixturePeriod:
     """A mixture of the sources, from a step or a count of tokens on."""
 
     first_step: Count | None = None
@@ -32,7 +32,7 @@ class DataConfig:
     """The same by name, in place of `paths`: `{web: data/web-*, code: data/code}`."""
     weights: Weights | None = None
     """The mixture: a weight for each source, in order or by name. By default the sources' sizes."""
-    phases: tuple[Phase, ...] = ()
+    phases: tuple[MixturePeriod, ...] = ()
     """Mixtures that take over later: `[{first_step: 1000, weights: [1, 3]}]`, or with `after_tokens`."""
     val_paths: tuple[str, ...] = ()
     """The validation sets, given like `data.paths`."""
@@ -84,7 +84,9 @@ class DataConfig:
 
     def weights_at(self, step: int, tokens: int) -> list[float] | None:
         """For the sample that follows so many tokens."""
-        weights = next((each.weights for each in reversed(self.phases) if has_begun(each, step, tokens)), self.weights)
+        weights = next(
+            (phase.weights for phase in reversed(self.phases) if has_begun(phase, step, tokens)), self.weights
+        )
         return None if weights is None else self._listed(weights)
 
     def drawn_sources(self) -> set[int]:
@@ -113,8 +115,8 @@ def has_begun(start: Start, step: int, tokens: int) -> bool:
 
 
 def require_rising_starts(key: str, starts: Sequence[Start]) -> None:
-    steps = [each.first_step for each in starts if each.first_step is not None]
-    tokens = [each.after_tokens for each in starts if each.after_tokens is not None]
+    steps = [start.first_step for start in starts if start.first_step is not None]
+    tokens = [start.after_tokens for start in starts if start.after_tokens is not None]
     require(
         sorted([len(steps), len(tokens)]) == [0, len(starts)],
         f"Each of {key} needs a first_step, or else each an after_tokens. Give all of them the same one of the two.",

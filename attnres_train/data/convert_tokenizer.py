@@ -139,7 +139,7 @@ def _from_sentencepiece(content: bytes, spaces_follow_specials: bool) -> Convert
     import sentencepiece
     from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-    own = sentencepiece.SentencePieceProcessor(model_proto=content)
+    processor = sentencepiece.SentencePieceProcessor(model_proto=content)
     proto = ModelProto.FromString(content)
     kind = ModelProto.SentencePiece
     scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == kind.NORMAL}
@@ -150,13 +150,13 @@ def _from_sentencepiece(content: bytes, spaces_follow_specials: bool) -> Convert
         lowest = min(scores.values())
         pieces = [(piece.piece, scores.get(piece.piece, lowest)) for piece in proto.pieces]
         pieces = [(piece, 0.0 if piece in symbols else score) for piece, score in pieces]
-        model = models.Unigram(pieces, own.unk_id(), has_bytes)
+        model = models.Unigram(pieces, processor.unk_id(), has_bytes)
     else:
         model = models.BPE(
             {piece.piece: number for number, piece in enumerate(proto.pieces)},
             # Among equal scores SentencePiece goes on from the left, so the longer piece comes first.
             _merges(scores, lambda piece: (-scores[piece], -len(piece))),
-            unk_token=own.id_to_piece(own.unk_id()),
+            unk_token=processor.id_to_piece(processor.unk_id()),
             fuse_unk=True,
             byte_fallback=has_bytes,
             ignore_merges=bool(symbols),
@@ -165,10 +165,15 @@ def _from_sentencepiece(content: bytes, spaces_follow_specials: bool) -> Convert
     _set_space_rules(tokenizer, proto.normalizer_spec, symbols, spaces_follow_specials)
     specials = (piece.piece for piece in proto.pieces if piece.type in (kind.CONTROL, kind.UNKNOWN))
     tokenizer.add_special_tokens([AddedToken(token, normalized=False) for token in specials])
-    if tokenizer.encode(_PROBE).ids != own.encode(_PROBE):
+    if tokenizer.encode(_PROBE).ids != processor.encode(_PROBE):
         raise ValueError(f"this SentencePiece model has rules that a {DEFINITION} cannot state.")
-    ids = {"bos_token": own.bos_id(), "eos_token": own.eos_id(), "unk_token": own.unk_id(), "pad_token": own.pad_id()}
-    defaults = {key: own.id_to_piece(number) for key, number in ids.items() if number >= 0}
+    ids = {
+        "bos_token": processor.bos_id(),
+        "eos_token": processor.eos_id(),
+        "unk_token": processor.unk_id(),
+        "pad_token": processor.pad_id(),
+    }
+    defaults = {key: processor.id_to_piece(number) for key, number in ids.items() if number >= 0}
     return tokenizer, defaults | {"add_bos_token": True}
 
 

@@ -88,7 +88,7 @@ class Corpus:
                     self.unvalidated.append(entry)
         # Sources may share a file. What one of them holds out is always that file's end, and none may train on it.
         limits: dict[str, int] = {}
-        for file, span in (each for samples in held_out.values() for each in samples.spans if each[1]):
+        for file, span in (span for samples in held_out.values() for span in samples.spans if span[1]):
             limits[identity[file]] = min(span.start, limits.get(identity[file], span.start))
         self.sources: list[Source] = []
         for (name, _), (entry, files) in zip(data.training, training, strict=True):

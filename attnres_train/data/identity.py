@@ -33,7 +33,7 @@ class TokenizerIdentity(NamedTuple):
             return f"one has {self.vocab_size} ids, and the other {other.vocab_size}"
         if self.eod_id != other.eod_id:
             return f"one ends documents with {self.eod_id}, and the other with {other.eod_id}"
-        ours, theirs = (each.fingerprint or _recovered(each.name) for each in (self, other))
+        ours, theirs = (identity.fingerprint or _recovered(identity.name) for identity in (self, other))
         if not (ours and theirs) or ours == theirs:
             return ""
         if ours.partition("-")[0] != theirs.partition("-")[0]:
@@ -56,8 +56,8 @@ class TokenizerIdentity(NamedTuple):
             return
         has_more = False
         with suppress(InputError):
-            own = tokenizer_from(files, self.name) if files else load_tokenizer(self.name)
-            has_more = not self.difference(TokenizerIdentity.of(own)) and own.extends(model)
+            loaded = tokenizer_from(files, self.name) if files else load_tokenizer(self.name)
+            has_more = not self.difference(TokenizerIdentity.of(loaded)) and loaded.extends(model)
         require(
             has_more,
             f"The data was prepared with the tokenizer {self.name}, which is not that of {origin}: {difference}. "

@@ -28,7 +28,7 @@ def rows_of(data_rank: int, data_ranks: int, global_batch: int) -> range:
     return range(data_rank * rows, (data_rank + 1) * rows)
 
 
-class Drawn(NamedTuple):
+class LoadedBatch(NamedTuple):
     """A rank's part of one step's data."""
 
     batch: Batch
@@ -61,7 +61,7 @@ class Loader:
     later: Sequence[tuple[int, DataConfig]] = ()  # the length and the mixture of each stage that is to come
     loader_at: Callable[[int], "Loader"] | None = None  # of a later step, which may have another batch or mixture
 
-    def batches(self, rows: range, step: int, position: DataPosition) -> Generator[Drawn, None, None]:
+    def batches(self, rows: range, step: int, position: DataPosition) -> Generator[LoadedBatch, None, None]:
         """Endless, from `step` on. It reads one step ahead, to hide a slow disk."""
         is_remote = any(is_url(source.entry) for source in self.sources)
         with ThreadPoolExecutor(_REQUESTS) as requests, ThreadPoolExecutor(1) as reader:
@@ -97,7 +97,9 @@ class Loader:
             for number in range(len(self.sources))
         ]
 
-    def _read(self, mapping: Callable[..., Iterator[Batch]], rows: range, step: int, position: DataPosition) -> Drawn:
+    def _read(
+        self, mapping: Callable[..., Iterator[Batch]], rows: range, step: int, position: DataPosition
+    ) -> LoadedBatch:
         def sample(draw: _Draw) -> Batch:
             return self.sources[draw.source].samples.read(draw.pieces())
 
@@ -107,10 +109,10 @@ class Loader:
                     _, position = (self.loader_at(skipped) if self.loader_at else self)._draw(skipped, position)
                 position = replace(position, skipped=[*position.skipped, [first, last]])
         draws, after = self._draw(step, position)
-        own = draws[rows.start : rows.stop]
+        local_draws = draws[rows.start : rows.stop]
         counts = Counter(draw.source for draw in draws)
         mixture = {self.sources[number].key: count / len(draws) for number, count in counts.items()}
-        return Drawn(_join(mapping(sample, own)), after, [draw.source for draw in own], mixture)
+        return LoadedBatch(_join(mapping(sample, local_draws)), after, [draw.source for draw in local_draws], mixture)
 
     def _mixtures(self, first_step: int, last_step: int) -> Iterator[tuple[range, list[float]]]:
         """The runs of samples of those steps that have one mixture each, and the sources' shares in it.

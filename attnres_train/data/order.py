@@ -14,7 +14,7 @@ _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # its fractional part, in 64 bits
 
 
 def source_at(position: int, bounds: Sequence[float]) -> int:
-    """`bounds` are the running sums of the weights. Multiples of the golden ratio fill any stretch evenly."""
+    """`bounds` are the running sums of the weights. Multiples of the golden ratio fill any step range evenly."""
     fraction = ((position + 1) * _GOLDEN_RATIO % 2**64 >> 12) / 2**52
     return bisect_right(bounds, fraction * bounds[-1])
 

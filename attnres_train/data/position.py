@@ -26,7 +26,7 @@ class DataPosition:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "DataPosition":
-        orders = {key: [Order(*order) for order in own] for key, own in stored["orders"].items()}
+        orders = {key: [Order(*order) for order in stored_orders] for key, stored_orders in stored["orders"].items()}
         return replace(cls(**stored), orders=orders)
 
     @classmethod

@@ -73,7 +73,7 @@ class Samples:
             return Batch(zeros, zeros + UNSCORED, zeros.bool())
         pieces = self.pieces(sample) if isinstance(sample, int) else sample
         row = self._read_documents(pieces) if self.is_document(pieces[0]) else self._read_text(pieces)
-        return Batch(*(each[None] for each in row))
+        return Batch(*(values[None] for values in row))
 
     def _read_text(self, pieces: Sequence[Piece]) -> Batch:
         """A piece's last label is the token that follows it in its file."""

@@ -178,7 +178,7 @@ class Cursor:
         for whole, place in self._tape(order).pieces_from(order, self._seed):
             rest = whole
             while rest.size:
-                answers = [self._tape(each).has_given(rest, each, self._seed) for each in earlier]
+                answers = [self._tape(order).has_given(rest, order, self._seed) for order in earlier]
                 stop = min((stop for _, stop in answers), default=rest.stop)
                 if not any(is_given for is_given, _ in answers):
                     yield rest._replace(stop=stop), place + rest.start - whole.start

@@ -122,8 +122,8 @@ class Tokenizer:
             texts = [document.decode() for document in documents]
             encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
             arrays = [np.array(encoding.ids, self.dtype) for encoding in encodings]
-            for number, (text, own) in enumerate(zip(texts, arrays, strict=True)):
-                if span := self._first_loss(text, own):
+            for number, (text, token_ids) in enumerate(zip(texts, arrays, strict=True)):
+                if span := self._first_loss(text, token_ids):
                     lost.append(LostText(number, span.start, text[span]))
             ids = np.concatenate(arrays)
             lengths = np.array(list(map(len, arrays)), np.int32)
@@ -227,7 +227,7 @@ class Tokenizer:
         if self._is_dropped and any(map(self._is_dropped, set(text))):
             for added in self.backend.get_added_tokens_decoder().values():  # their letters need no tokens
                 text = text.replace(added.content, "\0" * len(added.content))
-            dropped = [text.index(each) for each in set(text) - {"\0"} if self._is_dropped(each)]
+            dropped = [text.index(missing) for missing in set(text) - {"\0"} if self._is_dropped(missing)]
             return slice(min(dropped), min(dropped) + 1) if dropped else None
         if self._unknown_id is not None and self._unknown_id in ids:
             spelled = self.backend.get_added_tokens_decoder().get(self._unknown_id)

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 State = TypeVar("State")
 
 
-class Replay(Generic[State]):
+class CheckpointStarts(Generic[State]):
     """The states at which the checkpoints of one forward pass begin."""
 
     def __init__(self) -> None:
@@ -31,7 +31,7 @@ class Replay(Generic[State]):
 
     def keep(self, norm: object, read: int, state: State) -> None:
         """Without the graph, which holds the checkpoint, which holds the stream."""
-        detached = tree_map_only(Tensor, lambda each: each.detach().requires_grad_(each.requires_grad), state)
+        detached = tree_map_only(Tensor, lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), state)
         self._kept[id(norm)] = read, detached
 
     def note(self, norm: object, is_last: bool) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from attnres_train.dropin.replay import Replay
+from attnres_train.dropin.replay import CheckpointStarts
 from attnres_train.kernels import plain
 
 Kernels = Literal["auto", "triton", "torch"]
@@ -183,7 +183,7 @@ class _Pass:
         self.depth = depth
         self.shape = shape
         self.has_gradients = torch.is_grad_enabled()
-        self.replay: Replay[State] = Replay()
+        self.replay: CheckpointStarts[State] = CheckpointStarts()
 
 
 # FSDP and DDP look for tensors in what a wrapped layer takes and returns.

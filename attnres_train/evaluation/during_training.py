@@ -18,7 +18,7 @@ from attnres_train.inference.limits import BATCH, CHUNK
 from attnres_train.inference.model import Model
 from attnres_train.schema.config import Config
 from attnres_train.training.job import Job
-from attnres_train.training.leg import Leg, release_memory
+from attnres_train.training.period import Period, release_memory
 
 if TYPE_CHECKING:
     from attnres_train.evaluation.tasks import Tasks
@@ -34,11 +34,13 @@ class TaskScorer:
         self._tasks: dict[tuple[tuple[str, ...], int], Tasks] = {}  # on the first rank
         self._tokenizer: Tokenizer
 
-    def check(self, leg: Leg) -> None:
-        if not (configs := [config for config in leg.recipe.configs() if config.eval.tasks]):
+    def check(self, period: Period) -> None:
+        if not (configs := [config for config in period.recipe.configs() if config.eval.tasks]):
             return
-        with self._job.control.together():
-            upcoming = Trained(checkpoint_of(leg.config, 0), leg.manifest(Progress()), leg.config.run.dir, leg.archive)
+        with self._job.control.error_guard():
+            upcoming = Trained(
+                checkpoint_of(period.config, 0), period.manifest(Progress()), period.config.run.dir, period.archive
+            )
             try:
                 self._tokenizer = upcoming.tokenizer(None)
                 for tasks in filter(None, map(self._tasks_of, configs)):
@@ -49,10 +51,10 @@ class TaskScorer:
                     "eval`: to use it, take the task out of eval.tasks, and score the run with that command."
                 ) from None
 
-    def score(self, leg: Leg, progress: Progress) -> dict[str, Any]:
+    def score(self, period: Period, progress: Progress) -> dict[str, Any]:
         try:
             with uncompiled():  # prompts come in all sizes
-                return self._score(leg, progress)
+                return self._score(period, progress)
         except (InputError, RunError) as error:
             log.warning(
                 f"warning: eval.tasks failed at step {progress.step}, and training goes on. {error}", extra=ON_ALL_RANKS
@@ -61,17 +63,17 @@ class TaskScorer:
         finally:
             release_memory(self._job.device)
 
-    def _score(self, leg: Leg, progress: Progress) -> dict[str, Any]:
+    def _score(self, period: Period, progress: Progress) -> dict[str, Any]:
         from attnres_train.evaluation.harness import run_tasks
 
         job = self._job
-        path = checkpoint_of(leg.config, progress.step)
-        trained = Trained(path, leg.manifest(progress), str(path))
-        config = for_this_machine(trained.config, leg.config.run.device, None)
+        path = checkpoint_of(period.config, progress.step)
+        trained = Trained(path, period.manifest(progress), str(path))
+        config = for_this_machine(trained.config, period.config.run.device, None)
         groups = job.groups_for(layout_for(config.model, job.control.group.size(), None), config.run)
         model, _ = Model.load(trained, config, replace(groups, report_progress=job.watchdog.report_progress))
         generator = Generator(model, self._tokenizer, CHUNK)
-        results = run_tasks(generator, self._tasks_of(leg.config), BATCH, config.eval.tasks_limit)
+        results = run_tasks(generator, self._tasks_of(period.config), BATCH, config.eval.tasks_limit)
         return results and {"step": progress.step, "training_tokens": progress.tokens} | results
 
     def _tasks_of(self, config: Config) -> Tasks | None:

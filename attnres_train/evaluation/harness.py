@@ -41,7 +41,7 @@ def run_tasks(generator: Generator, tasks: Tasks | None, batch: int, limit: int 
         control.from_rank(0, None)  # no more work
     else:
         _serve(generator)
-    with control.together():
+    with control.error_guard():
         if failure:
             raise failure
     return results
@@ -86,7 +86,9 @@ def format_scores(report: dict[str, Any]) -> str:
             if filter_ and not metric.endswith("_stderr"):
                 numbers = value, scores.get(f"{metric}_stderr,{filter_}", "N/A")
                 cells = [task, str(report["n-shot"].get(task, "")), metric if filter_ == "none" else key]
-                rows.append([*cells, *(f"{each:.4f}" if isinstance(each, float) else str(each) for each in numbers)])
+                rows.append(
+                    [*cells, *(f"{number:.4f}" if isinstance(number, float) else str(number) for number in numbers)]
+                )
     table = tabulate(rows, "firstrow", "plain", disable_numparse=True)
     if cut := report.get("cut_prompts"):
         return (
@@ -127,7 +129,7 @@ class Adapter(TemplateLM):  # type: ignore[misc]
         for (prompt, _), whole in zip(pairs, wholes, strict=True):
             ids = shared[prompt] if prompt in shared else self.tok_encode(prompt.rstrip())
             shared[prompt] = [
-                own for own, _ in takewhile(lambda pair: pair[0] == pair[1], zip(ids, whole, strict=False))
+                token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(ids, whole, strict=False))
             ]
         cut = [
             (None, shared[prompt], whole[len(shared[prompt]) :])
@@ -160,8 +162,12 @@ class Adapter(TemplateLM):  # type: ignore[misc]
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         texts = [self.tok_encode(request.args[0]) for request in requests]
         windows = [list(get_rolling_token_windows(ids, self.eot_token_id, self._length, 1)) for ids in texts]
-        scores = iter(self._loglikelihood_tokens([(None, *make_disjoint_window(w)) for own in windows for w in own]))
-        return [sum(next(scores)[0] for _ in own) for own in windows]
+        scores = iter(
+            self._loglikelihood_tokens(
+                [(None, *make_disjoint_window(w)) for text_windows in windows for w in text_windows]
+            )
+        )
+        return [sum(next(scores)[0] for _ in text_windows) for text_windows in windows]
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         alike = defaultdict(list)
@@ -190,6 +196,10 @@ class Adapter(TemplateLM):  # type: ignore[misc]
         self.is_running_the_model = True
         for batches in tqdm(batched(batched(items, self._batch), copies(groups)), doing, disable=None):
             groups.control.from_rank(0, (work, batches))
-            results += [result for own in share(groups, batches, partial(work, self._generator)) for result in own]
+            results += [
+                result
+                for batch_results in share(groups, batches, partial(work, self._generator))
+                for result in batch_results
+            ]
         self.is_running_the_model = False
         return results

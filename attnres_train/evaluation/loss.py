@@ -40,8 +40,8 @@ def measure_loss(
     # Each source counts by its whole size, however much of it was scored.
     weights = [selection.tokens / sums[selection.name][1] for selection in selections]
     nats, tokens, text_bytes = (statistics.fmean(column, weights) for column in zip(*sums.values(), strict=True))
-    overall = _figures(nats, tokens, text_bytes) | {"tokens": int(sum(own[1] for own in sums.values()))}
-    return overall | {"sources": {name: _figures(*own.tolist()) for name, own in sums.items()}}
+    overall = _figures(nats, tokens, text_bytes) | {"tokens": int(sum(source_sums[1] for source_sums in sums.values()))}
+    return overall | {"sources": {name: _figures(*source_sums.tolist()) for name, source_sums in sums.items()}}
 
 
 def format_losses(results: dict[str, Any]) -> str:

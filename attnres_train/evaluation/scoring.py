@@ -42,4 +42,4 @@ def score(generator: Generator, questions: Sequence[Question]) -> list[tuple[flo
     if not by_token.isfinite().all():
         raise DivergedError
     by_ending = by_token.split([len(ending) for question in questions for ending in question.endings])
-    return [(float(own[:, 0].sum()), bool(own[:, 1].all())) for own in by_ending]
+    return [(float(scores[:, 0].sum()), bool(scores[:, 1].all())) for scores in by_ending]

@@ -88,8 +88,8 @@ def whole_files(trained: Trained, entries: Sequence[str], length: int, limit: in
 
 def _require_same_tokenizer(trained: Trained, prefixes: Sequence[str]) -> None:
     for prefix, known in product(prefixes, trained.tokenizers):
-        if (own := read_metadata(prefix)) and (difference := own.identity.difference(known)):
+        if (prepared := read_metadata(prefix)) and (difference := prepared.identity.difference(known)):
             raise InputError(
-                f"{prefix} was prepared with the tokenizer {own.tokenizer}, but {trained.path} was trained with "
+                f"{prefix} was prepared with the tokenizer {prepared.tokenizer}, but {trained.path} was trained with "
                 f"{known.name}: {difference}. Prepare it again with that --tokenizer."
             )

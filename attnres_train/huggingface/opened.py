@@ -33,7 +33,7 @@ class Pretrained(Trained):
         return super().tokenizer(choice or (None if self.original_tokenizer else str(self.path)))
 
     def load(self, shards: Sequence[Shard], control: Control) -> Trained:
-        with control.together():
+        with control.error_guard():
             ModelFolder(self.path, self.config).fill(shards)
         return self
 

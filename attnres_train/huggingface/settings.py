@@ -40,8 +40,11 @@ def unusual_options(residual: ResidualConfig) -> dict[str, Any]:
 def require_exportable(config: Config, origin: object) -> None:
     residual = config.residual
     chosen = flatten(as_plain(config))
-    own = ", ".join(sorted(config.model.kinds - KINDS.keys()))
-    require(not own, f"{origin} has your own sublayers ({own}), which an export has no code for. Use `attnres eval`.")
+    custom_kinds = ", ".join(sorted(config.model.kinds - KINDS.keys()))
+    require(
+        not custom_kinds,
+        f"{origin} has your own sublayers ({custom_kinds}), which an export has no code for. Use `attnres eval`.",
+    )
     if residual.name != "prenorm":
         keys = unusual_options(residual) if block_size(residual) else ["residual.name"]
         require(

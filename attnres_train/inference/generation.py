@@ -44,23 +44,23 @@ class Transcript:
         self._held = list[int]()
 
     def add(self, token: int) -> None:
-        own = self.continuation
+        tokens_so_far = self.continuation
         decode = self._tokenizer.decode
-        if own.ending:
+        if tokens_so_far.ending:
             return
         if token == self._tokenizer.eod_id or token in self._tokenizer.end_ids:
-            own.ending = "end_of_document"
+            tokens_so_far.ending = "end_of_document"
         else:
-            own.ids.append(token)
+            tokens_so_far.ids.append(token)
             self._held.append(token)
-            own.ending = "max_tokens" if len(own.ids) == self._request.max_tokens else None
+            tokens_so_far.ending = "max_tokens" if len(tokens_so_far.ids) == self._request.max_tokens else None
         piece = decode(self._context + self._held)[len(decode(self._context)) :]
-        if own.ending or (piece and not piece.endswith(REPLACEMENT)):  # or the rest of a character may follow
-            own.text += piece
+        if tokens_so_far.ending or (piece and not piece.endswith(REPLACEMENT)):  # or the rest of a character may follow
+            tokens_so_far.text += piece
             self._context = self._held
             self._held = []
-            if any(stop in own.text[-len(piece) - len(stop) :] for stop in self._request.stops):
-                own.ending = "stop"
+            if any(stop in tokens_so_far.text[-len(piece) - len(stop) :] for stop in self._request.stops):
+                tokens_so_far.ending = "stop"
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,9 @@ class Generator:
         logits = decoder.prefill(self.chunk)
         while True:
             logits = logits[:, : tokenizer.vocab_size]  # the model's other ids are padding
-            tokens = sampling.choose(logits, [own.random() for own in draws]).where(logits.isfinite().all(-1), -1)
+            tokens = sampling.choose(logits, [generator.random() for generator in draws]).where(
+                logits.isfinite().all(-1), -1
+            )
             if group.size() > 1:  # a GPU's cumulative sum is not reproducible, and the ranks must not part ways
                 dist.broadcast(tokens, group=group, group_src=0)
             for transcript, token in zip(transcripts, tokens.tolist(), strict=True):

@@ -95,17 +95,21 @@ def share(
     """
     results = []
     for round_ in batched(items, copies(groups)):
-        with groups.control.together():
+        with groups.control.error_guard():
             inputs = list(map(read, round_[groups.data_rank : groups.data_rank + 1]))
-        own: list[Result] = []
+        local_results: list[Result] = []
         failure = None
         try:
-            own = list(map(work, inputs))
+            local_results = list(map(work, inputs))
         except DivergedError as error:
             failure = error
         groups.report_progress()
         groups.control.raise_any(failure)
-        results += [each for copy in groups.control.gather_on_first_rank(own)[:: groups.tp.size()] for each in copy]
+        results += [
+            result
+            for copy in groups.control.gather_on_first_rank(local_results)[:: groups.tp.size()]
+            for result in copy
+        ]
     return results
 
 

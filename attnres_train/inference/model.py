@@ -44,12 +44,20 @@ class Model:
     def shards(self) -> list[Shard]:
         """Views of all that this rank computes with, under a checkpoint's names."""
         store = self.store
-        shards = [shard for each in store.declared for shard in store.shards(each, each.parameter, "weight/")]
+        shards = [
+            shard for declared in store.declared for shard in store.shards(declared, declared.parameter, "weight/")
+        ]
         return shards + self._transformer.buffer_shards()
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[T, H], the same on all tensor-parallel ranks -> [T, the padded vocabulary] in float32."""
         assert self.stage.head
-        own = hidden @ self.stage.head.weight.T
+        local_logits = hidden @ self.stage.head.weight.T
         group = self.groups.tp
-        return all_gather_sequence(own, group).view(group.size(), *own.shape).transpose(0, 1).flatten(1).float()
+        return (
+            all_gather_sequence(local_logits, group)
+            .view(group.size(), *local_logits.shape)
+            .transpose(0, 1)
+            .flatten(1)
+            .float()
+        )

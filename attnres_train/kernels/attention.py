@@ -24,8 +24,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, documents: Documents | None) -> Tens
     lengths = documents.host_bounds.diff().tolist()
     if q.is_cuda and q.dtype == torch.bfloat16:
         return attend_packed(q, k, v, documents.bounds, max(lengths))
-    each = zip(*(_end_to_end(tensor).unsqueeze(1).split(lengths) for tensor in (q, k, v)), strict=True)
-    return _side_by_side(torch.cat([_attend_sequences(*document) for document in each]).squeeze(1), len(q))
+    documents_qkv = zip(*(_end_to_end(tensor).unsqueeze(1).split(lengths) for tensor in (q, k, v)), strict=True)
+    return _side_by_side(torch.cat([_attend_sequences(*document) for document in documents_qkv]).squeeze(1), len(q))
 
 
 def attend_packed(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, earlier_keys: int = -1) -> Tensor:

@@ -60,16 +60,16 @@ def causal_parts(q: Tensor, k: Tensor, v: Tensor, span: range, documents: Docume
     for first, end in pairwise(documents.host_bounds.tolist()):
         sequence, start = divmod(first, len(k))
         stop = min(start + end - first, span.stop)
-        own = slice(sequence, sequence + 1)
+        one_sequence = slice(sequence, sequence + 1)
         if max(start, span.start) < stop:
-            queries = q[max(0, start - span.start) : stop - span.start, own]
-            yield CausalPart(queries, k[start:stop, own], v[start:stop, own], sequence)
+            queries = q[max(0, start - span.start) : stop - span.start, one_sequence]
+            yield CausalPart(queries, k[start:stop, one_sequence], v[start:stop, one_sequence], sequence)
 
 
 def attend_step(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: float) -> Tensor:
     """One query [B, N, D] a sequence, over the slots of k [B, G, L, D] and v up to its position [B]. Gives [B, N, V].
 
-    Two products and a softmax. The heads that share a key are the rows of one product, so the cache is read once,
+    Two products and a softmax. The heads that share a key are the rows of one GEMM, so the cache is read once,
     and unlike SDPA's masked kernels the scores are spread over the device even for a single sequence.
     """
     sequences, key_heads, slots, width = k.shape

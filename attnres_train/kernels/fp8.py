@@ -1,6 +1,6 @@
 """Rounding to FP8, and torch's products of the rounded matrices.
 
-Both operands of a product are rounded along the axis that is summed, which must be their last in memory. E4M3 with a
+Both operands of a GEMM are rounded along the axis that is summed, which must be their last in memory. E4M3 with a
 scale for each row is the one recipe that torch's grouped kernel takes on an H100.
 Shapes: T tokens, P tokens with padding, C columns, E experts.
 """
@@ -71,7 +71,9 @@ def multiply(left: Rounded, right: Rounded, ends: Tensor | None, dtype: torch.dt
         scales = left.scales.unsqueeze(1), right.scales.unsqueeze(0)
         return torch._scaled_mm(left.values, right.values.T, *scales, out_dtype=dtype, use_fast_accum=fast_sums)
     copies = len(ends) if right.values.dim() == 2 else 0  # each part of a sum takes scales of its own
-    left_scales, right_scales = (each.scales.repeat(copies) if copies else each.scales for each in (left, right))
+    left_scales, right_scales = (
+        operand.scales.repeat(copies) if copies else operand.scales for operand in (left, right)
+    )
     return torch._scaled_grouped_mm(
         left.values, right.values.mT, left_scales, right_scales, ends, out_dtype=dtype, use_fast_accum=fast_sums
     )

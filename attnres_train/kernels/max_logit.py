@@ -31,8 +31,8 @@ def fused_largest_logits(q: Tensor, k: Tensor, documents: Documents | None) -> T
     if q.is_cuda and q.dtype == torch.bfloat16:
         return _largest_packed_lse(q, k, scale, documents.bounds, longest) / factor
     lengths = documents.host_bounds.diff().tolist()
-    each = zip(q.unsqueeze(1).split(lengths), k.unsqueeze(1).split(lengths), strict=True)
-    return torch.stack([_largest_lse(*document, scale, q.device.type) for document in each]).amax(0) / factor
+    documents_qk = zip(q.unsqueeze(1).split(lengths), k.unsqueeze(1).split(lengths), strict=True)
+    return torch.stack([_largest_lse(*document, scale, q.device.type) for document in documents_qk]).amax(0) / factor
 
 
 def _largest_lse(q: Tensor, k: Tensor, scale: float, device_type: str, is_causal: bool = True) -> Tensor:

@@ -105,8 +105,8 @@ def _mix_backward(
     along = -(dlogits * logits).sum(1, keepdim=True) * inverse_rms.square() / queries.shape[1]
     factors = torch.cat([along, weights, ddots], dim=1)
     dblocks = [
-        _weighted_sum(own, [value, *dmixes, *_widen(queries)]).add_(dlater).to(dlater.dtype)
-        for own, value, dlater in zip(factors, values, dlaters, strict=True)
+        _weighted_sum(read_factors, [value, *dmixes, *_widen(queries)]).add_(dlater).to(dlater.dtype)
+        for read_factors, value, dlater in zip(factors, values, dlaters, strict=True)
     ]
     dqueries = torch.stack([ddot @ value for ddot, value in zip(ddots, values, strict=True)]).sum(0)
     return [dqueries.to(queries.dtype), *dblocks]

@@ -32,7 +32,7 @@ class Route(NamedTuple):
     later: BlockCache
 
 
-class Chunk(nn.Module):
+class ModelChunk(nn.Module):
     """A chunk's queries and key gains. Each is a vector, named by its read's number in the whole model.
 
     So the optimizers treat them as they do a norm's gain, and a checkpoint loads under any layout.

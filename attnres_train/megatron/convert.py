@@ -7,7 +7,7 @@ from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_layer import TransformerLayer
 
 from attnres_train.dropin.stream import READS_OF_A_LAYER, Depth, Kernels
-from attnres_train.megatron.chunk import Chunk
+from attnres_train.megatron.chunk import ModelChunk
 
 Model = TypeVar("Model", bound=GPTModel)
 
@@ -37,7 +37,7 @@ def add_attnres(model: Model, block_size: int, *, eps: float = 1e-5, kernels: Ke
     depth = Depth(config.hidden_size, READS_OF_A_LAYER * config.num_layers, block_size, eps, kernels=kernels)
     decoder = model.decoder
     # DDP expects parameters in the order of their use, so the queries go ahead of the layers.
-    decoder._modules = {"attnres": Chunk(model, depth), **decoder._modules}
+    decoder._modules = {"attnres": ModelChunk(model, depth), **decoder._modules}
     return model
 
 

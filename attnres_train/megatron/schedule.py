@@ -16,7 +16,7 @@ from megatron.core.utils import get_attr_wrapped_model, get_model_config
 from packaging.version import Version
 
 from attnres_parallel.pipeline.plan import Carried, Plan, make_plan
-from attnres_train.megatron.chunk import BlockCache, Chunk, Route
+from attnres_train.megatron.chunk import BlockCache, ModelChunk, Route
 
 
 def get_forward_backward_func(*arguments: Any, **keywords: Any) -> Callable[..., Any]:
@@ -55,12 +55,14 @@ class PlannedP2P(P2PCommunicator):  # type: ignore[misc]
         config = copy(config)
         config.variable_seq_lengths = True  # makes `_communicate` ask `_communicate_shapes`
         super().__init__(pp_group, config)
-        own = [stage.index for stage in plan.stages_on(pp_group.rank())]
-        group = config.microbatch_group_size_per_vp_stage if len(own) > 1 else microbatches
-        order = [chunk for _, chunk in schedules.get_schedule_table(microbatches, len(own), group)]
+        local_stages = [stage.index for stage in plan.stages_on(pp_group.rank())]
+        group = config.microbatch_group_size_per_vp_stage if len(local_stages) > 1 else microbatches
+        order = [chunk for _, chunk in schedules.get_schedule_table(microbatches, len(local_stages), group)]
         sizes = plan.forward_tensors
-        self._forward: Iterator[int] = (sizes[own[chunk] - 1] for chunk in order if own[chunk] > 0)
-        self._backward: Iterator[int] = (sizes[own[~chunk]] for chunk in order if own[~chunk] < len(sizes))
+        self._forward: Iterator[int] = (sizes[local_stages[chunk] - 1] for chunk in order if local_stages[chunk] > 0)
+        self._backward: Iterator[int] = (
+            sizes[local_stages[~chunk]] for chunk in order if local_stages[~chunk] < len(sizes)
+        )
 
     def _communicate(self, *, tensor_shape: Any, **given: Any) -> Any:
         self._source_shape = tensor_shape
@@ -75,7 +77,7 @@ class PlannedP2P(P2PCommunicator):  # type: ignore[misc]
         ]
 
 
-def _chunk_of(model: Any) -> Chunk:
+def _chunk_of(model: Any) -> ModelChunk:
     chunk = getattr(get_attr_wrapped_model(model, "decoder"), "attnres", None)
     if chunk is None:
         raise ValueError("A model chunk has no AttnRes. Call attnres_train.megatron.add_attnres on each.")
@@ -93,7 +95,7 @@ def _require_sound_sends(config: Any, ranks: int, chunks: int) -> None:
         )
 
 
-def _agree_on_plan(chunks: tuple[Chunk, ...], group: Any) -> Plan:
+def _agree_on_plan(chunks: tuple[ModelChunk, ...], group: Any) -> Plan:
     """From the layers that the ranks really hold, whichever options have placed them."""
     depth = chunks[0].depth
     everyone: list[Any] = [None] * group.size()

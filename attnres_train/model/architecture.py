@@ -84,7 +84,7 @@ class Architecture:
 
     @property
     def channels(self) -> int:
-        """Of all heads' outputs together."""
+        """The width of all heads' outputs together."""
         return self.heads * self.head_dim
 
     def lanes(self, tp: int, cp: int) -> int:

@@ -71,7 +71,7 @@ class ModelConfig(_AttentionOptions, Architecture):  # type: ignore[misc]
 
     @property
     def last_layer(self) -> tuple[SublayerSpec, SublayerSpec]:
-        """Its attention and its MLP, whose kinds multi-token prediction repeats."""
+        """The last layer's attention and MLP, whose kinds multi-token prediction repeats."""
         return self.spec(self.sublayers - 2), self.spec(self.sublayers - 1)
 
     def kind(self, sublayer: int) -> str:

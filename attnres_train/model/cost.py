@@ -19,7 +19,7 @@ class Cost:
     tables: int = 0  # embedding or head: split too, but not for Muon
     small: int = 0  # routers, gains and queries
     active: int = 0  # what one token uses, without embedding, head and multi-token prediction
-    flops: int = 0  # of one token's forward pass, in matrix products; causal attention counts half its scores
+    flops: int = 0  # of one token's forward pass, in GEMMs; causal attention counts half its scores
 
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(*map(sum, zip(vars(self).values(), vars(other).values(), strict=True)))

@@ -10,59 +10,59 @@ from functools import lru_cache
 from attnres_train.model.architecture import loss_chunk
 from attnres_train.model.config import ModelConfig
 from attnres_train.model.mtp.spec import PREFIX, predictor_parameters
-from attnres_train.model.passes import Outliner, Passes, Step, Wgrad, Work, chain
+from attnres_train.model.passes import Computation, Op, OpTracer, Passes, Wgrad, chain
 from attnres_train.model.shapes import COLUMN, ParameterSpec, Workload
 
 
 def stage_outline(model: ModelConfig, load: Workload, parts: range) -> Passes:
     """Part 0 is the embedding, and the sublayers and the head follow."""
     by_part = _parts(model, load)
-    backward: list[Step] = []
+    backward: list[Op] = []
     for part in reversed(parts):
         ends_layer = part % 2 == 0 or part == parts[-1]
         if load.recompute == "full" and ends_layer and 0 < part <= model.sublayers:
-            layer = [each for each in (part - 1, part) if each in parts and (each + 1) // 2 == (part + 1) // 2]
-            backward += _repeated([step for each in layer for step in by_part[each].forward])
+            layer = [member for member in (part - 1, part) if member in parts and (member + 1) // 2 == (part + 1) // 2]
+            backward += _repeated([step for member in layer for step in by_part[member].forward])
         backward += by_part[part].backward
     return Passes(tuple(step for part in parts for step in by_part[part].forward), tuple(backward))
 
 
-def _repeated(forward: Sequence[Step]) -> Sequence[Step]:
-    """Recomputation stops once it has the last tensor that the backward pass needs: the last product's input."""
-    last = next(step for step in reversed(forward) if isinstance(step, Work)).weight
-    parts = [place for place, step in enumerate(forward) if isinstance(step, Work) and step.weight == last]
+def _repeated(forward: Sequence[Op]) -> Sequence[Op]:
+    """Recomputation stops once it has the last tensor that the backward pass needs: the last GEMM's input."""
+    last = next(step for step in reversed(forward) if isinstance(step, Computation)).weight
+    parts = [place for place, step in enumerate(forward) if isinstance(step, Computation) and step.weight == last]
     return forward[: parts[0]]
 
 
 @lru_cache(maxsize=8)
 def _parts(model: ModelConfig, load: Workload) -> list[Passes]:
     specs = map(model.spec, range(model.sublayers))
-    sublayers = [chain(*spec.outline(Outliner(load, part, spec.parameters()))) for part, spec in enumerate(specs, 1)]
+    sublayers = [chain(*spec.outline(OpTracer(load, part, spec.parameters()))) for part, spec in enumerate(specs, 1)]
     table = {"table": ParameterSpec({"table": (model.vocab_size, model.hidden)}, COLUMN)}
-    embedding = _embedding(model, Outliner(load, 0, table))
+    embedding = _embedding(model, OpTracer(load, 0, table))
     last = model.sublayers + 1
-    head = _head(model, Outliner(load._replace(tokens=load.tokens * (1 + model.mtp_layers)), last, table))
+    head = _head(model, OpTracer(load._replace(tokens=load.tokens * (1 + model.mtp_layers)), last, table))
     if model.mtp_layers:
-        lookup = _embedding(model, Outliner(load._replace(tokens=load.tokens * model.mtp_layers), last, table, PREFIX))
+        lookup = _embedding(model, OpTracer(load._replace(tokens=load.tokens * model.mtp_layers), last, table, PREFIX))
         head = chain(lookup, *(_predictor(model, load, f"{PREFIX}{depth}.") for depth in range(model.mtp_layers)), head)
     return [embedding, *sublayers, head]
 
 
 def _predictor(model: ModelConfig, load: Workload, prefix: str) -> Passes:
     last = model.sublayers + 1
-    steps = [Outliner(load, last, predictor_parameters(model), prefix).linear("projection")]
+    steps = [OpTracer(load, last, predictor_parameters(model), prefix).linear("projection")]
     for spec in model.last_layer:
-        steps += spec.outline(Outliner(load, last, spec.parameters(), f"{prefix}{spec.name}."))
+        steps += spec.outline(OpTracer(load, last, spec.parameters(), f"{prefix}{spec.name}."))
     forward, backward = chain(*steps)
     return Passes(forward, forward * (load.recompute == "full") + backward)
 
 
-def _embedding(model: ModelConfig, part: Outliner) -> Passes:
-    lookup = Work(0, part.gemm("table", "tables").weight)
+def _embedding(model: ModelConfig, part: OpTracer) -> Passes:
+    lookup = Computation(0, part.gemm("table", "tables").weight)
     return chain(Passes((lookup,), (Wgrad(lookup, can_wait=False),)), Passes(*reversed(part.all_gather(model.hidden))))
 
 
-def _head(model: ModelConfig, part: Outliner) -> Passes:
+def _head(model: ModelConfig, part: OpTracer) -> Passes:
     if "chunked_loss" not in part.load.fast_paths or part.load.tokens * part.load.tp <= loss_chunk(model):
         return part.linear("table", "tables")
     work = part.gemm("table", "tables")

@@ -8,11 +8,11 @@ from typing import Literal, NamedTuple
 from attnres_parallel.runtime.layout import splits_product
 from attnres_train.model.shapes import COLUMN, ROW, ParameterSpec, Sharding, Workload
 
-# `nodes` is the first leg of a token's way to its experts, where those span nodes.
+# `nodes` is the first level of a token's way to its experts, where those span nodes.
 Link = Literal["tensor", "context", "expert", "nodes"]
 
 
-class Weight(NamedTuple):
+class TracedWeight(NamedTuple):
     """A parameter, as the simulation sees it."""
 
     part: int  # 0 is the embedding, and the sublayers and the head follow
@@ -22,22 +22,22 @@ class Weight(NamedTuple):
     sides: tuple[float, float]  # of each of its matrices there: the inputs and the outputs
 
 
-class Work(NamedTuple):
+class Computation(NamedTuple):
     """Arithmetic that the pass waits for."""
 
     flops: float
-    weight: Weight | None = None  # of a product
+    weight: TracedWeight | None = None  # of a GEMM
     rows: float = 0  # that each of its matrices takes
 
 
 class Wgrad(NamedTuple):
     """A weight gradient's GEMM."""
 
-    work: Work
+    work: Computation
     can_wait: bool = True  # in the backlog
 
 
-class Start(NamedTuple):
+class StartCollective(NamedTuple):
     """Posts a collective."""
 
     link: Link
@@ -45,29 +45,31 @@ class Start(NamedTuple):
     is_sum: bool = False
 
 
-class Finish(NamedTuple):
+class WaitCollective(NamedTuple):
     """Waits for all that has started on the link."""
 
     link: Link
-    cover: float  # its size, if the backlog covers it; else 0
+    overlapped: float  # its size, if the backlog overlaps it; else 0
 
 
-Step = Work | Wgrad | Start | Finish
+Op = Computation | Wgrad | StartCollective | WaitCollective
 
 
 class Passes(NamedTuple):
     """The steps of a forward pass, and of its backward pass."""
 
-    forward: tuple[Step, ...] = ()
-    backward: tuple[Step, ...] = ()
+    forward: tuple[Op, ...] = ()
+    backward: tuple[Op, ...] = ()
 
     @property
-    def weights(self) -> list[Weight]:
-        """In the order of use."""
-        return list(dict.fromkeys(step.weight for step in self.forward if isinstance(step, Work) and step.weight))
+    def weights(self) -> list[TracedWeight]:
+        """The weights of the forward pass, in the order of use."""
+        return list(
+            dict.fromkeys(step.weight for step in self.forward if isinstance(step, Computation) and step.weight)
+        )
 
 
-class Outliner:
+class OpTracer:
     """Gives the steps of each parallel operation, for one part of the model."""
 
     def __init__(self, load: Workload, part: int, parameters: dict[str, ParameterSpec], prefix: str = "") -> None:
@@ -77,7 +79,7 @@ class Outliner:
         self._parameters = parameters
 
     def linear(self, name: str, kind: Sharding | None = None) -> Passes:
-        """With the parameter of this name."""
+        """Returns the passes of a linear layer with the parameter of this name."""
         parameter = self._parameters[name]
         work = self.gemm(name, kind)
         if parameter.split_axis is None or self.load.tp == 1:
@@ -85,14 +87,14 @@ class Outliner:
         inputs = next(iter(parameter.shapes.values()))[1]
         outputs = parameter.size // inputs
         if parameter.split_axis == COLUMN:
-            start, own, others, finish = self._around(work, inputs, outputs)
+            start, local, others, finish = self._around(work, inputs, outputs)
             scatter = start._replace(is_sum=True)
-            return Passes((start, *own, finish, others), (start, others, scatter, *own, Wgrad(work), finish))
-        start, own, others, finish = self._around(work, outputs, inputs)
+            return Passes((start, *local, finish, others), (start, others, scatter, *local, Wgrad(work), finish))
+        start, local, others, finish = self._around(work, outputs, inputs)
         scatter = start._replace(is_sum=True)
-        return Passes((others, scatter, *own, finish), (start, *own, finish, others, Wgrad(work)))
+        return Passes((others, scatter, *local, finish), (start, *local, finish, others, Wgrad(work)))
 
-    def gemm(self, name: str, kind: Sharding | None = None) -> Work:
+    def gemm(self, name: str, kind: Sharding | None = None) -> Computation:
         load = self.load
         parameter = self._parameters[name]
         pairs = load.tokens * parameter.top_k
@@ -102,8 +104,10 @@ class Outliner:
         outputs = parameter.size / inputs
         sides = {COLUMN: (inputs, outputs / load.tp), ROW: (inputs / load.tp, outputs), None: (inputs, outputs)}
         kind = kind or parameter.sharding
-        weight = Weight(self._part, self._prefix + name, kind, parameter.size * share, sides[parameter.split_axis])
-        return Work(parameter.flops * load.tokens, weight, pairs / share)
+        weight = TracedWeight(
+            self._part, self._prefix + name, kind, parameter.size * share, sides[parameter.split_axis]
+        )
+        return Computation(parameter.flops * load.tokens, weight, pairs / share)
 
     def feed_forward(self, first: str, second: str) -> Passes:
         """Selective activation checkpointing repeats the first GEMM."""
@@ -113,37 +117,43 @@ class Outliner:
 
     def mixing(self, flops_per_token: float) -> Passes:
         flops = flops_per_token * self.load.tokens
-        return Passes((Work(flops),), (Work(2 * flops),))
+        return Passes((Computation(flops),), (Computation(2 * flops),))
 
     def all_gather(self, width: int) -> Passes:
-        """Over the tensor-parallel ranks, overlapping nothing."""
+        """Returns the passes of a blocking all-gather over the tensor-parallel ranks."""
         elements = (self.load.tp - 1) * self.load.tokens * width
         return Passes(
-            *((Start("tensor", elements, is_sum), Finish("tensor", 0)) for is_sum in (False, True) if elements)
+            *(
+                (StartCollective("tensor", elements, is_sum), WaitCollective("tensor", 0))
+                for is_sum in (False, True)
+                if elements
+            )
         )
 
     def ulysses(self, width: int) -> Passes:
         """`width` counts all tensor-parallel ranks' heads."""
         cp = self.load.cp
-        return covered("context", width * self.load.tokens * (1 - 1 / cp)) if cp > 1 else Passes()
+        return overlapped_all_to_all("context", width * self.load.tokens * (1 - 1 / cp)) if cp > 1 else Passes()
 
-    def _around(self, work: Work, exchanged: int, other: int) -> tuple[Start, list[Work], Work, Finish]:
+    def _around(
+        self, work: Computation, exchanged: int, other: int
+    ) -> tuple[StartCollective, list[Computation], Computation, WaitCollective]:
         """A GEMM's collective, with its work on this rank's tokens and on the others'."""
         tp = self.load.tp
-        start = Start("tensor", (tp - 1) * self.load.tokens * exchanged)
-        own = [work._replace(flops=work.flops / tp, rows=work.rows / tp)] * splits_product(exchanged, other // tp)
-        share = 1 - len(own) / tp
+        start = StartCollective("tensor", (tp - 1) * self.load.tokens * exchanged)
+        local = [work._replace(flops=work.flops / tp, rows=work.rows / tp)] * splits_product(exchanged, other // tp)
+        share = 1 - len(local) / tp
         others = work._replace(flops=work.flops * share, rows=work.rows * share)
-        return start, own, others, Finish("tensor", start.elements)
+        return start, local, others, WaitCollective("tensor", start.elements)
 
 
 def chain(*operations: Passes) -> Passes:
     return Passes(
-        tuple(step for each in operations for step in each.forward),
-        tuple(step for each in reversed(operations) for step in each.backward),
+        tuple(step for operation in operations for step in operation.forward),
+        tuple(step for operation in reversed(operations) for step in operation.backward),
     )
 
 
-def covered(link: Link, elements: float, beside: Passes = Passes()) -> Passes:
+def overlapped_all_to_all(link: Link, elements: float, beside: Passes = Passes()) -> Passes:
     """An all-to-all, under which `beside` and waiting weight gradients run."""
-    return Passes(*((Start(link, elements), *steps, Finish(link, elements)) for steps in beside))
+    return Passes(*((StartCollective(link, elements), *steps, WaitCollective(link, elements)) for steps in beside))

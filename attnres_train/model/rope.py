@@ -63,7 +63,7 @@ class RopeScaling:
 
     @property
     def amplitude(self) -> float:
-        """Of the rotated channels."""
+        """The factor on the rotated channels."""
         if self.rope_type != "yarn":
             return 1.0
         if self.mscale and self.mscale_all_dim:
@@ -135,7 +135,7 @@ def read_scaling(settings: Settings, section: str, length: int | None = None) ->
 
 
 def export_rope(rope: Rope) -> dict[str, Any]:
-    """For an export with our own code. transformers would rewrite a key of its own."""
+    """Returns the keys of config.json for an export with our own code. transformers would rewrite a key of its own."""
     scaling = scaling_settings(rope.scaling)
     return {"rope_base": rope.base} | ({"rope_extension": scaling} if scaling else {})
 

@@ -10,7 +10,7 @@ from attnres_parallel.roles import Role
 from attnres_parallel.runtime.layout import ParallelConfig
 from attnres_train.files.settings import Settings
 from attnres_train.model.architecture import Architecture
-from attnres_train.model.passes import Outliner, Passes
+from attnres_train.model.passes import OpTracer, Passes
 from attnres_train.model.shapes import Exported, Footprint, ParameterSpec, Shape, Workload
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class SublayerSpec(ABC):
 
     @abstractmethod
     def parameters(self) -> dict[str, ParameterSpec]:
-        """By their attributes in the module, in the order of their use."""
+        """Returns its parameters by their attributes in the module, in the order of their use."""
 
     def buffers(self) -> dict[str, Shape]:
         """The model's tensors that no gradient trains."""
@@ -51,14 +51,14 @@ class SublayerSpec(ABC):
         """Raises InputError for sizes that cannot work."""
 
     def check_sharding(self, parallel: ParallelConfig) -> None:  # noqa: B027
-        """The same for a layout, beyond `tp_splits`."""
+        """Raises InputError for a layout that cannot work, beyond `tp_splits`."""
 
     def check_device(self, device: torch.device, dtype: torch.dtype) -> str:
-        """The same for a device. Returns what the log should say about its kernels."""
+        """Raises InputError for a device that cannot run it. Returns what the log should say about its kernels."""
         return ""
 
     def check_qk_clip(self, limit: float) -> None:  # noqa: B027
-        """The same for `optim.qk_clip`."""
+        """Raises InputError if it cannot work with `optim.qk_clip`."""
 
     def tp_splits(self) -> dict[str, int]:
         """Its keys whose values tensor parallelism must divide."""
@@ -69,22 +69,25 @@ class SublayerSpec(ABC):
         return {}
 
     def shrunk_options(self, parallel: ParallelConfig) -> Any:
-        """Small enough for `attnres verify`."""
+        """Returns options that are small enough for `attnres verify`."""
         return self.options
 
     # What it costs
 
     def mixing_flops(self, positions: int) -> float:
-        """Of one token's forward pass, beyond the GEMMs with its parameters."""
+        """Returns the FLOPs of one token's forward pass, beyond the GEMMs with its parameters."""
         return 0
 
-    def outline(self, part: Outliner) -> Iterator[Passes]:
+    def outline(self, part: OpTracer) -> Iterator[Passes]:
         """The GEMMs and collectives of the module's forward pass, in order. By default a GEMM for each matrix."""
         return (part.linear(name) for name, parameter in self.parameters().items() if parameter.role is Role.MATRIX)
 
     def activations(self, load: Workload) -> Footprint:
-        """In elements, on a GPU with the fused kernels. By default a guess: twice the outputs of its matrices."""
-        matrices = (each for each in self.parameters().values() if each.role is Role.MATRIX)
+        """Returns one token's elements, on a GPU with the fused kernels.
+
+        By default a guess: twice the outputs of its matrices.
+        """
+        matrices = (parameter for parameter in self.parameters().values() if parameter.role is Role.MATRIX)
         outputs = sum(shape[0] for matrix in matrices for shape in matrix.shapes.values())
         return Footprint(2 * outputs, 2 * outputs, outputs)
 
@@ -95,7 +98,7 @@ class SublayerSpec(ABC):
         raise NotImplementedError
 
     def export_settings(self, layers: list[int]) -> dict[str, Any]:
-        """Its keys of config.json. `layers` count from 1, and are empty in a model without this kind."""
+        """Returns its keys of config.json. `layers` count from 1, and are empty in a model without this kind."""
         raise NotImplementedError
 
     @classmethod

@@ -31,7 +31,7 @@ class Microbatch(NamedTuple):
 
     @classmethod
     def of(cls, tokens: Tensor, labels: Tensor, sequences: Sequences) -> "Microbatch":
-        """For a forward pass alone, from [sequences, positions]."""
+        """Makes one for a forward pass alone, from [sequences, positions]."""
         return cls(tokens.unsqueeze(1), labels.unsqueeze(1), sequences)
 
 

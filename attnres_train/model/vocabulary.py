@@ -55,7 +55,7 @@ class Head(nn.Module):
         self.chunk = loss_chunk(build.model) if "chunked_loss" in build.fast_paths else None
 
     def forward(self, hidden_states: Tensor, labels: Tensor, loss_scales: Tensor | None) -> Losses:
-        """Scores the next token, and any further depths, in one product. `labels` are [sequences, depths, positions].
+        """Scores the next token, and any further depths, in one GEMM. `labels` are [sequences, depths, positions].
 
         `hidden_states` has the depths one after the other. The objective's gradient must be
         the first of `loss_scales`, which has one for each depth.
@@ -78,5 +78,5 @@ class Head(nn.Module):
         return Losses(scored.objective, scored.by_token.view(2, *ordered.shape).sum((1, 3)))
 
     def logits(self, hidden_states: Tensor) -> Tensor:
-        """This rank's part of them."""
+        """Returns this rank's part of the logits."""
         return self.linear(hidden_states, self.weight, gather_over=self.group)

@@ -60,8 +60,14 @@ class Alerts:
     def check_depth(self, step: int, weights: Sequence[Sequence[float]], config: Config) -> None:
         """`weights` has each read's mean weight of each source. With under three sources, one may well dominate."""
         for first, kind in enumerate(("attention", "MLP")):
-            reads = {layer: own for layer, own in enumerate(weights[first:-1:2]) if len(own) >= 3}
-            shares = {layer: max(own) / sum(own) for layer, own in reads.items() if sum(own) > 0}
+            reads = {
+                layer: read_weights for layer, read_weights in enumerate(weights[first:-1:2]) if len(read_weights) >= 3
+            }
+            shares = {
+                layer: max(read_weights) / sum(read_weights)
+                for layer, read_weights in reads.items()
+                if sum(read_weights) > 0
+            }
             narrow = [layer for layer, share in shares.items() if share >= DOMINANT_WEIGHT]
             if narrow and statistics.fmean(shares.values()) >= DOMINANT_WEIGHT and self._new("depth", [first], step):
                 worst = max(narrow, key=shares.__getitem__)
@@ -87,28 +93,30 @@ class Alerts:
     def check_ranks(self, step: int, ranks: Sequence[RankTimes]) -> None:
         noticeable = max(NOTICEABLE_SECONDS, NOTICEABLE_SHARE * ranks[0].step)
         by_stage: dict[int, list[float]] = {}
-        for own in ranks:
-            by_stage.setdefault(own.pipeline_rank, []).append(own.compute)
+        for timing in ranks:
+            by_stage.setdefault(timing.pipeline_rank, []).append(timing.compute)
         usual = {stage: statistics.median_low(times) for stage, times in by_stage.items()}
 
-        def is_slow(own: RankTimes) -> bool:
-            return own.compute > max(SLOWER * usual[own.pipeline_rank], usual[own.pipeline_rank] + noticeable)
+        def is_slow(times: RankTimes) -> bool:
+            return times.compute > max(SLOWER * usual[times.pipeline_rank], usual[times.pipeline_rank] + noticeable)
 
-        for rank in self._lasting("straggler", [rank for rank, own in enumerate(ranks) if is_slow(own)], step)[:1]:
-            own = ranks[rank]
+        for rank in self._lasting("straggler", [rank for rank, times in enumerate(ranks) if is_slow(times)], step)[:1]:
+            timing = ranks[rank]
             self._warn(
                 "A rank is slow",
-                f"At step {step} rank {rank} on {own.host} is a straggler: it computes for {own.compute:.2f} s a step, "
-                f"where {usual[own.pipeline_rank]:.2f} s is usual. Check its GPU's clocks and other processes there, "
+                f"At step {step} rank {rank} on {timing.host} is a straggler: it computes for "
+                f"{timing.compute:.2f} s a step, where {usual[timing.pipeline_rank]:.2f} s is usual. "
+                "Check its GPU's clocks and other processes there, "
                 "or resume without that node. With parallel.ep, popular experts do this too.",
             )
-        waiting = [rank for rank, own in enumerate(ranks) if own.data > noticeable]
+        waiting = [rank for rank, times in enumerate(ranks) if times.data > noticeable]
         for rank in self._lasting("loader", waiting, step)[:1]:
-            own = ranks[rank]
+            timing = ranks[rank]
             self._warn(
                 "The data loader is stalled",
-                f"At step {step} the data loader of rank {rank} on {own.host} is stalled: it waits {own.data:.2f} s of "
-                f"a step's {own.step:.2f} s. Check that file system, or copy the data to a faster one and resume.",
+                f"At step {step} the data loader of rank {rank} on {timing.host} is stalled: it waits "
+                f"{timing.data:.2f} s of a step's {timing.step:.2f} s. "
+                "Check that file system, or copy the data to a faster one and resume.",
             )
 
     def _lasting(self, kind: str, ranks: list[int], step: int) -> list[int]:
@@ -117,6 +125,8 @@ class Alerts:
         return self._new(kind, [rank for rank in ranks if streaks[rank] >= ROWS_IN_A_ROW], step)
 
     def _new(self, kind: str, subjects: Sequence[T], step: int) -> list[T]:
-        new = [each for each in subjects if step >= self._warned_at.get((kind, each), -QUIET_STEPS) + QUIET_STEPS]
-        self._warned_at |= {(kind, each): step for each in new}
+        new = [
+            subject for subject in subjects if step >= self._warned_at.get((kind, subject), -QUIET_STEPS) + QUIET_STEPS
+        ]
+        self._warned_at |= {(kind, subject): step for subject in new}
         return new

@@ -22,7 +22,7 @@ def claimed(folder: Path, control: Control) -> Iterator[None]:
     """All ranks call this together, and must see the same folder."""
     marker = folder / control.from_rank(0, f".seen-{uuid.uuid4().hex}")
     with ExitStack() as held:
-        with control.together(), writing(folder):
+        with control.error_guard(), writing(folder):
             if control.rank == 0:
                 require_own_folder(folder)
                 folder.mkdir(parents=True, exist_ok=True)
@@ -30,7 +30,7 @@ def claimed(folder: Path, control: Control) -> Iterator[None]:
                 identify(folder)
                 marker.touch()
         try:
-            with control.together():
+            with control.error_guard():
                 require(
                     _soon(marker.exists),
                     f"Rank {control.rank} on {socket.gethostname()} does not see rank 0's run.dir={folder}. "

@@ -108,7 +108,7 @@ class Monitor:
 
     def _seconds_left(self, step: int) -> float | None:
         """The pace counts evaluation and saving, but not the first step, which compiles."""
-        done, end = (self._recipe.at(each).tokens_after(each) for each in (step, self._train.last_step))
+        done, end = (self._recipe.at(number).tokens_after(number) for number in (step, self._train.last_step))
         now = time.monotonic()
         self._first_report = first, then = self._first_report or (done, now)
         return (now - then) / (done - first) * (end - done) if done > first else None

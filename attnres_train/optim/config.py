@@ -77,7 +77,10 @@ class OptimConfig:
     def learning_rate(
         self, step: float, steps: float, warmup: float | None = None, decay: float | None = None
     ) -> float:
-        """For `step`, counted from 1, of a schedule of `steps`. `warmup` and `decay` replace the keys' lengths."""
+        """Returns the rate of `step`, counted from 1, in a schedule of `steps`.
+
+        `warmup` and `decay` replace the keys' lengths.
+        """
         warmup = self.warmup_steps if warmup is None else warmup
         if step <= warmup:
             return self.lr * step / warmup

@@ -32,7 +32,10 @@ class Optimizer:
         self._rules = [_rule_for(owned, config, dtype, device) for owned in optimizer_shards]
 
     def step_numbers(self, lr: float, gradient_norm: float, earlier_updates: int) -> Tensor:
-        """All that changes from step to step. It lies on the device, so that a CUDA graph can replay the update."""
+        """Returns all that changes from step to step.
+
+        It lies on the device, so that a CUDA graph can replay the update.
+        """
         clip_divisor = max(1.0, gradient_norm / self._clip_norm) if self._clip_norm else 1.0
         numbers = [lr, lr * self._query_lr_multiplier, clip_divisor, earlier_updates]
         return torch.tensor(numbers, dtype=torch.float32, device=self._device)
@@ -44,7 +47,7 @@ class Optimizer:
             rule.step(query_lr if rule.owned.role is Role.QUERY else lr, clip_divisor, earlier_updates)
 
     def scale_rows(self, scales: dict[str, Tensor]) -> None:
-        """Of the named master matrices and biases."""
+        """Multiplies the rows of the named master matrices and biases."""
         for owned in self._optimizer_shards:
             for shard in owned.shards(owned.master):
                 if shard.name in scales:

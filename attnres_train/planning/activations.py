@@ -10,7 +10,7 @@ from attnres_train.planning.setup import Setup
 
 
 def stage_footprint(setup: Setup, stage: Stage) -> Footprint:
-    """Without the blocks, which a rank's stages share."""
+    """It leaves out the blocks, which a rank's stages share."""
     model, residual = setup.config.model, setup.pipeline.scheme.carried
     row = model.hidden * setup.element_bytes
     parts = [_sublayer(setup, sublayer) for sublayer in stage.sublayers]
@@ -20,7 +20,7 @@ def stage_footprint(setup: Setup, stage: Stage) -> Footprint:
     if setup.config.train.recompute == "full":
         # One layer is rebuilt at a time. What a split pass will go on holding of it is counted as deferred.
         is_deferred = setup.pipeline.waiting_share(stage) == 1
-        rebuilt = [own - part.deferred * is_deferred for own, part in zip(saved, parts, strict=True)]
+        rebuilt = [kept - part.deferred * is_deferred for kept, part in zip(saved, parts, strict=True)]
         scratch += max((sum(rebuilt[i : i + 2]) for i in range(len(saved))), default=0)
         saved = [row * residual(i).live for i in stage.sublayers if i % 2 == 0 or i == stage.sublayers.start]
     deferred = sum(part.deferred for part in parts)
@@ -33,11 +33,11 @@ def stage_footprint(setup: Setup, stage: Stage) -> Footprint:
         scratch = max(scratch - head.saved, head.scratch)
         if model.mtp_layers:
             layer = [_sublayer(setup, model.sublayers - back) for back in (1, 2)]
-            own = sum(part.saved for part in layer) + 8 * row  # the inputs and outputs of its norms
+            layer_bytes = sum(part.saved for part in layer) + 8 * row  # the inputs and outputs of its norms
             is_rebuilt = setup.config.train.recompute == "full"
-            saved.append(model.mtp_layers * (2 * row if is_rebuilt else own))
+            saved.append(model.mtp_layers * (2 * row if is_rebuilt else layer_bytes))
             deferred += model.mtp_layers * (3 * row + sum(part.deferred for part in layer))
-            scratch = max(scratch, own * is_rebuilt + max(part.scratch for part in layer) - head.saved)
+            scratch = max(scratch, layer_bytes * is_rebuilt + max(part.scratch for part in layer) - head.saved)
     return Footprint(sum(saved), deferred, scratch)
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from attnres_train.model.passes import Finish, Passes, Start, Step, Weight, Wgrad, Work
+from attnres_train.model.passes import Computation, Op, Passes, StartCollective, TracedWeight, WaitCollective, Wgrad
 from attnres_train.planning.setup import Setup
 from attnres_train.planning.speeds import Speeds
 from attnres_train.planning.traffic import residual_traffic
@@ -13,13 +13,13 @@ from attnres_train.planning.traffic import residual_traffic
 class _Least(NamedTuple):
     """Seconds for one microbatch."""
 
-    forward: float  # with its exchanges
+    forward: float  # with its collectives
     backward: float  # likewise, but without the weight gradients
     arithmetic: float  # of both, and of the weight gradients
 
 
 def least_seconds_in_any_pipeline(setup: Setup) -> float:
-    """For all layouts that differ from this one only in their `pp` and schedule."""
+    """Returns a bound for all layouts that differ from this one only in their `pp` and schedule."""
     speeds = Speeds(setup)
     pipeline = setup.pipeline
     tensors = sum(residual_traffic(pipeline.scheme, range(setup.config.model.sublayers), True, False))
@@ -41,18 +41,20 @@ def least_step_seconds(setup: Setup) -> float:
         for index, outline in enumerate(pipeline.outlines)
     ]
     for rank in range(pipeline.plan.ranks):
-        own = [stage.index for stage in pipeline.plan.stages_on(rank)]
-        experts: list[Weight] = []
-        for place, index in enumerate(own):
+        local_stages = [stage.index for stage in pipeline.plan.stages_on(rank)]
+        experts: list[TracedWeight] = []
+        for place, index in enumerate(local_stages):
             added = [weight for weight in pipeline.outlines[index].weights if weight.kind == "routed"]
             experts += added
             gather, reduction = (speeds.gather(experts), speeds.reduction(experts).link) if added else (0, 0)
-            longest = sum(stages[index])  # more than any pass of it takes, with weight gradients under its exchanges
+            longest = sum(stages[index])  # more than any pass of it takes, with weight gradients under its collectives
             before = max(sum(stage.forward for stage in stages[:index]), gather - longest)
             after = max(0, reduction - longest)
             if setup.layout.schedule != "zbv":  # which may leave any weight pass until its last gradient has travelled
                 after = max(after, sum(stage.backward for stage in stages[:index]) - stages[index].arithmetic)
-            bounds.append(before + pipeline.microbatches * _busy([stages[later] for later in own[place:]]) + after)
+            bounds.append(
+                before + pipeline.microbatches * _busy([stages[later] for later in local_stages[place:]]) + after
+            )
     return max(bounds) + speeds.update(0)
 
 
@@ -66,20 +68,20 @@ def _least(passes: Passes, speeds: Speeds, *residual_path: float) -> _Least:
     return _Least(forward + ahead, backward + behind, first + second + ahead + behind)
 
 
-def _play_without_cover(steps: Sequence[Step], speeds: Speeds) -> tuple[float, float]:
-    """Its length if weight gradients were free, and all of its arithmetic."""
+def _play_without_cover(steps: Sequence[Op], speeds: Speeds) -> tuple[float, float]:
+    """Returns the pass's length if weight gradients were free, and all of its arithmetic."""
     now = 0.0
     arithmetic = 0.0
     free = defaultdict[str, float](float)
     for step in steps:
-        if isinstance(step, Work):
+        if isinstance(step, Computation):
             seconds = speeds.work(step)
             now = now + seconds
             arithmetic = arithmetic + seconds
         elif isinstance(step, Wgrad):
             arithmetic += speeds.weight_gradient(step.work)
-        elif isinstance(step, Start):
-            free[step.link] = max(now, free[step.link]) + speeds.exchange(step)
-        elif isinstance(step, Finish):
+        elif isinstance(step, StartCollective):
+            free[step.link] = max(now, free[step.link]) + speeds.collective(step)
+        elif isinstance(step, WaitCollective):
             now = max(now, free[step.link])
     return now, arithmetic

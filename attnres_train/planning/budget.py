@@ -8,7 +8,7 @@ from attnres_train.schema.recipe import Recipe
 
 
 def budget(setup: Setup, step_seconds: float) -> dict[str, float]:
-    """Without restarts, validation or waiting for data."""
+    """It leaves out restarts, validation and waiting for data."""
     train, cluster = setup.config.train, setup.cluster
     flops = training_flops_per_token(setup.config) * train.steps * train.global_batch * train.seq_len
     busiest_rank = max(_saved_bytes(setup, setup.rank_cost(rank)) for rank in range(setup.pipeline.plan.ranks))

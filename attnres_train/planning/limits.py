@@ -21,7 +21,7 @@ _UNSEEN: dict[str, Any] = {
 
 
 def unseen_keys(config: Config, device_type: str) -> tuple[str, ...]:
-    """Those keys as `key=value`, with the values that take effect on that device."""
+    """Returns those keys as `key=value`, with the values that take effect on that device."""
     values = flatten(as_plain(config)) | {
         "train.compile": config.train.compiles_on(device_type),
         "train.fast_paths": sorted(config.fast_paths_on(device_type)),
@@ -30,7 +30,7 @@ def unseen_keys(config: Config, device_type: str) -> tuple[str, ...]:
 
 
 def not_modelled(setup: Setup) -> list[str]:
-    """As `key=value`. Measured speeds have seen the values of the step that they were fitted to."""
+    """Returns the keys as `key=value`. Measured speeds have seen the values of the step that they were fitted to."""
     config = setup.config
     if setup.fit:
         given, seen = unseen_keys(config, setup.device_type), setup.fit.keys

@@ -38,7 +38,7 @@ class GemmSpeeds:
 
 
 @dataclass(frozen=True)
-class Fit:
+class StepFit:
     """What a real step took beyond its GEMMs, attention and collectives, in terms that carry over to other sizes."""
 
     keys: tuple[str, ...]  # as `key=value`, those of that step which the simulation knows only through this fit
@@ -66,11 +66,11 @@ class Measured:
     node_link: Positive | None = None
     network_link: Positive | None = None
     latency: NonNegative | None = None
-    fits: tuple[Fit, ...] = ()
+    fits: tuple[StepFit, ...] = ()
     # By `train.recompute`, how much more of the host's time a GEMM takes under the hooks of recomputation.
     launch_factors: dict[str, Positive] = field(default_factory=dict)
 
-    def fit_for(self, is_compiled: bool) -> Fit | None:
+    def fit_for(self, is_compiled: bool) -> StepFit | None:
         """The one with that `train.compile` if there is one, and otherwise any."""
         return min(self.fits, key=lambda fit: ("train.compile=true" in fit.keys) != is_compiled, default=None)
 

@@ -35,7 +35,7 @@ def peak_memory(setup: Setup) -> list[Memory]:
     # Once the pipeline is full, more microbatches add nothing.
     microbatches, ranks = setup.pipeline.microbatches, setup.config.parallel.pp
     enough = microbatches if microbatches < 4 * ranks else 3 * ranks + (microbatches % ranks > 0)
-    return [_rank_peak(setup, rank, own) for rank, own in enumerate(setup.pipeline.training_programs(enough))]
+    return [_rank_peak(setup, rank, program) for rank, program in enumerate(setup.pipeline.training_programs(enough))]
 
 
 def fits(memory: Memory, setup: Setup) -> bool:
@@ -126,7 +126,7 @@ def _update_scratch(setup: Setup, cost: Cost) -> float:
 
 
 def _largest_gradient(setup: Setup, cost: Cost) -> float:
-    """Of those that are written out before they are added to their sums."""
+    """It counts only the gradients that are written out before they are added to their sums."""
     model, parallel = setup.config.model, setup.config.parallel
     sizes = [model.vocab_size * model.hidden / parallel.tp if cost.tables else 0]
     if not setup.accumulates_in_products:

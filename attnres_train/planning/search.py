@@ -17,8 +17,8 @@ from attnres_train.planning.setup import Cluster, Setup
 from attnres_train.planning.stage_keys import (
     LAYOUT_KEYS,
     Keys,
-    RecipePart,
-    parts_of,
+    PlannedPeriod,
+    periods_of,
     values_of,
     with_flat_keys,
     with_stage_keys,
@@ -46,26 +46,26 @@ def best_recipes(config: Config, cluster: Cluster, count: int) -> list[Config]:
 
     A stage keeps the layout of the one before, unless that does not fit or another is faster by more than `TIE`.
     """
-    parts = parts_of(Recipe(config))
+    parts = periods_of(Recipe(config))
     found: dict[object, list[Setup]] = {}
     ranked: list[list[Setup]] = []
     for part in parts:
-        own = part.config
+        period_config = part.config
         shape = (
-            own.model,
-            own.optim.name,
-            own.train.seq_len,
+            period_config.model,
+            period_config.optim.name,
+            period_config.train.seq_len,
             part.batches,
-            own.parallel.overlap,
-            own.parallel.block_cache,
+            period_config.parallel.overlap,
+            period_config.parallel.block_cache,
         )
         if shape not in found:
-            found[shape] = best_layouts(own, cluster, 1 if ranked else count, part.batches)
+            found[shape] = best_layouts(period_config, cluster, 1 if ranked else count, part.batches)
         where = f" in {part.place}" if len(parts) > 1 else ""
         require(
             found[shape],
             f"No layout on --world {cluster.world} fits --gpu-gib {cluster.gpu_bytes / 2**30:g} and divides "
-            f"train.global_batch={own.train.global_batch}{where}. Change one of these.",
+            f"train.global_batch={period_config.train.global_batch}{where}. Change one of these.",
         )
         ranked.append(found[shape])
     recipes = []
@@ -103,7 +103,7 @@ def best_layouts(config: Config, cluster: Cluster, count: int, batches: Sequence
     return [setup for _, setup in best]
 
 
-def _is_as_good(part: RecipePart, keys: Keys, fastest: Setup) -> bool:
+def _is_as_good(part: PlannedPeriod, keys: Keys, fastest: Setup) -> bool:
     try:
         setup = Setup(with_flat_keys(part.config, keys), fastest.cluster)
     except InputError:  # the sizes do not go together
@@ -130,8 +130,8 @@ def _families(config: Config, cluster: Cluster, batches: Sequence[int] = ()) -> 
         is_near = tp <= cluster.node_gpus and tp * cp <= max(cluster.node_gpus, train.seq_len // _LONG_PART)
         if is_near and (size <= train.micro_batch or size * train.seq_len <= MOST_TOKENS * tp * cp):
             parallel = replace(config.parallel, tp=tp, cp=cp, ep=ep, cuts=None)
-            own = replace(config, parallel=parallel, train=replace(train, micro_batch=size, recompute="none"))
-            yield (setup for setup in _pipelines(own, cluster, costs) if _divides(setup, batches))
+            candidate = replace(config, parallel=parallel, train=replace(train, micro_batch=size, recompute="none"))
+            yield (setup for setup in _pipelines(candidate, cluster, costs) if _divides(setup, batches))
 
 
 def _pipelines(config: Config, cluster: Cluster, costs: Sequence[Cost]) -> Iterator[Setup]:

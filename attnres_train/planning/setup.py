@@ -52,7 +52,7 @@ class Cluster:
         return "cpu" if config.run.device == "cpu" else "cuda"
 
     def link(self, span: int) -> float:
-        """The speed within a group that stretches over `span` consecutive ranks."""
+        """The speed within a group that step ranges over `span` consecutive ranks."""
         fits_a_node = self.world <= self.node_gpus or self.node_gpus % span == 0
         return self.node_link if fits_a_node else self.network_link
 
@@ -97,7 +97,7 @@ class Setup:
         )
 
     def held(self, cost: Cost) -> list[tuple[float, int]]:
-        """For each kind of sharding, the elements on one rank and the number of ranks that hold the same."""
+        """Returns, for each kind of sharding, the elements on one rank and the number of their replicas."""
         by_kind = {"replicated": cost.replicated + cost.small, "split": cost.split + cost.tables, "routed": cost.routed}
         return [
             (size * self.replicas(kind) / self.layout.stage_ranks, self.replicas(kind))
@@ -106,7 +106,10 @@ class Setup:
 
     @cached_property
     def matrices(self) -> list[ParameterSpec]:
-        """Of each kind of sublayer that the model has."""
+        """The matrices of each kind of sublayer that the model has."""
         return [
-            each for spec in self.config.model.specs for each in spec.parameters().values() if each.role is Role.MATRIX
+            parameter
+            for spec in self.config.model.specs
+            for parameter in spec.parameters().values()
+            if parameter.role is Role.MATRIX
         ]

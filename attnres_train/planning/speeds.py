@@ -7,13 +7,13 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 from attnres_parallel.pipeline.program import Message
-from attnres_parallel.runtime.layout import expert_legs, replica_legs
-from attnres_train.model.passes import Start, Weight, Work
+from attnres_parallel.runtime.layout import expert_levels, replica_levels
+from attnres_train.model.passes import Computation, StartCollective, TracedWeight
 from attnres_train.optim.config import MUON_ITERATIONS
 from attnres_train.planning.setup import Setup
 from attnres_train.planning.traffic import residual_traffic
 
-_TILE_ROWS = 128  # a product costs whole tiles of a GPU's kernel
+_TILE_ROWS = 128  # a GEMM costs whole tiles of a GPU's kernel
 _UPDATE_BYTES = 36  # that the norm and either optimizer move for an owned element
 _EXPERT_TRIPS = 4  # of an expert's input and output through memory: its GEMM, the sorting, the activation and the sum
 
@@ -28,14 +28,14 @@ class ReductionSeconds(NamedTuple):
 
 
 class Speeds:
-    """The seconds of each GEMM, collective and update. Without links, every exchange is free."""
+    """The seconds of each GEMM, collective and update. Without links, every collective is free."""
 
     def __init__(self, setup: Setup, with_links: bool = True) -> None:
         self._setup = setup
         self._cluster = setup.cluster
         self._with_links = with_links
         parallel, link = setup.config.parallel, setup.cluster.link
-        nodes, within = expert_legs(parallel.ep, setup.node_ranks)
+        nodes, within = expert_levels(parallel.ep, setup.node_ranks)
         self._links = {  # the ranks of each, and its speed
             "tensor": (parallel.tp, link(parallel.tp)),
             "context": (parallel.cp, link(parallel.tp * parallel.cp)),
@@ -47,21 +47,21 @@ class Speeds:
         self._sum_factor = 2 if setup.device_type == "cpu" else 1
         self.work = cache(self._work)
         self.weight_gradient = cache(self._weight_gradient)
-        self.exchange = cache(self._exchange)
+        self.collective = cache(self._collective)
         self.residual_path = cache(self._residual_path)
 
-    def gather(self, members: Sequence[Weight]) -> float:
-        """Of a bucket's weights."""
+    def gather(self, members: Sequence[TracedWeight]) -> float:
+        """Returns the seconds to gather a bucket's weights."""
         return self._ring(members, self._setup.element_bytes)
 
-    def clearing(self, members: Sequence[Weight]) -> float:
-        """Of a bucket's gradients."""
+    def clearing(self, members: Sequence[TracedWeight]) -> float:
+        """Returns the seconds to clear a bucket's gradients."""
         return 4 * sum(weight.elements for weight in members) / self._cluster.memory_speed
 
-    def reduction(self, members: Sequence[Weight]) -> ReductionSeconds:
-        """Of a bucket's gradients."""
+    def reduction(self, members: Sequence[TracedWeight]) -> ReductionSeconds:
+        """Returns the seconds to reduce a bucket's gradients."""
         setup, cluster = self._setup, self._cluster
-        nodes, within = replica_legs(setup.layout.stage_ranks, setup.replicas(members[0].kind), setup.node_ranks)
+        nodes, within = replica_levels(setup.layout.stage_ranks, setup.replicas(members[0].kind), setup.node_ranks)
         if nodes == 1 or setup.element_bytes == 4:
             return ReductionSeconds(self._ring(members, 4 * self._sum_factor))
         elements = sum(weight.elements for weight in members)
@@ -75,7 +75,7 @@ class Speeds:
         )
 
     def hop(self, message: Message) -> float:
-        """Of one of its tensors."""
+        """Returns the seconds to send one of the message's tensors."""
         cluster = self._cluster
         stride = self._setup.layout.stage_ranks
         low, high = sorted((message.sender, message.receiver))
@@ -83,7 +83,7 @@ class Speeds:
         return self._over(2, self._setup.tensor_bytes, cluster.node_link if is_local else cluster.network_link)
 
     def update(self, rank: int) -> float:
-        """With the gradients' norm."""
+        """Returns the seconds of the update, with the gradients' norm."""
         setup, cluster = self._setup, self._cluster
         cost = setup.rank_cost(rank)
         moved = sum(elements * _UPDATE_BYTES / replicas for elements, replicas in setup.held(cost))
@@ -93,9 +93,9 @@ class Speeds:
             for elements, is_routed in [(cost.routed, True), (cost.split + cost.replicated, False)]:
                 shapes = [
                     shape
-                    for each in setup.matrices
-                    if bool(each.experts) == is_routed
-                    for shape in each.shapes.values()
+                    for matrix in setup.matrices
+                    if bool(matrix.experts) == is_routed
+                    for shape in matrix.shapes.values()
                 ]
                 short, long = sorted(max(shapes, key=math.prod, default=(1, 1)))
                 matrices = math.ceil(elements / (short * long * setup.layout.stage_ranks))
@@ -108,20 +108,23 @@ class Speeds:
             moved *= fit.update_trips
         return seconds + moved / cluster.memory_speed + self._over(cluster.world, 0, 1)
 
-    def _work(self, work: Work) -> float:
+    def _work(self, work: Computation) -> float:
         if work.weight and work.rows:
             tiled_rows = math.ceil(work.rows / _TILE_ROWS) * _TILE_ROWS
             return self._gemm(work, tiled_rows / work.rows, self._setup.element_bytes * work.weight.elements)
         measured = self._cluster.measured
         return work.flops / (measured.attention_flops if measured else self._cluster.flops)
 
-    def _weight_gradient(self, work: Work) -> float:
+    def _weight_gradient(self, work: Computation) -> float:
         """It reads and writes its float32 sum."""
         assert work.weight
         return self._gemm(work, 1, 8 * work.weight.elements) if work.flops else 0
 
-    def _gemm(self, work: Work, padding: float, weight_bytes: float) -> float:
-        """With the small operations around it. The assumed speed includes those, unless they outlast the GEMM."""
+    def _gemm(self, work: Computation, padding: float, weight_bytes: float) -> float:
+        """It includes the small operations around it.
+
+        The assumed speed includes those, unless they outlast the GEMM.
+        """
         assert work.weight
         cluster, fit = self._cluster, self._setup.fit
         inputs, outputs = work.weight.sides
@@ -140,7 +143,7 @@ class Speeds:
         # A GPU runs its kernels while the host launches the next.
         return max(seconds, launch) if self._setup.device_type == "cuda" else seconds + launch
 
-    def _ring(self, members: Sequence[Weight], element_bytes: float) -> float:
+    def _ring(self, members: Sequence[TracedWeight], element_bytes: float) -> float:
         cluster = self._cluster
         ranks = self._setup.layout.stage_ranks
         replicas = self._setup.replicas(members[0].kind)
@@ -149,7 +152,7 @@ class Speeds:
         ports = max(1, cluster.node_gpus * replicas // ranks)
         return self._over(replicas, size * (1 - 1 / replicas), min(cluster.node_link, ports * cluster.link(ranks)))
 
-    def _exchange(self, start: Start) -> float:
+    def _collective(self, start: StartCollective) -> float:
         ranks, speed = self._links[start.link]
         factor = self._busiest if start.link in ("expert", "nodes") else self._sum_factor if start.is_sum else 1
         return self._over(ranks, start.elements * self._setup.element_bytes * factor, speed)

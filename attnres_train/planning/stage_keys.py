@@ -10,7 +10,7 @@ from typing import Any
 from attnres_train.config.typed import as_plain, flatten
 from attnres_train.schema.config import Config
 from attnres_train.schema.cost import training_flops_per_token
-from attnres_train.schema.recipe import Recipe, Stretch, with_keys
+from attnres_train.schema.recipe import Recipe, StepRange, with_keys
 
 Keys = Mapping[str, Any]  # values by dotted key
 
@@ -23,25 +23,25 @@ STAGE_KEYS = (*LAYOUT_KEYS, "parallel.overlap")
 
 
 @dataclass(frozen=True)
-class RecipePart:
+class PlannedPeriod:
     """The steps of one stage that a run reaches."""
 
     number: int  # 0 is the stage before the first of `stages`
     name: str
-    stretches: tuple[Stretch, ...]
+    step_ranges: tuple[StepRange, ...]
 
     @property
     def config(self) -> Config:
-        """For a step at its largest batch."""
-        return self.stretches[-1].at_its_batch
+        """The configuration of a step at its largest batch."""
+        return self.step_ranges[-1].at_its_batch
 
     @property
     def batches(self) -> tuple[int, ...]:
-        return tuple(stretch.batch for stretch in self.stretches)
+        return tuple(step_range.batch for step_range in self.step_ranges)
 
     @property
     def tokens(self) -> int:
-        return sum(stretch.steps * stretch.step_tokens for stretch in self.stretches)
+        return sum(step_range.steps * step_range.step_tokens for step_range in self.step_ranges)
 
     @property
     def flops(self) -> int:
@@ -49,15 +49,19 @@ class RecipePart:
 
     @property
     def place(self) -> str:
-        """For messages."""
+        """How a message names it."""
         return f"stages.{self.name}" if self.number else "the first stage"
 
 
-def parts_of(recipe: Recipe) -> list[RecipePart]:
+def periods_of(recipe: Recipe) -> list[PlannedPeriod]:
     """Stages that only a run's history still knows are over, and are left out."""
     names = ["first", *recipe.config.stages]
-    by_stage = {number: tuple(own) for number, own in groupby(recipe.stretches, attrgetter("stage"))}
-    return [RecipePart(number, names[number], own) for number, own in by_stage.items() if number < len(names)]
+    by_stage = {number: tuple(step_ranges) for number, step_ranges in groupby(recipe.step_ranges, attrgetter("stage"))}
+    return [
+        PlannedPeriod(number, names[number], step_ranges)
+        for number, step_ranges in by_stage.items()
+        if number < len(names)
+    ]
 
 
 def values_of(config: Config, keys: tuple[str, ...]) -> dict[str, Any]:
@@ -77,12 +81,12 @@ def with_stage_keys(config: Config, by_stage: Mapping[int, Keys]) -> Config:
         for key in STAGE_KEYS:
             section, name = key.split(".")
             configured[key] = stage[section].pop(name, configured[key])
-        own = configured | dict(by_stage.get(number, {}))
+        stage_keys = configured | dict(by_stage.get(number, {}))
         for key in STAGE_KEYS:
-            if _as_text(own[key]) != _as_text(before[key]):
+            if _as_text(stage_keys[key]) != _as_text(before[key]):
                 section, name = key.split(".")
-                stage[section][name] = own[key]
-        before = own
+                stage[section][name] = stage_keys[key]
+        before = stage_keys
     return with_keys(config, _nested(first) | {"stages": stages})
 
 
@@ -98,9 +102,9 @@ def overrides_between(given: Config, chosen: Config) -> str:
         del keys["parallel.cuts"]
     values = values_of(chosen, LAYOUT_KEYS)
     for name, stage in chosen.stages.items():
-        own = flatten(stage.changes)
-        values |= {key: own[key] for key in LAYOUT_KEYS if key in own}
-        named = own.keys() | flatten(given.stages[name].changes).keys()
+        changes = flatten(stage.changes)
+        values |= {key: changes[key] for key in LAYOUT_KEYS if key in changes}
+        named = changes.keys() | flatten(given.stages[name].changes).keys()
         keys |= {f"stages.{name}.{key}": value for key, value in values.items() if key in named}
     return as_overrides(keys)
 

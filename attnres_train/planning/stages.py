@@ -12,17 +12,17 @@ from attnres_train.planning.setup import Cluster, Setup
 from attnres_train.planning.summary import table
 from attnres_train.planning.timing import simulate_step
 from attnres_train.schema.cost import training_flops_per_token
-from attnres_train.schema.recipe import Recipe, Stretch
+from attnres_train.schema.recipe import Recipe, StepRange
 
 
 def summarise_stages(recipe: Recipe, cluster: Cluster) -> list[dict[str, Any]]:
     """A ramp is simulated at its smallest and largest batch, and its other steps lie on the line between."""
     names = ["first", *recipe.config.stages]
     rows = []
-    for _, group in groupby(recipe.stretches, key=lambda each: id(each.config)):
-        stretches = list(group)
-        first, last = stretches[0], stretches[-1]
-        setups = {each.batch: Setup(each.at_its_batch, cluster) for each in (first, last)}
+    for _, group in groupby(recipe.step_ranges, key=lambda step_range: id(step_range.config)):
+        step_ranges = list(group)
+        first, last = step_ranges[0], step_ranges[-1]
+        setups = {step_range.batch: Setup(step_range.at_its_batch, cluster) for step_range in (first, last)}
         seconds = {batch: simulate_step(setup).seconds for batch, setup in setups.items()}
         memory = peak_memory(setups[last.batch])
         tokens = last.tokens_after(last.last) - first.tokens_before
@@ -38,7 +38,7 @@ def summarise_stages(recipe: Recipe, cluster: Cluster) -> list[dict[str, Any]]:
                 "peak_lr": first.config.optim.lr,
                 "estimated_memory": round(max(rank.total for rank in memory)),
                 "fits": all(fits(rank, setups[last.batch]) for rank in memory),
-                "simulated_seconds": sum(_seconds(each, seconds) for each in stretches),
+                "simulated_seconds": sum(_seconds(step_range, seconds) for step_range in step_ranges),
             }
         )
     return rows
@@ -71,5 +71,5 @@ def stages_as_text(stages: list[dict[str, Any]]) -> str:
     return "\n".join(["The recipe (memory is estimated, and days are simulated):", *table(header, rows)])
 
 
-def _seconds(stretch: Stretch, by_batch: dict[int, float]) -> float:
-    return stretch.steps * float(np.interp(stretch.batch, list(by_batch), list(by_batch.values())))
+def _seconds(step_range: StepRange, by_batch: dict[int, float]) -> float:
+    return step_range.steps * float(np.interp(step_range.batch, list(by_batch), list(by_batch.values())))

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 from attnres_parallel.pipeline.program import Action
 from attnres_parallel.pipeline.simulate import Timeline, simulate
-from attnres_train.planning.player import RankPlayer
 from attnres_train.planning.setup import Setup
+from attnres_train.planning.simulator import RankSimulator
 from attnres_train.planning.speeds import Speeds
 from attnres_train.residual.config import ResidualConfig
 
@@ -45,7 +45,7 @@ def residual_overhead(setup: Setup, seconds: float) -> dict[str, float] | None:
 
 
 def _play(setup: Setup, programs: list[list[Action]], speeds: Speeds) -> tuple[float, Timeline]:
-    players = [RankPlayer(setup, speeds, rank, program) for rank, program in enumerate(programs)]
+    players = [RankSimulator(setup, speeds, rank, program) for rank, program in enumerate(programs)]
     stages = setup.pipeline.plan.stages
     timeline = simulate(
         programs, lambda action, start: players[stages[action.stage].rank].play(action, start), speeds.hop

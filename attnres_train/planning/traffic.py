@@ -16,7 +16,7 @@ class Traffic(NamedTuple):
 
 
 def residual_traffic(scheme: Scheme, sublayers: range, is_last: bool, by_layer: bool) -> Traffic:
-    """Of one stage and microbatch."""
+    """Counts one stage and microbatch."""
     segments = scheme.segments(sublayers, by_layer) + [range(scheme.sublayers, scheme.sublayers + 1)] * is_last
     parts = [_two_phases(scheme, segment) if scheme.is_two_phase else _one_stream(segment) for segment in segments]
     return Traffic(sum(part.forward for part in parts), sum(part.backward for part in parts))

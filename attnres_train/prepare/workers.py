@@ -106,7 +106,9 @@ class _Pool:
         pipe = self.idle.pop()
         self.busy[pipe] = batch
         with self._watching(pipe):
-            pipe.send(([each.utf8 for each in batch.documents], [each.answers for each in batch.documents]))
+            pipe.send(
+                ([document.utf8 for document in batch.documents], [document.answers for document in batch.documents])
+            )
 
     def receive(self) -> dict[int, Encoded]:
         """Waits for at least one batch, and returns those that are done by their numbers."""

@@ -99,7 +99,7 @@ class Qwen2(Llama):
             "use_sliding_window": any(slides),
             "sliding_window": model.swa.window if any(slides) else None,
             "max_window_layers": slides.count(False),
-            "layer_types": [list(_LAYER_TYPES)[each] for each in slides],
+            "layer_types": [list(_LAYER_TYPES)[slide] for slide in slides],
         }
 
 

@@ -46,7 +46,11 @@ def compare(runs: Sequence[Run]) -> Comparison:
         if all("val_loss" in run.metrics or run.has_other_validation for run in runs if run.finished)
         else "loss"
     )
-    gaps = {each: gap for each in experiments if (gap := _gap(each, prenorm_twin(each, experiments), metric))}
+    gaps = {
+        experiment: gap
+        for experiment in experiments
+        if (gap := _gap(experiment, prenorm_twin(experiment, experiments), metric))
+    }
     notes += [*_run_notes(runs, metric), *_experiment_notes(experiments)]
     return Comparison(
         experiments, metric, gaps, fit_scaling(experiments, metric), notes, find_sweeps(experiments, metric)
@@ -57,7 +61,9 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "metric": comparison.metric,
-        "experiments": [_experiment_json(each, comparison.gaps.get(each)) for each in comparison.experiments],
+        "experiments": [
+            _experiment_json(experiment, comparison.gaps.get(experiment)) for experiment in comparison.experiments
+        ],
         "fits": [
             {
                 "scheme": fit.scheme,
@@ -78,7 +84,8 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
 
 def _arm_json(arm: Arm) -> dict[str, Any]:
     trials = [
-        {"value": each.value, "experiment": each.experiment.number, "loss": asdict(each.loss)} for each in arm.trials
+        {"value": trial.value, "experiment": trial.experiment.number, "loss": asdict(trial.loss)}
+        for trial in arm.trials
     ]
     return {"label": arm.label, "trials": trials, "best": trials[arm.trials.index(arm.best)], "flags": arm.flags}
 
@@ -133,7 +140,12 @@ def _run_notes(runs: Sequence[Run], metric: str) -> Iterator[str]:
 
 
 def _experiment_notes(experiments: Sequence[Experiment]) -> Iterator[str]:
-    keys = {key for each in experiments for key, _ in each.settings if key.startswith(_KEYS_THAT_DEFINE_THE_LOSS)}
+    keys = {
+        key
+        for experiment in experiments
+        for key, _ in experiment.settings
+        if key.startswith(_KEYS_THAT_DEFINE_THE_LOSS)
+    }
     if keys:
         yield f"The runs differ in {', '.join(sorted(keys))}, so their losses may not measure the same thing."
     for experiment in experiments:

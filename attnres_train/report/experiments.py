@@ -104,9 +104,9 @@ def _relevant(config: dict[str, Any]) -> dict[str, str]:
     settings = {k: _text(v) for k, v in config.items() if k not in ignored and not is_incidental(k) and v != {}}
     if earlier := config.get("history.earlier"):
         changes = (
-            f"{key}={_text(value)} until step {each['until_step']}"
-            for each in earlier
-            for key, value in flatten(each["keys"]).items()
+            f"{key}={_text(value)} until step {experiment['until_step']}"
+            for experiment in earlier
+            for key, value in flatten(experiment["keys"]).items()
         )
         settings["history.earlier"] = "; ".join(changes)
     return settings

@@ -42,11 +42,13 @@ def styles_of(experiments: Sequence[Experiment]) -> dict[Experiment, Style]:
     is_ladder = len({experiment.size for experiment in experiments}) > 1
     rivals = grouped(experiments, lambda experiment: (experiment.scheme, experiment.size))
     labels = {
-        each: each.scheme if is_ladder and len(rivals[each.scheme, each.size]) == 1 else each.title
-        for each in experiments
+        experiment: experiment.scheme
+        if is_ladder and len(rivals[experiment.scheme, experiment.size]) == 1
+        else experiment.title
+        for experiment in experiments
     }
     order = list(dict.fromkeys(labels.values()))
-    return {each: Style(label, colour(order.index(label))) for each, label in labels.items()}
+    return {experiment: Style(label, colour(order.index(label))) for experiment, label in labels.items()}
 
 
 def loss_curves(styles: dict[Experiment, Style], metric: str) -> Figure | None:
@@ -89,7 +91,7 @@ def curves_of(experiment: Experiment, name: str, metric: str) -> list[tuple[Curv
 
 def gap_curves(styles: dict[Experiment, Style], metric: str) -> Figure | None:
     """Schemes differ by hundredths of a nat, which the curves themselves barely show."""
-    gaps = {each: gap for each in styles if (gap := _gap(each, prenorm_twin(each, list(styles)), metric))}
+    gaps = {style: gap for style in styles if (gap := _gap(style, prenorm_twin(style, list(styles)), metric))}
     if not gaps:
         return None
     figure = Figure(figsize=(9, 4), layout="constrained")
@@ -106,7 +108,7 @@ def gap_curves(styles: dict[Experiment, Style], metric: str) -> Figure | None:
 
 
 def _gap(experiment: Experiment, twin: Experiment | None, metric: str) -> Curve | None:
-    ours, theirs = (_curve(each.finished, "tokens", metric) if each else None for each in (experiment, twin))
+    ours, theirs = (_curve(arm.finished, "tokens", metric) if arm else None for arm in (experiment, twin))
     if not ours or not theirs:
         return None
     # Only where both were logged: the error of interpolating could exceed the gap.
@@ -150,7 +152,9 @@ def _zoom_to_late_losses(axes: Axes, curves: Sequence[tuple[Curve, bool]]) -> No
 
 
 def final_losses(comparison: Comparison, styles: dict[Experiment, Style]) -> Figure | None:
-    spreads = {each: spread for each in comparison.experiments if (spread := each.final(comparison.metric))}
+    spreads = {
+        experiment: spread for experiment in comparison.experiments if (spread := experiment.final(comparison.metric))
+    }
     if not spreads:
         return None
     figure = Figure(figsize=(13, 1.1 + 0.32 * len(spreads)), layout="constrained")

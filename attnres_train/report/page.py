@@ -18,7 +18,11 @@ def render_page(comparison: Comparison, pictures: Pictures) -> str:
         pictures=pictures,
         loss_name=LOSSES[comparison.metric],
         tail=TAIL,
-        undiagnosed=[each.title for each in comparison.experiments if not any(run.diagnostics for run in each.runs)],
+        undiagnosed=[
+            experiment.title
+            for experiment in comparison.experiments
+            if not any(run.diagnostics for run in experiment.runs)
+        ],
         base64=b64encode,
         **{cell.__name__: cell for cell in (mean_loss, difference, cost, run_loss)},
     )

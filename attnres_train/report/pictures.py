@@ -58,21 +58,25 @@ class Pictures:
 
 def draw(comparison: Comparison) -> Pictures:
     styles = styles_of(comparison.experiments)
-    sizes = grouped(comparison.experiments, lambda each: each.size)
+    sizes = grouped(comparison.experiments, lambda experiment: experiment.size)
     labels = size_labels(comparison.experiments)
     depth = {}
     for number, (size, experiments) in enumerate(sizes.items(), start=1):
-        figures = compare_depths([found for each in experiments if (found := _last_depth(each, styles[each]))])
+        figures = compare_depths(
+            [found for experiment in experiments if (found := _last_depth(experiment, styles[experiment]))]
+        )
         suffix = f"_size{number}" if len(sizes) > 1 else ""
-        depth[labels[size]] = [each for name, figure in figures.items() for each in _picture(name, figure, suffix)]
+        depth[labels[size]] = [
+            picture for name, figure in figures.items() for picture in _picture(name, figure, suffix)
+        ]
     return Pictures(
         final=_picture("final_loss", final_losses(comparison, styles)),
         curves=_picture("validation_loss", loss_curves(styles, "val_loss"))
         + _picture("training_loss", loss_curves(styles, "loss"))
         + _picture("against_prenorm", gap_curves(styles, comparison.metric)),
         sweeps=[
-            _picture("sweep", sweep_plot(each, comparison.metric), f"_{number}")
-            for number, each in enumerate(comparison.sweeps, 1)
+            _picture("sweep", sweep_plot(sweep, comparison.metric), f"_{number}")
+            for number, sweep in enumerate(comparison.sweeps, 1)
         ],
         over_time=_picture("loss_by_source", over_time(styles, ["data/loss/", "val_loss/"]))
         + _picture("gradient_norm", over_time(styles, ["grad_norm"], "log"))

@@ -21,7 +21,9 @@ def sweep_plot(sweep: Sweep, metric: str) -> Figure:
     axes = figure.subplots()
     for index, arm in enumerate(sweep.arms):
         shade = colour(index)
-        points = [(each.value, each.loss.mean, each.loss.std or 0) for each in arm.trials if each.value is not None]
+        points = [
+            (trial.value, trial.loss.mean, trial.loss.std or 0) for trial in arm.trials if trial.value is not None
+        ]
         if points:
             swept, means, spreads = zip(*points, strict=True)
             axes.errorbar(swept, means, spreads, fmt="o-", color=shade, markersize=4, capsize=3)
@@ -47,7 +49,9 @@ def over_time(styles: dict[Experiment, Style], beginnings: Sequence[str], scale:
         for name in sorted(name for name in logged if name.startswith(tuple(beginnings)))[:_MOST_PANELS]
         if (
             drawn := [
-                (style, *each) for experiment, style in styles.items() for each in curves_of(experiment, "tokens", name)
+                (style, *curve)
+                for experiment, style in styles.items()
+                for curve in curves_of(experiment, "tokens", name)
             ]
         )
     }

@@ -78,13 +78,15 @@ def fit_scaling(experiments: Sequence[Experiment], metric: str) -> Scaling:
             f"Not in the fit: {'; '.join(unused)}."
         )
     for scheme in grouped(experiments, lambda experiment: experiment.scheme):
-        own = sorted((point for point in points if point.experiment.scheme == scheme), key=lambda point: point.compute)
-        if len(own) < FEWEST_SIZES:
-            notes.append(f"Too few sizes to fit {scheme}: it needs {FEWEST_SIZES}, and has {len(own)}.")
-        elif own[-1].compute < 1.5 * own[0].compute:
+        scheme_points = sorted(
+            (point for point in points if point.experiment.scheme == scheme), key=lambda point: point.compute
+        )
+        if len(scheme_points) < FEWEST_SIZES:
+            notes.append(f"Too few sizes to fit {scheme}: it needs {FEWEST_SIZES}, and has {len(scheme_points)}.")
+        elif scheme_points[-1].compute < 1.5 * scheme_points[0].compute:
             notes.append(f"No fit for {scheme}: its models all used about the same compute.")
         else:
-            fits.append(_fit(scheme, own))
+            fits.append(_fit(scheme, scheme_points))
 
     baseline = min(fits, key=lambda fit: not fit.points[0].experiment.is_prenorm, default=None)
     multipliers: list[Multiplier] = []

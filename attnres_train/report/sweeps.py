@@ -49,7 +49,9 @@ class Sweep:
 
 def find_sweeps(experiments: Sequence[Experiment], metric: str) -> list[Sweep]:
     """A key is swept if two experiments differ in nothing else."""
-    keys = dict.fromkeys(key for each in experiments for key, text in each.settings if _number(text) is not None)
+    keys = dict.fromkeys(
+        key for experiment in experiments for key, text in experiment.settings if _number(text) is not None
+    )
     sweeps = (Sweep(key, _arms(experiments, key, metric)) for key in keys)
     return [sweep for sweep in sweeps if any(len(arm.values) > 1 for arm in sweep.arms)]
 
@@ -58,12 +60,21 @@ def _arms(experiments: Sequence[Experiment], key: str, metric: str) -> list[Arm]
     def others(experiment: Experiment) -> Settings:
         return tuple(item for item in experiment.settings if item[0] != key)
 
-    groups = grouped((each for each in experiments if each.finished or any(run.diverged for run in each.runs)), others)
+    groups = grouped(
+        (
+            experiment
+            for experiment in experiments
+            if experiment.finished or any(run.diverged for run in experiment.runs)
+        ),
+        others,
+    )
     labels = labels_of(list(groups))
     arms = []
     for settings, members in groups.items():
-        values = {each: _number(dict(each.settings).get(key, "")) for each in members}
-        trials = [Trial(value, each, loss) for each, value in values.items() if (loss := each.final(metric))]
+        values = {member: _number(dict(member.settings).get(key, "")) for member in members}
+        trials = [
+            Trial(value, experiment, loss) for experiment, value in values.items() if (loss := experiment.final(metric))
+        ]
         if trials:
             trials.sort(key=lambda trial: -math.inf if trial.value is None else trial.value)
             arms.append(Arm(labels[settings], trials, [value for value in values.values() if value is not None]))

@@ -93,10 +93,10 @@ class Scheme(nn.Module, ABC):
 
     @abstractmethod
     def mixing(self, coefficients: Sequence[list[float]]) -> list[list[float]]:
-        """For each read, the weight of the embedding and of each earlier output, given its mean coefficients."""
+        """Returns each read's weights on the embedding and each earlier output, given its mean coefficients."""
 
     def kernels_on(self, device: torch.device, dtype: torch.dtype) -> str:
-        """For the log. Raises InputError if the configuration asks for what cannot run."""
+        """Names its kernels, for the log. Raises InputError if the configuration asks for what cannot run."""
         return "torch"
 
     def build(self, reads: Sequence[int], declare: Callable[[int, str, Weight], nn.Parameter]) -> None:
@@ -106,7 +106,7 @@ class Scheme(nn.Module, ABC):
                 self.built[f"{read}/{name}"] = declare(read, name, weight)
 
     def choose_kernels(self, device: torch.device, dtype: torch.dtype, fast_paths: FastPaths) -> None:
-        """Once, after `build`."""
+        """Call it once, after `build`."""
 
     def weight(self, read: int, name: str) -> Tensor:
         return self.built[f"{read}/{name}"]
@@ -155,8 +155,8 @@ def normalise(hidden_states: Tensor, gain: Tensor | None, eps: float) -> Tensor:
 
 def scheme_for(config: ResidualConfig, model: ModelShape) -> Scheme:
     if config._target_:
-        own = target_class("residual", config._target_, Scheme, config.arguments, given=2)
-        return own(config, model, **revealed(config.arguments))
+        scheme_class = target_class("residual", config._target_, Scheme, config.arguments, given=2)
+        return scheme_class(config, model, **revealed(config.arguments))
     module = import_module(f"attnres_train.residual.schemes.{config.name}")
     (scheme,) = (
         member

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def weighted_sum(weights: Tensor, sources: Sequence[Tensor]) -> Tensor:
-    """Over the first axis of `weights`, in float32. The sources are not stacked, which would copy each of them."""
+    """Sums over the first axis of `weights`, in float32. The sources are not stacked, which would copy each of them."""
     first, *rest = weights.float().unbind()
     total = first * sources[0]
     for weight, source in zip(rest, sources[1:], strict=True):

@@ -13,7 +13,7 @@ from attnres_train.config.typed import FrozenDict, as_plain, defaults, flatten, 
 from attnres_train.schema.config import Config
 from attnres_train.schema.incidental import VALIDATION_KEYS, in_effect, is_incidental
 from attnres_train.schema.recipe import with_keys
-from attnres_train.schema.sections import Earlier, HistoryConfig
+from attnres_train.schema.sections import EarlierPeriod, HistoryConfig
 
 log = logging.getLogger(__name__)
 
@@ -25,17 +25,19 @@ _UNCHECKED = ("run.seed", "data.paths", "data.sources", "data.val_paths", "data.
 
 def with_history(config: Config, old: Config, step: int, skipped: list[list[int]]) -> Config:
     """`config` as it goes on after `step` of a run that had the configuration `old`."""
-    then = [(min(each.until_step, step), with_keys(old, each.keys)) for each in old.history.earlier]
+    then = [(min(period.until_step, step), with_keys(old, period.keys)) for period in old.history.earlier]
     coming = [
-        (each.until_step, with_keys(config, each.keys)) for each in config.history.earlier if each.until_step > step
+        (period.until_step, with_keys(config, period.keys))
+        for period in config.history.earlier
+        if period.until_step > step
     ]
     periods = dict(reversed([*then, (step, old), *coming]))  # of those that end alike, the first counts
-    earlier: list[Earlier] = []
+    earlier: list[EarlierPeriod] = []
     now = as_plain(config)
-    for until, own in sorted(periods.items(), reverse=True):
-        keys = _differences(as_plain(own), now)
+    for until, period_config in sorted(periods.items(), reverse=True):
+        keys = _differences(as_plain(period_config), now)
         if until and keys != (earlier[0].keys if earlier else {}):
-            earlier.insert(0, Earlier(until, FrozenDict(keys)))
+            earlier.insert(0, EarlierPeriod(until, FrozenDict(keys)))
     windows = tuple(dict.fromkeys([*config.data.skip_steps, *map(tuple, skipped)]))
     history = HistoryConfig(tuple(earlier), checksum_of(config) if earlier else None)
     return replace(config, history=history, data=replace(config.data, skip_steps=windows))
@@ -56,10 +58,10 @@ def without_stale_history(config: Config) -> Config:
 
 def checksum_of(config: Config) -> str:
     """Of the keys that differ from their defaults, so that a later release's new keys do not count."""
-    own = flatten(_differences(as_plain(config), json.loads(json.dumps(defaults(Config)))))
+    differences = flatten(_differences(as_plain(config), json.loads(json.dumps(defaults(Config)))))
     ignored = (*_UNCHECKED, *["train.steps"] * bool(config.train.tokens))
     checked = {}
-    for key, value in own.items():
+    for key, value in differences.items():
         changed = key.split(".", 2)[-1] if key.startswith("stages.") else key
         if value != {} and not changed.startswith(ignored) and not is_incidental(changed):
             checked[key] = value

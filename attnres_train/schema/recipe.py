@@ -32,7 +32,7 @@ ALTERNATIVES = (
     ("optim.decay_fraction", "optim.decay_steps", "optim.decay_tokens"),
 )
 MOST_STEPS = 10**9
-MOST_STRETCHES = 10_000
+MOST_STEP_RANGES = 10_000
 
 
 class Schedule(NamedTuple):
@@ -45,14 +45,14 @@ class Schedule(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stretch:
+class StepRange:
     """Consecutive steps with the same keys and batch."""
 
     first: int
     last: int
     tokens_before: int
     batch: int  # sequences a step, which a ramp keeps below `train.global_batch`
-    config: Config  # without stages or history. Stretches of one stage share the object
+    config: Config  # without stages or history. Step ranges of one stage share the object
     stage: int  # 0 is the one before the first of `stages`
     unit: int | None = None  # the tokens of one tick of the clock, in a run that is measured in tokens
     schedule: Schedule = Schedule(0, 0, 0, None)  # noqa: RUF009
@@ -85,37 +85,39 @@ class Stretch:
 
 
 class Recipe:
-    """The stretches of a run. `config` is the whole configuration, with `train.steps` as it follows from the rest."""
+    """The step ranges of a run. `config` is the whole configuration, with `train.steps` as it follows from the rest."""
 
     def __init__(self, config: Config) -> None:
-        self.stretches: list[Stretch] = []
-        first_plan: list[Stretch] = []
+        self.step_ranges: list[StepRange] = []
+        first_plan: list[StepRange] = []
         for earlier in config.history.earlier:
-            planned = _plan(with_keys(config, earlier.keys), self.stretches)
+            planned = _plan(with_keys(config, earlier.keys), self.step_ranges)
             first_plan = first_plan or planned
-            kept = (each for each in planned if each.first <= earlier.until_step)
-            self.stretches = [replace(each, last=min(each.last, earlier.until_step)) for each in kept]
-        self.stretches = _plan(config, self.stretches)
+            kept = (step_range for step_range in planned if step_range.first <= earlier.until_step)
+            self.step_ranges = [
+                replace(step_range, last=min(step_range.last, earlier.until_step)) for step_range in kept
+            ]
+        self.step_ranges = _plan(config, self.step_ranges)
         # Of the samples, as the run was planned at its start. They decide how much is held out, once and for all.
-        self.lengths = [each.config.train.seq_len for each in first_plan or self.stretches]
-        steps = self.stretches[-1].last if config.train.tokens else config.train.steps
+        self.lengths = [step_range.config.train.seq_len for step_range in first_plan or self.step_ranges]
+        steps = self.step_ranges[-1].last if config.train.tokens else config.train.steps
         self.config = replace(config, train=replace(config.train, steps=steps))
 
-    def at(self, step: int) -> Stretch:
-        """Before the first step the first stretch, and after the last step the last."""
-        return _at(self.stretches, step)
+    def at(self, step: int) -> StepRange:
+        """Before the first step the first step range, and after the last step the last."""
+        return _at(self.step_ranges, step)
 
     def step_with(self, token: int) -> int:
         """The step that follows so many tokens, or that has the next one."""
-        return _reaching(self.stretches, token + 1)
+        return _reaching(self.step_ranges, token + 1)
 
-    def from_step(self, step: int) -> list[Stretch]:
+    def from_step(self, step: int) -> list[StepRange]:
         """At least the last."""
-        return [each for each in self.stretches if each.last >= step] or self.stretches[-1:]
+        return [step_range for step_range in self.step_ranges if step_range.last >= step] or self.step_ranges[-1:]
 
     def configs(self, step: int = 1) -> list[Config]:
         """The different ones from that step on."""
-        return list({id(each.config): each.config for each in self.from_step(step)}.values())
+        return list({id(step_range.config): step_range.config for step_range in self.from_step(step)}.values())
 
     def may_jump_at(self, step: int) -> bool:
         """Whether keys change there that may move the loss by more than a spike does."""
@@ -124,17 +126,22 @@ class Recipe:
 
     @property
     def stage_ends(self) -> set[int]:
-        return {each.last for each, following in pairwise(self.stretches) if each.stage != following.stage}
+        return {
+            step_range.last
+            for step_range, following in pairwise(self.step_ranges)
+            if step_range.stage != following.stage
+        }
 
     def check_layout(self, world: int, step: int = 1) -> None:
         names = ["", *(f"In stages.{name}, " for name in self.config.stages)]
-        for each in self.from_step(step):
-            with _blaming(names[each.stage] if each.stage < len(names) else ""):
-                multiple = each.config.layout(world).dp * each.config.train.micro_batch
+        for step_range in self.from_step(step):
+            with _blaming(names[step_range.stage] if step_range.stage < len(names) else ""):
+                multiple = step_range.config.layout(world).dp * step_range.config.train.micro_batch
                 require(
-                    each.batch % multiple == 0,
-                    f"The batch ramp gives step {each.first} {each.batch} sequences. Make train.start_batch and "
-                    f"train.batch_increment multiples of {multiple}: train.micro_batch x the data-parallel size.",
+                    step_range.batch % multiple == 0,
+                    f"The batch ramp gives step {step_range.first} {step_range.batch} sequences. Make "
+                    f"train.start_batch and train.batch_increment multiples of {multiple}: train.micro_batch x the "
+                    "data-parallel size.",
                 )
 
 
@@ -145,7 +152,7 @@ def with_keys(config: Config, changes: dict[str, Any]) -> Config:
 def _cleared_by(keys: Sequence[str]) -> list[str]:
     """The keys that would otherwise override some of those that are set in this order."""
     given = [(group, [key for key in keys if key in group]) for group in ALTERNATIVES]
-    return [key for group, own in given if own for key in group[group.index(own[-1]) + 1 :]]
+    return [key for group, chosen in given if chosen for key in group[group.index(chosen[-1]) + 1 :]]
 
 
 def _shaping_the_loss(config: Config) -> tuple[object, ...]:
@@ -182,17 +189,17 @@ def _stage_configs(config: Config) -> list[Config]:
     return configs
 
 
-def _plan(config: Config, past: list[Stretch]) -> list[Stretch]:
+def _plan(config: Config, past: list[StepRange]) -> list[StepRange]:
     """The run as `config` would finish it."""
     train = config.train
     configs = _stage_configs(config)
     stages = list(config.stages.values())
     unit = train.global_batch * train.seq_len if train.tokens else None
-    stretches = list(past)
+    step_ranges = list(past)
     while True:
-        done = stretches[-1].last if stretches else 0
-        tokens = stretches[-1].tokens_after(done) if stretches else 0
-        stage = sum(has_begun(each, done + 1, tokens) for each in stages)
+        done = step_ranges[-1].last if step_ranges else 0
+        tokens = step_ranges[-1].tokens_after(done) if step_ranges else 0
+        stage = sum(has_begun(stage, done + 1, tokens) for stage in stages)
         batch, rise = configs[stage].train.batch_after(tokens)
         size = batch * configs[stage].train.seq_len
         left = -((tokens - train.tokens) // size) if train.tokens else train.steps - done
@@ -203,54 +210,63 @@ def _plan(config: Config, past: list[Stretch]) -> list[Stretch]:
             first = following.first_step
             limits.append(first - 1 - done if first else -((tokens - (following.after_tokens or 0)) // size))
         later = tuple(configs[stage + 1 :])
-        stretches.append(Stretch(done + 1, done + min(limits), tokens, batch, configs[stage], stage, unit, later=later))
-        require(
-            stretches[-1].last <= MOST_STEPS, f"train.tokens={train.tokens} takes over {MOST_STEPS:,} steps. Lower it."
+        step_ranges.append(
+            StepRange(done + 1, done + min(limits), tokens, batch, configs[stage], stage, unit, later=later)
         )
         require(
-            len(stretches) <= MOST_STRETCHES,
-            f"The batch ramp rises over {MOST_STRETCHES:,} times. Raise train.batch_increment.",
+            step_ranges[-1].last <= MOST_STEPS,
+            f"train.tokens={train.tokens} takes over {MOST_STEPS:,} steps. Lower it.",
+        )
+        require(
+            len(step_ranges) <= MOST_STEP_RANGES,
+            f"The batch ramp rises over {MOST_STEP_RANGES:,} times. Raise train.batch_increment.",
         )
     starts = (
-        each.first_step or _reaching(stretches, each.after_tokens or 0) + 1 for each in stages if each.restart_schedule
+        stage.first_step or _reaching(step_ranges, stage.after_tokens or 0) + 1
+        for stage in stages
+        if stage.restart_schedule
     )
-    bounds = [1, *(step for step in starts if step <= stretches[-1].last), stretches[-1].last + 1]
-    for number, each in enumerate(stretches[len(past) :], len(past)):
-        place = bisect_right(bounds, each.first)
-        stretches[number] = replace(each, schedule=_schedule(each, stretches, bounds[place - 1] - 1, bounds[place] - 1))
-    return stretches
+    bounds = [1, *(step for step in starts if step <= step_ranges[-1].last), step_ranges[-1].last + 1]
+    for number, step_range in enumerate(step_ranges[len(past) :], len(past)):
+        place = bisect_right(bounds, step_range.first)
+        step_ranges[number] = replace(
+            step_range, schedule=_schedule(step_range, step_ranges, bounds[place - 1] - 1, bounds[place] - 1)
+        )
+    return step_ranges
 
 
-def _schedule(own: Stretch, stretches: list[Stretch], before: int, last: int) -> Schedule:
+def _schedule(current: StepRange, step_ranges: list[StepRange], before: int, last: int) -> Schedule:
     """Of the steps after `before`. The clock counts steps, or in a run measured in tokens, full batches of those."""
 
     def tokens(step: int) -> int:
-        return _at(stretches, step).tokens_after(step)
+        return _at(step_ranges, step).tokens_after(step)
 
     def clock(step: int) -> float:
-        return tokens(step) / own.unit if own.unit else step
+        return tokens(step) / current.unit if current.unit else step
 
-    optim = own.config.optim
+    optim = current.config.optim
     warm = (
         before + optim.warmup_steps
         if optim.warmup_tokens is None
-        else _reaching(stretches, tokens(before) + optim.warmup_tokens)
+        else _reaching(step_ranges, tokens(before) + optim.warmup_tokens)
     )
     stable = None if optim.decay_steps is None else last - optim.decay_steps
     if optim.decay_tokens is not None:
-        stable = _reaching(stretches, tokens(last) - optim.decay_tokens + 1) - 1
+        stable = _reaching(step_ranges, tokens(last) - optim.decay_tokens + 1) - 1
     decay = None if stable is None else clock(last) - clock(stable)
     return Schedule(clock(before), clock(last) - clock(before), clock(warm) - clock(before), decay)
 
 
-def _at(stretches: list[Stretch], step: int) -> Stretch:
-    return stretches[max(0, bisect_right(stretches, step, key=lambda each: each.first) - 1)]
+def _at(step_ranges: list[StepRange], step: int) -> StepRange:
+    return step_ranges[max(0, bisect_right(step_ranges, step, key=lambda step_range: step_range.first) - 1)]
 
 
-def _reaching(stretches: list[Stretch], tokens: int) -> int:
+def _reaching(step_ranges: list[StepRange], tokens: int) -> int:
     """The first step after which the run has so many tokens."""
-    own = stretches[max(0, bisect_right(stretches, tokens, key=lambda each: each.tokens_before) - 1)]
-    return own.first - 1 - (own.tokens_before - tokens) // own.step_tokens
+    reached = step_ranges[
+        max(0, bisect_right(step_ranges, tokens, key=lambda step_range: step_range.tokens_before) - 1)
+    ]
+    return reached.first - 1 - (reached.tokens_before - tokens) // reached.step_tokens
 
 
 @contextmanager

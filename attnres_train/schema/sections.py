@@ -230,7 +230,7 @@ class RecipeStage:
 
 
 @dataclass(frozen=True)
-class Earlier:
+class EarlierPeriod:
     """The values that some keys had until a restart changed them."""
 
     until_step: Count
@@ -241,7 +241,7 @@ class Earlier:
 class HistoryConfig:
     """What lets a run's saved configuration repeat the whole run. The trainer writes it."""
 
-    earlier: tuple[Earlier, ...] = ()
+    earlier: tuple[EarlierPeriod, ...] = ()
     """The values that keys had [until a restart changed them](recipes.md#repeating-a-run), oldest first."""
     checksum: str | None = None
     """Of the other keys. If you change those, the history no longer applies."""

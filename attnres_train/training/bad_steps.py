@@ -78,8 +78,8 @@ def _expected_loss(
     A step's loss is the weighted mean of its sources' losses. Bayesian linear regression finds those from the recent
     steps, so no rank needs another's rows. A source that those steps lack may have nearly any loss.
     """
-    names = sorted({name for each in (mixture, *mixtures) for name in each})
-    shares = np.array([[each.get(name, 0.0) for name in names] for each in (*mixtures, mixture)])
+    names = sorted({name for shares_of_step in (mixture, *mixtures) for name in shares_of_step})
+    shares = np.array([[shares_of_step.get(name, 0.0) for name in names] for shares_of_step in (*mixtures, mixture)])
     past, now = shares[:-1], shares[-1]
     rises = np.array(losses) - mean
     noise = max(deviation, 1e-3) ** 2

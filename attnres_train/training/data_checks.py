@@ -17,7 +17,7 @@ _MOST_SHARED = 0.05  # of a validation set's documents. Text from the web has a 
 
 def check_new_run(recipe: Recipe, corpus: Corpus) -> None:
     """`corpus` is the first stage's. A later stage's sources are checked now, and not weeks into the run."""
-    first, last = recipe.stretches[0].config, recipe.stretches[-1].config
+    first, last = recipe.step_ranges[0].config, recipe.step_ranges[-1].config
     check_data(first.data, corpus)
     if (last.data.training, last.data.validation) != (first.data.training, first.data.validation):
         known = [source.key for source in corpus.sources] if last.data.validation == first.data.validation else []

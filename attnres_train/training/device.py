@@ -74,7 +74,7 @@ def _require_scaled_products(config: Config, device: torch.device) -> None:
 
 
 def describe_backend(config: Config, device: torch.device) -> str:
-    """For the log."""
+    """Describes the back end, for the log."""
     if config.model.backend == "torch":
         if not config.model.fp8:
             return ""

@@ -63,7 +63,7 @@ class Job:
 @contextmanager
 def join_job(configs: Sequence[Config]) -> Iterator[Job]:
     """For one run, or for the runs of a sweep."""
-    device = usable_device([each for config in configs for each in Recipe(config).configs()])
+    device = usable_device([period_config for config in configs for period_config in Recipe(config).configs()])
     torch.set_float32_matmul_precision("highest")  # some containers turn TF32 on through the environment
     patience = configs[0].run.slow_timeout_seconds
     with joined(device, patience):
@@ -80,12 +80,12 @@ def _require_agreement(configs: Sequence[Config], device: torch.device, control:
     mine = [flatten(as_plain(config)) | {"run.device": device.type} for config in configs]
     firsts = control.from_rank(0, mine)
     way_out = "Give every node the same command and files."
-    with control.together():
+    with control.error_guard():
         require(
             len(mine) == len(firsts), f"Rank {control.rank} has {len(mine)} run(s), rank 0 {len(firsts)}. {way_out}"
         )
-        for own, first in zip(mine, firsts, strict=True):
-            for key, value in own.items():
+        for local, first in zip(mine, firsts, strict=True):
+            for key, value in local.items():
                 require(
                     first.get(key) == value,
                     f"Rank {control.rank} has {key}={value}, but rank 0 has {key}={first.get(key)}. {way_out}",

@@ -56,7 +56,7 @@ def ring_speed(groups: Groups, stride: int, ring: int = 0, elements: int = 0) ->
     all_reduce(torch.zeros(1, device=device), groups.world)  # a group's first operation needs all of its ranks
     received = torch.empty_like(sent)
     seconds = min(_timed(received, sent, sizes, groups.world, control) for _ in range(3))  # the first also connects
-    with control.together():
+    with control.error_guard():
         if not bool((received == sender).all()):
             raise RunError(f"Rank {control.rank} on {socket.gethostname()} got other data than rank {sender} sent.")
     return sent.nbytes / seconds

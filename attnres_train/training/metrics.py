@@ -10,7 +10,7 @@ from attnres_train.data.batch import Batch
 from attnres_train.kernels.documents import Documents
 from attnres_train.monitor.hardware import peak_tflops
 from attnres_train.schema.cost import training_flops_per_token
-from attnres_train.schema.recipe import Stretch
+from attnres_train.schema.recipe import StepRange
 from attnres_train.training.engine import Engine, StepResult
 
 # How the names that callbacks add to the row begin.
@@ -47,7 +47,7 @@ class StepMetrics:
         return flops - 3 * self._groups.device_control.total(unseen) * self._replicas / self._ranks
 
     def of(
-        self, progress: Progress, result: StepResult, stretch: Stretch, flops: float, seconds: float
+        self, progress: Progress, result: StepResult, step_range: StepRange, flops: float, seconds: float
     ) -> dict[str, float]:
         metrics = {
             "step": progress.step,
@@ -56,13 +56,13 @@ class StepMetrics:
             "seconds": progress.seconds,
             "loss": result.loss,
             "grad_norm": result.grad_norm,
-            "lr": stretch.learning_rate(progress.step),
+            "lr": step_range.learning_rate(progress.step),
             "skipped_steps": progress.step - progress.updates,
-            "tokens_per_second": stretch.step_tokens / seconds,
+            "tokens_per_second": step_range.step_tokens / seconds,
             "tflops_per_rank": flops / seconds / self._ranks / 1e12,
             "pipeline_bytes": result.pipeline_bytes,
-            "pipeline_bytes_uncached": self._uncached_bytes * stretch.batch // self._config.train.global_batch,
-            "train/global_batch": stretch.batch,
+            "pipeline_bytes_uncached": self._uncached_bytes * step_range.batch // self._config.train.global_batch,
+            "train/global_batch": step_range.batch,
             "train/seq_len": self._config.train.seq_len,
         }
         if self._peak_tflops:

@@ -11,7 +11,7 @@ from attnres_train.data.corpus import Corpus
 from attnres_train.data.loader import Loader
 from attnres_train.data.position import DataPosition, Splits, joined_splits
 from attnres_train.schema.config import Config
-from attnres_train.schema.recipe import Recipe, Stretch
+from attnres_train.schema.recipe import Recipe, StepRange
 from attnres_train.schema.separation import with_documents_separated
 
 log = logging.getLogger(__name__)
@@ -40,14 +40,18 @@ def splits_of(manifest: Manifest, config: Config) -> Splits:
     if old.data.validation and config.data.validation:
         moved = replace(moved, val_paths=config.data.val_paths, val_sets=config.data.val_sets)
     keys = {source["key"] for source in manifest.data}
-    lengths = [each.config.train.seq_len for each in Recipe(old).stretches]
+    lengths = [step_range.config.train.seq_len for step_range in Recipe(old).step_ranges]
     found = []
     for data in dict.fromkeys([old.data, moved]):
         with suppress(InputError):
             corpus = Corpus(data, old.train.seq_len, old.model.vocab_size, lengths)
             splits = corpus.splits(manifest.progress.data.tokens)
-            own = [source for source in corpus.sources if source.key in keys]
-            files = corpus.files if data == old.data and own == corpus.sources else [f for s in own for f in s.files]
+            sources = [source for source in corpus.sources if source.key in keys]
+            files = (
+                corpus.files
+                if data == old.data and sources == corpus.sources
+                else [f for s in sources for f in s.files]
+            )
             found.append({name: splits[name] for name in map(corpus.identities.get, files) if name in splits})
     return joined_splits(*found)
 
@@ -55,51 +59,53 @@ def splits_of(manifest: Manifest, config: Config) -> Splits:
 def checked_against_data(config: Config, step: int = 1) -> Config:
     """Opens the data of the stages from `step` on, so that none fails weeks later. Loss masks keep documents apart."""
     recipe = Recipe(config)
-    last = recipe.stretches[-1].config
+    last = recipe.step_ranges[-1].config
     corpus = open_corpus(last, recipe)
-    for each in recipe.configs(step):
-        if (each.train.seq_len, each.data.training) != (last.train.seq_len, last.data.training):
-            open_corpus(each, recipe)
-    masked = {number: each.entry for number, each in enumerate(corpus.sources) if any(file.mask for file in each.files)}
+    for period_config in recipe.configs(step):
+        if (period_config.train.seq_len, period_config.data.training) != (last.train.seq_len, last.data.training):
+            open_corpus(period_config, recipe)
+    masked = {
+        number: source.entry for number, source in enumerate(corpus.sources) if any(file.mask for file in source.files)
+    }
     return with_documents_separated(config, masked) if masked else config
 
 
-def loader_for(stretch: Stretch, corpus: Corpus, recipe: Recipe | None = None) -> Loader:
-    """With the `recipe`, a window of `data.skip_steps` may reach beyond the stretch."""
-    config = stretch.config
+def loader_for(step_range: StepRange, corpus: Corpus, recipe: Recipe | None = None) -> Loader:
+    """With the `recipe`, a window of `data.skip_steps` may reach beyond the step range."""
+    config = step_range.config
 
     def loader_at(step: int) -> Loader:
-        own = recipe.at(step) if recipe else stretch
-        return loader_for(own if own.config.data.training == config.data.training else stretch, corpus)
+        current = recipe.at(step) if recipe else step_range
+        return loader_for(current if current.config.data.training == config.data.training else step_range, corpus)
 
     return Loader(
         corpus.sources,
         config.data,
-        stretch.batch,
+        step_range.batch,
         config.run.seed,
-        first_step=stretch.first,
-        tokens_before=stretch.tokens_before,
+        first_step=step_range.first,
+        tokens_before=step_range.tokens_before,
         length=config.train.seq_len,
-        later=[(each.train.seq_len, each.data) for each in stretch.later],
+        later=[(later_config.train.seq_len, later_config.data) for later_config in step_range.later],
         loader_at=loader_at,
     )
 
 
 def planned_epochs(recipe: Recipe, corpus: Corpus) -> list[float]:
-    """Of each source, over the whole run. Stretches that had other sources do not count."""
+    """Returns each source's epochs over the whole run. Step ranges that had other sources do not count."""
     epochs = [0.0] * len(corpus.sources)
     numbers = {source.entry: number for number, source in enumerate(corpus.sources)}
-    for stretch in recipe.stretches:
-        entries = [entry for _, entry in stretch.config.data.training]
-        if stretch.first <= recipe.config.train.steps and set(entries) <= numbers.keys():
-            own = (
+    for step_range in recipe.step_ranges:
+        entries = [entry for _, entry in step_range.config.data.training]
+        if step_range.first <= recipe.config.train.steps and set(entries) <= numbers.keys():
+            planned = (
                 list(range(len(entries)))
-                if entries == [each.entry for each in corpus.sources]
+                if entries == [source.entry for source in corpus.sources]
                 else [numbers[entry] for entry in entries]
             )
-            loader = replace(loader_for(stretch, corpus), sources=[corpus.sources[number] for number in own])
-            last = min(stretch.last, recipe.config.train.steps)
-            for number, tokens in zip(own, loader.planned_tokens(last), strict=True):
+            loader = replace(loader_for(step_range, corpus), sources=[corpus.sources[number] for number in planned])
+            last = min(step_range.last, recipe.config.train.steps)
+            for number, tokens in zip(planned, loader.planned_tokens(last), strict=True):
                 samples = corpus.sources[number].samples
                 epochs[number] += tokens / (len(samples) * samples.length)
     return epochs
@@ -130,13 +136,13 @@ def announce(recipe: Recipe, corpus: Corpus) -> None:
             )
 
 
-def announce_joined_samples(stretch: Stretch, corpus: Corpus, position: DataPosition) -> None:
-    loader = loader_for(stretch, corpus)
-    for number in sorted(stretch.config.data.drawn_sources()):
+def announce_joined_samples(step_range: StepRange, corpus: Corpus, position: DataPosition) -> None:
+    loader = loader_for(step_range, corpus)
+    for number in sorted(step_range.config.data.drawn_sources()):
         if loader.cursor(number, position).joins_pieces:
             log.warning(
                 f"warning: the present epoch of {corpus.sources[number].entry} began before train.seq_len="
-                f"{stretch.config.train.seq_len} was planned. To repeat nothing, its samples are joined from the runs "
-                "of text that are left. For whole long documents, give this stage a source of its own.",
+                f"{step_range.config.train.seq_len} was planned. To repeat nothing, its samples are joined from the "
+                "runs of text that are left. For whole long documents, give this stage a source of its own.",
                 extra=ON_ALL_RANKS,
             )

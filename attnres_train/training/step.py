@@ -6,18 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from attnres_train.data.loader import Drawn
+from attnres_train.data.loader import LoadedBatch
 from attnres_train.training.engine import StepResult
 
 
 @dataclass
 class Step:
-    """`drawn` and `result` are there once the passes have run, and `metrics` once the update has."""
+    """`loaded` and `result` are there once the passes have run, and `metrics` once the update has."""
 
     number: int
     is_planned_end: bool
     ends_period: bool  # the next step needs another engine
-    drawn: Drawn = field(init=False)
+    loaded: LoadedBatch = field(init=False)
     result: StepResult = field(init=False)
     stop_reason: str | None = None  # a request to stop now, when time may be short
     was_skipped: bool = False

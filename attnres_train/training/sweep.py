@@ -16,7 +16,7 @@ from attnres_train.schema.load import load_config
 from attnres_train.schema.sections import HistoryConfig
 from attnres_train.training.callbacks.tasks import Scorer
 from attnres_train.training.job import Job
-from attnres_train.training.leg import release_memory
+from attnres_train.training.period import release_memory
 from attnres_train.training.stopping import StopRequests
 from attnres_train.training.trainer import start_and_train
 

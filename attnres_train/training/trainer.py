@@ -13,7 +13,7 @@ from torch.profiler import record_function
 
 from attnres_parallel.runtime.errors import InputError, RunError
 from attnres_train.data.batch import blank_batch
-from attnres_train.data.loader import Drawn
+from attnres_train.data.loader import LoadedBatch
 from attnres_train.monitor.lock import claimed
 from attnres_train.monitor.monitor import Monitor
 from attnres_train.monitor.run_folder import record_failure
@@ -29,8 +29,8 @@ from attnres_train.training.callbacks.user import UserCallbacks
 from attnres_train.training.callbacks.validate import Validate
 from attnres_train.training.job import Job
 from attnres_train.training.metrics import StepMetrics
+from attnres_train.training.resume.start import next_period, resume_or_start
 from attnres_train.training.sources import loader_for
-from attnres_train.training.start import next_leg, resume_or_start
 from attnres_train.training.step import Step
 from attnres_train.training.stopping import StopRequests, stop_file, stop_reason_among
 from attnres_train.training.warm_up import warm_up
@@ -65,11 +65,13 @@ class Trainer:
         self._job = job
         self._stops = stops
         self._scorer = scorer
-        self._leg, self._progress = resume_or_start(job, config)
-        self._recipe = self._leg.recipe
-        scorer.check(self._leg)
-        self._users = UserCallbacks(self._recipe, self._progress, self._leg.engine.groups.device_control, job.watchdog)
-        with job.control.together():
+        self._period, self._progress = resume_or_start(job, config)
+        self._recipe = self._period.recipe
+        scorer.check(self._period)
+        self._users = UserCallbacks(
+            self._recipe, self._progress, self._period.engine.groups.device_control, job.watchdog
+        )
+        with job.control.error_guard():
             self._monitor = Monitor(self._recipe, self._progress) if job.control.rank == 0 else None
         self._callbacks: list[TrainerCallback] = []  # of the present period
 
@@ -80,24 +82,24 @@ class Trainer:
             if self._monitor:
                 self._monitor.fail(self._progress.step, str(error))
             raise
-        with self._job.control.together():
+        with self._job.control.error_guard():
             if self._monitor:
                 with suppress(OSError):
-                    stop_file(self._leg.config.run).unlink()  # so that the same command again goes on
+                    stop_file(self._period.config.run).unlink()  # so that the same command again goes on
                 self._monitor.end(outcome.step, outcome.stop_reason)
         return outcome
 
     def _make_callbacks(self) -> list[TrainerCallback]:
-        leg, progress, monitor = self._leg, self._progress, self._monitor
-        save = Save(leg, progress)
+        period, progress, monitor = self._period, self._progress, self._monitor
+        save = Save(period, progress)
         return [
-            Profile(leg.config, self._job.control.rank),
-            Validate(leg),
-            Diagnose(leg, monitor),
+            Profile(period.config, self._job.control.rank),
+            Validate(period),
+            Diagnose(period, monitor),
             self._users,
-            Report(leg, progress, monitor),
+            Report(period, progress, monitor),
             save,
-            ScoreTasks(leg, progress, monitor, self._scorer, save),
+            ScoreTasks(period, progress, monitor, self._scorer, save),
         ]
 
     def _call(self, hook: str, *arguments: object) -> None:
@@ -109,7 +111,7 @@ class Trainer:
         self._callbacks = self._make_callbacks()
         self._call("on_start")
         while outcome.step < self._recipe.config.train.last_step and not outcome.stop_reason:
-            if self._recipe.at(outcome.step + 1).config is not self._leg.config:
+            if self._recipe.at(outcome.step + 1).config is not self._period.config:
                 self._begin_next_period()
             last = self._run_period()
             outcome = Outcome(last.number, last.stop_reason, last.metrics)
@@ -122,20 +124,20 @@ class Trainer:
         names = list(self._recipe.config.stages)
         is_stage = before < following <= len(names)
         log.info(f"Step {done + 1} begins {f'stages.{names[following - 1]}' if is_stage else 'with other keys'}")
-        self._leg.use_long_timeout()
-        del self._leg, self._callbacks  # two engines would not fit
-        self._leg = next_leg(self._job, self._recipe, done)
+        self._period.use_long_timeout()
+        del self._period, self._callbacks  # two engines would not fit
+        self._period = next_period(self._job, self._recipe, done)
         self._callbacks = self._make_callbacks()
 
     def _run_period(self) -> Step:
         """Returns its last step."""
-        metrics = StepMetrics(self._leg.engine)
+        metrics = StepMetrics(self._period.engine)
         batches = self._batches()
         latest = None
         try:
             while True:
                 number = self._progress.step + 1
-                ends_period = self._recipe.at(number + 1).config is not self._leg.config
+                ends_period = self._recipe.at(number + 1).config is not self._period.config
                 step = Step(number, number == self._recipe.config.train.last_step, ends_period)
                 with self._part("step", step):
                     self._compute_gradients(step, batches, is_first=latest is None)
@@ -145,18 +147,18 @@ class Trainer:
                 self._call("after_step", step)
                 if step.is_last or step.ends_period:
                     return step
-                self._job.watchdog.expect_progress_within(self._leg.config.run.timeout_seconds)
+                self._job.watchdog.expect_progress_within(self._period.config.run.timeout_seconds)
         except (InputError, RunError) as error:
             self._call("on_error", error, latest)
             raise
 
-    def _batches(self) -> Iterator[Drawn]:
+    def _batches(self) -> Iterator[LoadedBatch]:
         progress = self._progress
-        for stretch in self._recipe.from_step(progress.step + 1):
-            loader = loader_for(stretch, self._leg.corpus, self._recipe)
-            batches = loader.batches(self._leg.engine.rows(stretch.batch), progress.step + 1, progress.data)
+        for step_range in self._recipe.from_step(progress.step + 1):
+            loader = loader_for(step_range, self._period.corpus, self._recipe)
+            batches = loader.batches(self._period.engine.rows(step_range.batch), progress.step + 1, progress.data)
             with closing(batches):
-                yield from islice(batches, stretch.last - progress.step)
+                yield from islice(batches, step_range.last - progress.step)
 
     @contextmanager
     def _part(self, part: Part, step: Step) -> Iterator[None]:
@@ -166,17 +168,17 @@ class Trainer:
             with step.timing(part):
                 yield
 
-    def _compute_gradients(self, step: Step, batches: Iterator[Drawn], is_first: bool) -> None:
+    def _compute_gradients(self, step: Step, batches: Iterator[LoadedBatch], is_first: bool) -> None:
         """What the ranks must agree on travels with the step's own sums, so a step has no collective on the host.
 
         A rank that cannot read its batch therefore takes the step on a blank one, and then all ranks raise its error.
         """
-        engine, config, control = self._leg.engine, self._leg.config, self._job.control
+        engine, config, control = self._period.engine, self._period.config, self._job.control
         failure = None
         try:
             with step.timing("data"):
-                step.drawn = next(batches)
-            batch = step.drawn.batch
+                step.loaded = next(batches)
+            batch = step.loaded.batch
         except (InputError, RunError) as error:
             failure = error
             rows = engine.rows(self._recipe.at(step.number).batch)
@@ -195,12 +197,12 @@ class Trainer:
         step.stop_reason = stop_reason_among(step.result.flags)
 
     def _update(self, step: Step) -> None:
-        engine, progress, result = self._leg.engine, self._progress, step.result
+        engine, progress, result = self._period.engine, self._progress, step.result
         # Another mixture or rate has another loss, which is no spike.
-        if step.drawn.position.shares != progress.data.shares or self._recipe.may_jump_at(step.number):
+        if step.loaded.position.shares != progress.data.shares or self._recipe.may_jump_at(step.number):
             progress.recent_losses = []
         with self._part("update", step):
-            if accept_step(result.loss, result.grad_norm, progress, self._leg.config.train, step.drawn.mixture):
+            if accept_step(result.loss, result.grad_norm, progress, self._period.config.train, step.loaded.mixture):
                 lr = self._recipe.at(step.number).learning_rate(step.number)
                 with record_function("update"):
                     engine.update(lr, result.grad_norm, progress.updates)
@@ -210,11 +212,11 @@ class Trainer:
             torch.get_device_module(engine.groups.device).synchronize()  # or it would run on the callbacks' time
 
     def _count(self, step: Step, metrics: StepMetrics) -> None:
-        progress, stretch = self._progress, self._recipe.at(step.number)
-        flops = metrics.flops_of(step.drawn.batch)
+        progress, step_range = self._progress, self._recipe.at(step.number)
+        flops = metrics.flops_of(step.loaded.batch)
         progress.step = step.number
-        progress.data = step.drawn.position
-        progress.tokens += stretch.step_tokens
+        progress.data = step.loaded.position
+        progress.tokens += step_range.step_tokens
         progress.seconds += step.seconds["step"]
         progress.flops += flops
-        step.metrics = metrics.of(progress, step.result, stretch, flops, step.seconds["step"])
+        step.metrics = metrics.of(progress, step.result, step_range, flops, step.seconds["step"])

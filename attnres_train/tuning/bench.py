@@ -11,7 +11,7 @@ from attnres_parallel.runtime.errors import InputError
 from attnres_train.monitor.console import format_bytes
 from attnres_train.planning.measured import Measured
 from attnres_train.planning.memory import USABLE
-from attnres_train.planning.stage_keys import RecipePart, parts_of
+from attnres_train.planning.stage_keys import PlannedPeriod, periods_of
 from attnres_train.schema.config import Config
 from attnres_train.schema.recipe import Recipe
 from attnres_train.tuning.folder import SearchFolder
@@ -59,35 +59,41 @@ class Bench:
         folder.trials[:] = [trial for trial in folder.trials if trial.status != "out of time"]
         self._earlier = list(folder.trials)
 
-    def part_under(self, setting: Setting, part: RecipePart) -> RecipePart:
-        (own,) = (own for own in parts_of(Recipe(setting.applied_to(self.config))) if own.number == part.number)
-        return own
+    def period_under(self, setting: Setting, period: PlannedPeriod) -> PlannedPeriod:
+        (found,) = (
+            candidate
+            for candidate in periods_of(Recipe(setting.applied_to(self.config)))
+            if candidate.number == period.number
+        )
+        return found
 
     def take(
-        self, setting: Setting, part: RecipePart, change: str, to_beat: float = math.inf, is_needed: bool = False
+        self, setting: Setting, period: PlannedPeriod, change: str, to_beat: float = math.inf, is_needed: bool = False
     ) -> Trial:
         """A trial that `is_needed` runs whatever the time."""
-        trial = Trial(part.name, change, setting.keys_in(part.number))
-        earlier = next((each for each in self._earlier if (each.stage, each.keys) == (trial.stage, trial.keys)), None)
+        trial = Trial(period.name, change, setting.keys_in(period.number))
+        earlier = next(
+            (stored for stored in self._earlier if (stored.stage, stored.keys) == (trial.stage, trial.keys)), None
+        )
         if earlier:
-            self._earlier = [each for each in self._earlier if each is not earlier]
+            self._earlier = [stored for stored in self._earlier if stored is not earlier]
             trial = earlier
         else:
-            self._run(trial, setting, part, to_beat, math.inf if is_needed else self._clock.deadline)
+            self._run(trial, setting, period, to_beat, math.inf if is_needed else self._clock.deadline)
             self._folder.trials.append(trial)
             self._folder.save()
         self.taken.append(trial)
-        place = f" in {part.place}" if self.config.stages else ""
+        place = f" in {period.place}" if self.config.stages else ""
         origin = " (from the earlier start)" if earlier else ""
         log.info(f"{self._clock} {len(self.taken)}. {change}{place}: {_describe(trial)}{origin}")
         if trial.status == "out of time":
             raise OutOfTimeError
         return trial
 
-    def _run(self, trial: Trial, setting: Setting, part: RecipePart, to_beat: float, deadline: float) -> None:
-        good = [each for each in self.taken if each.stage == part.name and each.timed_steps]
+    def _run(self, trial: Trial, setting: Setting, period: PlannedPeriod, to_beat: float, deadline: float) -> None:
+        good = [taken for taken in self.taken if taken.stage == period.name and taken.timed_steps]
         started = time.monotonic()
-        if good and started + min(each.wall_seconds for each in good) > deadline:
+        if good and started + min(taken.wall_seconds for taken in good) > deadline:
             raise OutOfTimeError
         try:
             config = setting.applied_to(self.config)
@@ -96,9 +102,9 @@ class Bench:
             trial.status, trial.cause = "refused", str(error)
             return
         start_patience, step_patience = self._patience(setting, good)
-        own = self.part_under(setting, part).config
-        job_config = replace(own, run=replace(own.run, check_links=False))
-        arguments = (replace(config, run=job_config.run), part.number, step_patience, to_beat)
+        period_config = self.period_under(setting, period).config
+        job_config = replace(period_config, run=replace(period_config.run, check_links=False))
+        arguments = (replace(config, run=job_config.run), period.number, step_patience, to_beat)
         outcome = self._supervisor.run(
             Task("attnres_train.tuning.trial:take_steps", job_config, arguments, start_patience), deadline
         )
@@ -108,17 +114,22 @@ class Bench:
             return
         vars(trial).update(outcome.value)
         trial.step_seconds = statistics.median(trial.timed_steps)
-        trial.tokens_per_second = part.stretches[-1].step_tokens / trial.step_seconds
+        trial.tokens_per_second = period.step_ranges[-1].step_tokens / trial.step_seconds
         self._judge(trial)
 
     def _patience(self, setting: Setting, good: list[Trial]) -> tuple[float, float]:
-        """For a trial's start, and for each step. Until a stage has had a step, those of training hold."""
+        """Returns the seconds that a trial's start may take, and each step.
+
+        Until a stage has had a step, those of training hold.
+        """
         run = self.config.run
         if not good:
             return run.slow_timeout_seconds, run.timeout_seconds
         compiles = setting.shared["train.compile"] or self._measured.device == "cuda"
         step = _SLOWER * max(max(trial.timed_steps) for trial in good)
-        start = step + 3 * max(each.wall_seconds - sum(each.timed_steps) - (each.compile_seconds or 0) for each in good)
+        start = step + 3 * max(
+            taken.wall_seconds - sum(taken.timed_steps) - (taken.compile_seconds or 0) for taken in good
+        )
         least_start = _LEAST_COMPILER_PATIENCE if compiles else _LEAST_START_PATIENCE
         return min(run.slow_timeout_seconds, max(least_start, start)), min(
             run.timeout_seconds, max(_LEAST_STEP_PATIENCE, step)

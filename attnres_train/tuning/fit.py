@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 
 from attnres_train.planning.limits import unseen_keys
-from attnres_train.planning.measured import Fit, Measured
+from attnres_train.planning.measured import Measured, StepFit
 from attnres_train.planning.setup import Cluster, Setup
 from attnres_train.planning.speeds import Speeds
 from attnres_train.planning.stage_keys import with_flat_keys
@@ -31,15 +31,17 @@ def smallest_model() -> Config:
     return load_config(_SMALLEST.split())
 
 
-def fixed_costs(measured: Measured, config: Config, steps: Mapping[str, tuple[float, float]]) -> tuple[Measured, Fit]:
+def fixed_costs(
+    measured: Measured, config: Config, steps: Mapping[str, tuple[float, float]]
+) -> tuple[Measured, StepFit]:
     """`steps` has the seconds of the passes and the update of `config`, the smallest model, by `train.recompute`."""
-    fit = Fit((), launch_seconds=0, activation_trips=0, update_seconds=steps["none"][1], update_trips=1)
+    fit = StepFit((), launch_seconds=0, activation_trips=0, update_seconds=steps["none"][1], update_trips=1)
     cluster = replace(Cluster.of(measured), world=1)
 
     def launch_seconds(recompute: str, passes: float) -> float:
         def passes_with(launch: float) -> float:
-            own = with_flat_keys(config, {"train.recompute": recompute})
-            return _simulate(own, cluster, replace(fit, launch_seconds=launch))[0]
+            recomputing = with_flat_keys(config, {"train.recompute": recompute})
+            return _simulate(recomputing, cluster, replace(fit, launch_seconds=launch))[0]
 
         return _solve(passes_with, passes, (passes / 10**5, passes / 1000, passes / 100, passes))
 
@@ -48,14 +50,14 @@ def fixed_costs(measured: Measured, config: Config, steps: Mapping[str, tuple[fl
     return replace(measured, launch_factors=factors), replace(fit, launch_seconds=launches["none"])
 
 
-def fit_to(measured: Measured, fixed: Fit, config: Config, passes: float, update: float) -> Fit:
+def fit_to(measured: Measured, fixed: StepFit, config: Config, passes: float, update: float) -> StepFit:
     """To a step of `config` on the whole job. The fixed part shrinks if it alone is longer than that step."""
     cluster = Cluster.of(measured)
     fit = replace(fixed, keys=unseen_keys(config, measured.device))
 
-    def solved(field: str, part: int, wanted: float, values: Sequence[float]) -> Fit:
+    def solved(field: str, half: int, wanted: float, values: Sequence[float]) -> StepFit:
         def seconds(value: float) -> float:
-            return _simulate(config, cluster, replace(fit, **{field: value}))[part]  # type: ignore[arg-type]
+            return _simulate(config, cluster, replace(fit, **{field: value}))[half]  # type: ignore[arg-type]
 
         return replace(fit, **{field: _solve(seconds, wanted, values)})  # type: ignore[arg-type]
 
@@ -68,7 +70,7 @@ def fit_to(measured: Measured, fixed: Fit, config: Config, passes: float, update
     return fit
 
 
-def _simulate(config: Config, cluster: Cluster, fit: Fit) -> tuple[float, float]:
+def _simulate(config: Config, cluster: Cluster, fit: StepFit) -> tuple[float, float]:
     """The seconds of the passes, and of the update."""
     assert cluster.measured
     setup = Setup(config, replace(cluster, measured=replace(cluster.measured, fits=(fit,))))

@@ -18,9 +18,9 @@ from attnres_parallel.runtime.watchdog import Watchdog
 from attnres_parallel.runtime.world import joined, node_ranks, world_size
 from attnres_train.config.typed import as_plain, build
 from attnres_train.monitor.console import describe_model, start_logging
-from attnres_train.planning.measured import Fit, Measured
+from attnres_train.planning.measured import Measured, StepFit
 from attnres_train.planning.setup import Cluster
-from attnres_train.planning.stage_keys import RecipePart, parts_of, with_flat_keys
+from attnres_train.planning.stage_keys import PlannedPeriod, periods_of, with_flat_keys
 from attnres_train.schema.config import Config
 from attnres_train.schema.load import to_yaml
 from attnres_train.schema.recipe import Recipe
@@ -74,31 +74,33 @@ def _lead(config: Config, checked: Config, options: Options, supervisor: Supervi
     log.info(f"{describe_model(config)}\n{options.clock} Measuring GEMMs, memory and links on {world_size()} rank(s)")
     measured, fixed = _measure(checked, supervisor, folder)
     log.info(_describe(measured))
-    parts = parts_of(Recipe(checked))
-    given = Setting.given(checked, parts, measured.device)
+    periods = periods_of(Recipe(checked))
+    given = Setting.given(checked, periods, measured.device)
     bench = Bench(checked, measured, supervisor, folder, options.clock)
-    speeds = _FittedSpeeds(measured, fixed, bench, max(parts, key=lambda part: part.flops))
+    speeds = _FittedSpeeds(measured, fixed, bench, max(periods, key=lambda period: period.flops))
 
     def write(setting: Setting) -> None:
         with_all_stages = replace(config, stages=checked.stages)  # a phase that brings in chats adds one
         folder.write("config.yaml", to_yaml(setting.applied_to(with_all_stages)))
         folder.write("cluster.json", speeds.measured().as_json() + "\n")
 
-    search = Search(bench, parts, given, options.kept, options.tries_fp8, lambda: Cluster.of(speeds.measured()), write)
+    search = Search(
+        bench, periods, given, options.kept, options.tries_fp8, lambda: Cluster.of(speeds.measured()), write
+    )
     search.start()
     is_complete = False
     with suppress(OutOfTimeError):
         search.improve()
         is_complete = True
     write(search.best)
-    log.info(f"\n{trials_as_text(bench.taken, len(parts) > 1)}\n\n{outcome_as_text(search, given, parts)}")
+    log.info(f"\n{trials_as_text(bench.taken, len(periods) > 1)}\n\n{outcome_as_text(search, given, periods)}")
     if not is_complete:
         log.info("The time ended before the search did. The same command again goes on from here.")
     log.info(f"Train with the same launcher and: train -cn {shlex.quote(str(options.out / 'config.yaml'))}")
 
 
 def _identity(config: Config) -> dict[str, Any]:
-    """All that a stored trial depends on, apart from the machines."""
+    """Returns all that a stored trial depends on, apart from the machines."""
     sections = as_plain(config)
     sections["run"] = {key: sections["run"][key] for key in ("seed", "device")}
     checksums = {
@@ -110,7 +112,7 @@ def _identity(config: Config) -> dict[str, Any]:
     return job | {"release of attnres-train": __version__, "release of torch": str(torch.__version__)} | checksums
 
 
-def _measure(config: Config, supervisor: Supervisor, folder: SearchFolder) -> tuple[Measured, Fit]:
+def _measure(config: Config, supervisor: Supervisor, folder: SearchFolder) -> tuple[Measured, StepFit]:
     """It also finds what the configuration's device refuses, before any trial does."""
     if folder.machines is None:
         smallest = replace(with_flat_keys(smallest_model(), {"train.dtype": config.train.dtype}), run=config.run)
@@ -124,7 +126,7 @@ def _measure(config: Config, supervisor: Supervisor, folder: SearchFolder) -> tu
         measured, fixed = fixed_costs(measured, smallest, steps)
         folder.machines = {"speeds": as_plain(measured), "fixed": as_plain(fixed)}
         folder.save()
-    return build(Measured, folder.machines["speeds"]), build(Fit, folder.machines["fixed"])
+    return build(Measured, folder.machines["speeds"]), build(StepFit, folder.machines["fixed"])
 
 
 def _describe(measured: Measured) -> str:
@@ -140,12 +142,12 @@ def _describe(measured: Measured) -> str:
 class _FittedSpeeds:
     """The measured speeds, with a fit to the main stage's fastest trial with and without compilation."""
 
-    def __init__(self, measured: Measured, fixed: Fit, bench: Bench, main: RecipePart) -> None:
+    def __init__(self, measured: Measured, fixed: StepFit, bench: Bench, main: PlannedPeriod) -> None:
         self._measured = measured
         self._fixed = fixed
         self._bench = bench
         self._main = main
-        self._fits: dict[int, Fit] = {}  # by the trial's `id`
+        self._fits: dict[int, StepFit] = {}  # by the trial's `id`
 
     def measured(self) -> Measured:
         if self._main.config.parallel.engine != "megatron":  # the simulation is the default engine's

@@ -10,7 +10,7 @@ from attnres_train.kernels.fast_paths import FastPath
 from attnres_train.model.architecture import Recompute
 from attnres_train.planning.search import MOST_TOKENS, best_layouts, divisors
 from attnres_train.planning.setup import Cluster
-from attnres_train.planning.stage_keys import LAYOUT_KEYS, Keys, RecipePart, as_overrides, values_of
+from attnres_train.planning.stage_keys import LAYOUT_KEYS, Keys, PlannedPeriod, as_overrides, values_of
 from attnres_train.tuning.bench import Bench
 from attnres_train.tuning.setting import SHARED_KEYS, Setting, plain_keys
 from attnres_train.tuning.verdicts import Trial, drift_among, is_faster
@@ -28,7 +28,7 @@ class Search:
     def __init__(
         self,
         bench: Bench,
-        parts: Sequence[RecipePart],
+        periods: Sequence[PlannedPeriod],
         given: Setting,
         kept: Sequence[str],
         tries_fp8: bool,
@@ -37,13 +37,13 @@ class Search:
     ) -> None:
         """`kept` are keys that must not change. `cluster` has the speeds as the trials so far have shown them."""
         self._bench = bench
-        self._parts = sorted(parts, key=lambda part: -part.flops)  # the stage that costs most comes first
+        self._periods = sorted(periods, key=lambda period: -period.flops)  # the stage that costs most comes first
         self._given = given
         self._kept = kept
         self._tries_fp8 = tries_fp8
         self._cluster = cluster
         self._on_better = on_better
-        self._failed: dict[int, list[Keys]] = {part.number: [] for part in parts}
+        self._failed: dict[int, list[Keys]] = {period.number: [] for period in periods}
         self._tried: list[tuple[int, Keys]] = []
         self.best = given
         self.best_trials: dict[int, Trial] = {}  # by stage
@@ -52,158 +52,164 @@ class Search:
     def start(self) -> None:
         """Gives every stage its plain trial, and a setting that works. Neither is cut short by the search's time."""
         plain = self._given
-        for part in self._parts:
-            plain, trial = self._first_that_works(plain.changed(part.number, plain_keys(plain)), part, "the plain path")
+        for period in self._periods:
+            plain, trial = self._first_that_works(
+                plain.changed(period.number, plain_keys(plain)), period, "the plain path"
+            )
             if trial.status != "ok":
                 raise RunError(
-                    f"No setting takes a step on the plain path in {part.place}. The last one was {trial.status}: "
+                    f"No setting takes a step on the plain path in {period.place}. The last one was {trial.status}: "
                     f"{trial.cause}. trials.json has them all. If it does not fit, launch more ranks."
                 )
-            self._bench.plain[part.name] = trial
+            self._bench.plain[period.name] = trial
         setting = self._given
-        for part in self._parts:
-            setting, self.best_trials[part.number] = self._first_that_works(setting, part, "as given")
+        for period in self._periods:
+            setting, self.best_trials[period.number] = self._first_that_works(setting, period, "as given")
         if any(trial.status != "ok" for trial in self.best_trials.values()):
             log.warning("warning: the configuration does not work as given, so the search starts from the plain path.")
             setting = plain
-            self.best_trials = {part.number: self._bench.plain[part.name] for part in self._parts}
+            self.best_trials = {period.number: self._bench.plain[period.name] for period in self._periods}
         self._adopt(setting, self.best_trials)
 
     def improve(self) -> None:
-        """In the order of the usual gains. A win may change the others' worth, so it goes round until none wins."""
-        main = self._parts[0]
+        """Tries the largest usual gains first. A win may change the others' worth, so it goes round until none wins."""
+        main = self._periods[0]
         before = None
         is_first_round = True
         while before != self.best:
             before = self.best
-            for part in self._parts:
-                if part is not main:
-                    self._try(part, self.best.by_stage[main.number])
-                self._try_recomputation(part)
-                self._try_microbatches(part)
+            for period in self._periods:
+                if period is not main:
+                    self._try(period, self.best.by_stage[main.number])
+                self._try_recomputation(period)
+                self._try_microbatches(period)
                 if is_first_round:
-                    self._try_layouts(part)
-                if part is main:
+                    self._try_layouts(period)
+                if period is main:
                     self._try(main, {"train.compile": not self._value(main, "train.compile")})
                     self._try_fast_paths(main)
                     self._try_back_ends(main)
-                if self._cluster().world > 1 and part.config.parallel.engine == "megatron":
-                    self._try(part, {"parallel.overlap": not self._value(part, "parallel.overlap")})
+                if self._cluster().world > 1 and period.config.parallel.engine == "megatron":
+                    self._try(period, {"parallel.overlap": not self._value(period, "parallel.overlap")})
             is_first_round = False
 
-    def _first_that_works(self, setting: Setting, part: RecipePart, name: str) -> tuple[Setting, Trial]:
-        """If that setting fails, those that need less memory. The last one that was tried, if none works."""
-        trial = self._bench.take(setting, part, name, is_needed=True)
-        self._tried.append((part.number, trial.keys))
-        if setting.keys_in(part.number) == self._given.keys_in(part.number):
-            self.given_trials[part.number] = trial
+    def _first_that_works(self, setting: Setting, period: PlannedPeriod, name: str) -> tuple[Setting, Trial]:
+        """If that setting fails, it tries smaller ones. The last one that was tried, if none works."""
+        trial = self._bench.take(setting, period, name, is_needed=True)
+        self._tried.append((period.number, trial.keys))
+        if setting.keys_in(period.number) == self._given.keys_in(period.number):
+            self.given_trials[period.number] = trial
         if trial.status in ("ok", "other numbers", "refused"):
             return setting, trial
-        for keys in self._smaller(setting, part):
-            smaller = setting.changed(part.number, keys)
-            if change := self._change(setting, smaller, part):
-                trial = self._bench.take(smaller, part, f"{name}, with {as_overrides(change)}", is_needed=True)
-                self._tried.append((part.number, trial.keys))
+        for keys in self._smaller(setting, period):
+            smaller = setting.changed(period.number, keys)
+            if change := self._change(setting, smaller, period):
+                trial = self._bench.take(smaller, period, f"{name}, with {as_overrides(change)}", is_needed=True)
+                self._tried.append((period.number, trial.keys))
                 if trial.status == "ok":
                     return smaller, trial
         return setting, trial
 
-    def _smaller(self, setting: Setting, part: RecipePart) -> Iterator[Keys]:
+    def _smaller(self, setting: Setting, period: PlannedPeriod) -> Iterator[Keys]:
         yield {"train.micro_batch": 1}
         yield {"train.micro_batch": 1, "train.recompute": "full"}
-        for keys in self._layouts(setting, part):
+        for keys in self._layouts(setting, period):
             yield {**keys, "train.micro_batch": 1, "train.recompute": "full"}
 
-    def _try_recomputation(self, part: RecipePart) -> None:
-        """From the least. More than the present can only be faster together with another change."""
+    def _try_recomputation(self, period: PlannedPeriod) -> None:
+        """It begins with the least. More than the present can only be faster together with another change."""
         for recompute in get_args(Recompute):
-            if recompute == self._value(part, "train.recompute") or self._try(part, {"train.recompute": recompute}):
+            if recompute == self._value(period, "train.recompute") or self._try(period, {"train.recompute": recompute}):
                 return
 
-    def _try_microbatches(self, part: RecipePart) -> None:
-        """Up in large strides while that wins, and then the neighbours."""
-        config = self._bench.part_under(self.best, part).config
+    def _try_microbatches(self, period: PlannedPeriod) -> None:
+        """Goes up in large strides while that wins, and then tries the neighbours."""
+        config = self._bench.period_under(self.best, period).config
         parallel = config.parallel
-        sizes = divisors(math.gcd(*part.batches) // config.layout(self._cluster().world).dp)
+        sizes = divisors(math.gcd(*period.batches) // config.layout(self._cluster().world).dp)
         most = max(config.train.micro_batch, MOST_TOKENS * parallel.tp * parallel.cp // config.train.seq_len)
         for factor in (4, 2, 1 / 2):
             while True:
-                wanted = self._value(part, "train.micro_batch") * factor
+                wanted = self._value(period, "train.micro_batch") * factor
                 size = min((size for size in sizes if size <= most), key=lambda size: abs(math.log(size / wanted)))
-                if not self._try(part, {"train.micro_batch": size}):
+                if not self._try(period, {"train.micro_batch": size}):
                     break
 
-    def _try_layouts(self, part: RecipePart) -> None:
-        for keys in self._layouts(self.best, part):
-            self._try(part, keys)
+    def _try_layouts(self, period: PlannedPeriod) -> None:
+        for keys in self._layouts(self.best, period):
+            self._try(period, keys)
 
-    def _layouts(self, setting: Setting, part: RecipePart) -> list[Keys]:
-        """Those that plan ranks best, each with its best microbatch and recomputation."""
+    def _layouts(self, setting: Setting, period: PlannedPeriod) -> list[Keys]:
+        """Returns the layouts that plan ranks best, each with its best microbatch and recomputation."""
         cluster = self._cluster()
         sizes = [key for key in LAYOUT_KEYS if key.startswith("parallel.")]
-        if cluster.world == 1 or part.config.parallel.engine != "megatron" or set(sizes) <= set(self._kept):
+        if cluster.world == 1 or period.config.parallel.engine != "megatron" or set(sizes) <= set(self._kept):
             return []
         distinct: dict[str, Keys] = {}
-        for setup in best_layouts(self._bench.part_under(setting, part).config, cluster, 3 * _LAYOUTS, part.batches):
+        for setup in best_layouts(
+            self._bench.period_under(setting, period).config, cluster, 3 * _LAYOUTS, period.batches
+        ):
             keys = values_of(setup.config, LAYOUT_KEYS)
-            keys |= {key: self._value(part, key) for key in self._kept if key.startswith("train.") and key in keys}
+            keys |= {key: self._value(period, key) for key in self._kept if key.startswith("train.") and key in keys}
             if (
-                setup.layout.schedule == self._bench.part_under(setting, part).config.layout(cluster.world).schedule
-                and keys["parallel.vpp"] == setting.by_stage[part.number]["parallel.vpp"]
+                setup.layout.schedule == self._bench.period_under(setting, period).config.layout(cluster.world).schedule
+                and keys["parallel.vpp"] == setting.by_stage[period.number]["parallel.vpp"]
             ):
-                keys["parallel.schedule"] = setting.by_stage[part.number]["parallel.schedule"]  # which may be `auto`
-            if self._change(setting, setting.changed(part.number, keys), part):
+                keys["parallel.schedule"] = setting.by_stage[period.number]["parallel.schedule"]  # which may be `auto`
+            if self._change(setting, setting.changed(period.number, keys), period):
                 distinct.setdefault(as_overrides(values_of(setup.config, tuple(sizes))), keys)
         return list(distinct.values())[:_LAYOUTS]
 
-    def _try_fast_paths(self, part: RecipePart) -> None:
+    def _try_fast_paths(self, period: PlannedPeriod) -> None:
         """Each by itself, and then together those that were right, since several small gains may pass the noise."""
-        config = part.config
+        config = period.config
         idle = {"fused_max_logit": not config.optim.qk_clip, "fused_experts": "moe" not in config.model.kinds}
         right = set()
         for path in get_args(FastPath):
             if not idle.get(path):
-                keys = {"train.fast_paths": sorted(set(self._value(part, "train.fast_paths")) ^ {path})}
-                self._try(part, keys)
-                if self.best.changed(part.number, keys).keys_in(part.number) not in self._failed[part.number]:
+                keys = {"train.fast_paths": sorted(set(self._value(period, "train.fast_paths")) ^ {path})}
+                self._try(period, keys)
+                if self.best.changed(period.number, keys).keys_in(period.number) not in self._failed[period.number]:
                     right |= {path} & set(keys["train.fast_paths"])
-        self._try(part, {"train.fast_paths": sorted(right.union(self._value(part, "train.fast_paths")))})
+        self._try(period, {"train.fast_paths": sorted(right.union(self._value(period, "train.fast_paths")))})
 
-    def _try_back_ends(self, part: RecipePart) -> None:
+    def _try_back_ends(self, period: PlannedPeriod) -> None:
         """One name of FP8 means another recipe on each back end, so a run that has FP8 keeps both keys."""
         if self._given.shared["model.fp8"]:
             return
         for backend, recipes in _FP8.items():
             for fp8 in [None, *(recipes if self._tries_fp8 else ())]:
-                self._try(part, {"model.backend": backend, "model.fp8": fp8})
+                self._try(period, {"model.backend": backend, "model.fp8": fp8})
 
-    def _try(self, part: RecipePart, keys: Keys) -> bool:
+    def _try(self, period: PlannedPeriod, keys: Keys) -> bool:
         """Whether that change won. Shared keys must also work in the other stages, and shorten the whole run."""
-        setting = self.best.changed(part.number, keys)
-        change = self._change(self.best, setting, part)
-        own = (part.number, setting.keys_in(part.number))
-        if not change or own in self._tried:
+        setting = self.best.changed(period.number, keys)
+        change = self._change(self.best, setting, period)
+        attempt = (period.number, setting.keys_in(period.number))
+        if not change or attempt in self._tried:
             return False
-        self._tried.append(own)
+        self._tried.append(attempt)
         name = as_overrides(change)
-        present = self.best_trials[part.number]
-        trial = self._bench.take(setting, part, name, present.seconds)
+        present = self.best_trials[period.number]
+        trial = self._bench.take(setting, period, name, present.seconds)
         if trial.status != "ok":
-            self._failed[part.number].append(trial.keys)
+            self._failed[period.number].append(trial.keys)
         if not self._is_faster(trial, present):
             return False
         if trial.seconds > (1 - _CLEAR_GAIN) * present.seconds:
-            again = self._bench.take(self.best, part, "the best so far, again")
+            again = self._bench.take(self.best, period, "the best so far, again")
             # Other work on the machine only ever slows a trial, so the faster timing is the truer.
-            present = self.best_trials[part.number] = min(present, again, key=lambda each: each.seconds)
+            present = self.best_trials[period.number] = min(present, again, key=lambda timing: timing.seconds)
             if not self._is_faster(trial, present):
                 return False
-            trial = self._bench.take(setting, part, f"{name}, again")
+            trial = self._bench.take(setting, period, f"{name}, again")
             if not self._is_faster(trial, present):
                 return False
-        trials = {part.number: trial}
+        trials = {period.number: trial}
         if change.keys() & set(SHARED_KEYS):
-            trials |= {each.number: self._bench.take(setting, each, name) for each in self._parts if each is not part}
+            trials |= {
+                other.number: self._bench.take(setting, other, name) for other in self._periods if other is not period
+            }
             if self._run_seconds(trials) >= self._run_seconds(self.best_trials):
                 return False
         self._adopt(setting, trials)
@@ -213,9 +219,9 @@ class Search:
     def _is_faster(self, trial: Trial, other: Trial) -> bool:
         return is_faster(trial, other, drift_among(self._bench.taken))
 
-    def _change(self, before: Setting, after: Setting, part: RecipePart) -> Keys:
+    def _change(self, before: Setting, after: Setting, period: PlannedPeriod) -> Keys:
         """Empty too if it would change a key that is kept."""
-        old, new = before.keys_in(part.number), after.keys_in(part.number)
+        old, new = before.keys_in(period.number), after.keys_in(period.number)
         change = {key: value for key, value in new.items() if value != old[key]}
         return {} if change.keys() & set(self._kept) else change
 
@@ -226,13 +232,13 @@ class Search:
             trial.won = True
         self._on_better(setting)
 
-    def _value(self, part: RecipePart, key: str) -> Any:
-        return self.best.keys_in(part.number)[key]
+    def _value(self, period: PlannedPeriod, key: str) -> Any:
+        return self.best.keys_in(period.number)[key]
 
     def _run_seconds(self, trials: dict[int, Trial]) -> float:
-        return run_seconds(self._parts, trials)
+        return run_seconds(self._periods, trials)
 
 
-def run_seconds(parts: Sequence[RecipePart], trials: dict[int, Trial]) -> float:
-    """Of the whole run at those trials' speeds."""
-    return sum(trials[part.number].seconds * part.tokens / part.stretches[-1].step_tokens for part in parts)
+def run_seconds(periods: Sequence[PlannedPeriod], trials: dict[int, Trial]) -> float:
+    """Returns the length of the whole run at those trials' speeds."""
+    return sum(trials[period.number].seconds * period.tokens / period.step_ranges[-1].step_tokens for period in periods)

@@ -6,7 +6,7 @@ from typing import Any
 from attnres_train.planning.stage_keys import (
     STAGE_KEYS,
     Keys,
-    RecipePart,
+    PlannedPeriod,
     values_of,
     with_flat_keys,
     with_stage_keys,
@@ -25,11 +25,11 @@ class Setting:
     by_stage: dict[int, dict[str, Any]]
 
     @classmethod
-    def given(cls, config: Config, parts: list[RecipePart], device_type: str) -> "Setting":
+    def given(cls, config: Config, periods: list[PlannedPeriod], device_type: str) -> "Setting":
         """The configuration's own, with the device's defaults spelled out."""
-        paths = frozenset.intersection(*(part.config.fast_paths_on(device_type) for part in parts))
+        paths = frozenset.intersection(*(period.config.fast_paths_on(device_type) for period in periods))
         spelled_out = {"train.compile": config.train.compiles_on(device_type), "train.fast_paths": sorted(paths)}
-        by_stage = {part.number: _plain(values_of(part.config, STAGE_KEYS)) for part in parts}
+        by_stage = {period.number: _plain(values_of(period.config, STAGE_KEYS)) for period in periods}
         return cls(values_of(config, SHARED_KEYS) | spelled_out, by_stage)
 
     def keys_in(self, stage: int) -> dict[str, Any]:
@@ -38,9 +38,9 @@ class Setting:
     def changed(self, stage: int, keys: Keys) -> "Setting":
         """Those of `keys` that are shared change for all stages."""
         keys = _plain(keys)
-        own = self.by_stage[stage] | {key: value for key, value in keys.items() if key in STAGE_KEYS}
+        stage_keys = self.by_stage[stage] | {key: value for key, value in keys.items() if key in STAGE_KEYS}
         shared = self.shared | {key: value for key, value in keys.items() if key in SHARED_KEYS}
-        return replace(self, shared=shared, by_stage=self.by_stage | {stage: own})
+        return replace(self, shared=shared, by_stage=self.by_stage | {stage: stage_keys})
 
     def applied_to(self, config: Config) -> Config:
         # Without fast paths in between, since the given ones may not go with the new layout.

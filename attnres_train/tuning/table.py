@@ -7,7 +7,7 @@ from datetime import timedelta
 from tabulate import tabulate
 
 from attnres_train.monitor.console import format_bytes
-from attnres_train.planning.stage_keys import RecipePart, as_overrides
+from attnres_train.planning.stage_keys import PlannedPeriod, as_overrides
 from attnres_train.tuning.search import Search, run_seconds
 from attnres_train.tuning.setting import Setting
 from attnres_train.tuning.verdicts import Trial
@@ -30,11 +30,11 @@ def trials_as_text(trials: Sequence[Trial], has_stages: bool) -> str:
     return tabulate(rows, header, "plain", disable_numparse=True)
 
 
-def outcome_as_text(search: Search, given: Setting, parts: Sequence[RecipePart]) -> str:
+def outcome_as_text(search: Search, given: Setting, periods: Sequence[PlannedPeriod]) -> str:
     lines = []
-    for part in parts:
-        best, first = search.best_trials[part.number], search.given_trials[part.number]
-        before = given.keys_in(part.number)
+    for period in periods:
+        best, first = search.best_trials[period.number], search.given_trials[period.number]
+        before = given.keys_in(period.number)
         change = as_overrides({key: value for key, value in best.keys.items() if value != before[key]})
         if not change:
             gain = "as given, since nothing was faster by more than the noise"
@@ -42,9 +42,9 @@ def outcome_as_text(search: Search, given: Setting, parts: Sequence[RecipePart])
             gain = f"{first.seconds / best.seconds:.2f} x as fast as given, with {change}"
         else:
             gain = f"with {change}. As given, its trial ended with: {first.status}"
-        place = f"In {part.place}" if len(parts) > 1 else "Best"
+        place = f"In {period.place}" if len(periods) > 1 else "Best"
         lines.append(f"{place}: {best.tokens_per_second:,.0f} tokens/s, {gain}")
-    seconds, given_seconds = (run_seconds(parts, trials) for trials in (search.best_trials, search.given_trials))
+    seconds, given_seconds = (run_seconds(periods, trials) for trials in (search.best_trials, search.given_trials))
     has_changed = given_seconds < math.inf and search.best != given
     against = f", against {timedelta(seconds=round(given_seconds))} as given" if has_changed else ""
     return "\n".join([*lines, f"At that speed the run's steps take {timedelta(seconds=round(seconds))}{against}."])

@@ -11,7 +11,7 @@ import torch
 from attnres_parallel.roles import Role
 from attnres_train.checkpoint.progress import Progress
 from attnres_train.monitor.hardware import peak_memory_bytes
-from attnres_train.planning.stage_keys import parts_of
+from attnres_train.planning.stage_keys import periods_of
 from attnres_train.schema.config import Config
 from attnres_train.schema.recipe import Recipe
 from attnres_train.training.engine import Engine, StepResult
@@ -32,18 +32,18 @@ def take_steps(
 ) -> dict[str, Any]:
     """Returns the fields of a `Trial` that it measures."""
     recipe = Recipe(config)
-    (part,) = (part for part in parts_of(recipe) if part.number == stage)
-    stretch = part.stretches[-1]
-    with job.control.together():
-        corpus = open_corpus(stretch.config, recipe)
+    (period,) = (period for period in periods_of(recipe) if period.number == stage)
+    step_range = period.step_ranges[-1]
+    with job.control.error_guard():
+        corpus = open_corpus(step_range.config, recipe)
     with pulse.compiling():
-        engine = Engine(part.config, *job.begin(part.config))
+        engine = Engine(period.config, *job.begin(period.config))
         engine.initialise()
     _move_queries_off_zero(engine)
     results: list[StepResult] = []
     seconds: list[float] = []
     update_seconds: list[float] = []
-    batches = loader_for(stretch, corpus).batches(engine.rows(stretch.batch), stretch.first, Progress().data)
+    batches = loader_for(step_range, corpus).batches(engine.rows(step_range.batch), step_range.first, Progress().data)
 
     def step() -> None:
         batch = next(batches).batch
@@ -53,13 +53,13 @@ def take_steps(
             warm_up(engine, batch)
         result = engine.compute_gradients(batch)
         updating = time.perf_counter()
-        engine.update(_RATE * stretch.config.optim.lr, result.grad_norm, len(results))
+        engine.update(_RATE * step_range.config.optim.lr, result.grad_norm, len(results))
         torch.get_device_module(job.device).synchronize()
         results.append(result)
         update_seconds.append(time.perf_counter() - updating)
         seconds.append(time.perf_counter() - started)
 
-    untimed = 2 if "cuda_graphs" in part.config.fast_paths_on(job.device.type) else 1
+    untimed = 2 if "cuda_graphs" in period.config.fast_paths_on(job.device.type) else 1
     with closing(batches):
         with pulse.compiling():
             for _ in range(untimed):
@@ -71,14 +71,16 @@ def take_steps(
     by_rank = job.control.gather_on_first_rank((seconds, update_seconds, peak_memory_bytes(job.device)))
     if not by_rank:
         return {}
-    steps, updates = ([max(times) for times in zip(*(own[kind] for own in by_rank), strict=True)] for kind in (0, 1))
+    steps, updates = (
+        [max(times) for times in zip(*(rank_figures[kind] for rank_figures in by_rank), strict=True)] for kind in (0, 1)
+    )
     return {
         "losses": [result.loss for result in results[:COMPARED_STEPS]],
         "grad_norms": [result.grad_norm for result in results[:COMPARED_STEPS]],
         "timed_steps": steps[untimed:],
         "update_seconds": statistics.median(updates[untimed:]),
         "compile_seconds": max(0.0, sum(steps[:untimed]) - untimed * statistics.median(steps[untimed:])),
-        "memory_bytes": max(own[2] for own in by_rank),
+        "memory_bytes": max(rank_figures[2] for rank_figures in by_rank),
     }
 
 

@@ -46,12 +46,12 @@ class Trial:
 
     @property
     def seconds(self) -> float:
-        """Of a step. A trial that does not count is never faster than another."""
+        """The time of a step. A trial that does not count is never faster than another."""
         return self.step_seconds if self.status == "ok" and self.step_seconds else math.inf
 
     @property
     def standard_error(self) -> float:
-        """Of the median, from the steps' median deviation, as for a normal distribution."""
+        """The median's standard error, from the steps' median deviation, as for a normal distribution."""
         deviation = statistics.median(abs(seconds - self.seconds) for seconds in self.timed_steps)
         return 1.86 * deviation / math.sqrt(len(self.timed_steps))
 
@@ -75,7 +75,7 @@ def disagreement(trial: Trial, plain: Trial, tolerance: Tolerance) -> str | None
 
 
 def is_faster(trial: Trial, other: Trial, drift: float) -> bool:
-    """By more than the noise: twice the standard error of the difference, the `drift`, and `LEAST_GAIN`."""
+    """Whether it wins by more than twice the standard error of the difference, the `drift`, and `LEAST_GAIN`."""
     if math.inf in (trial.seconds, other.seconds):
         return trial.seconds < other.seconds
     noise = max(max(LEAST_GAIN, drift) * other.seconds, 2 * math.hypot(trial.standard_error, other.standard_error))

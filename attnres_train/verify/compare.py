@@ -37,7 +37,7 @@ class Comparison:
 
     @property
     def failures(self) -> list[str]:
-        """In the order of their names, layers by number."""
+        """The tensors that differ, in the order of their names, with layers by number."""
         failed = [name for name, error in self.errors.items() if not error <= self.tolerance]
         return sorted(failed, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(8), name))
 
@@ -111,8 +111,8 @@ def _errors(shards: Iterable[Shard], expected: Tensors, control: Control) -> dic
         squares.append((shard.name, float((shard.values.cpu() - wanted).square().sum()), float(wanted.square().sum())))
     wrong: dict[str, float] = defaultdict(float)
     whole: dict[str, float] = defaultdict(float)
-    for own in control.gather_on_first_rank(squares):
-        for name, wrong_square, whole_square in own:
+    for rank_squares in control.gather_on_first_rank(squares):
+        for name, wrong_square, whole_square in rank_squares:
             wrong[name] += wrong_square
             whole[name] += whole_square
     return control.from_rank(0, {name: _relative(wrong[name], whole[name]) for name in wrong})

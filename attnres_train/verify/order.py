@@ -1,30 +1,30 @@
-"""Checks a real step's exchanges by NCCL's rules, which gloo and a lucky run on GPUs both forgive."""
+"""Checks a real step's collectives by NCCL's rules, which gloo and a lucky run on GPUs both forgive."""
 
 import torch
 
 from attnres_parallel.pipeline.check import check_posts
-from attnres_parallel.pipeline.postings import Postings
+from attnres_parallel.pipeline.collective_trace import CollectiveTrace
 from attnres_parallel.pipeline.program import ScheduleError
 from attnres_parallel.runtime.control import Control
 from attnres_train.training.engine import Engine
 from attnres_train.verify.one_process import LR, draw_batch
 
 
-def record_step(engine: Engine) -> Postings:
-    """Of a step that follows another, and so begins by gathering weights."""
+def record_step(engine: Engine) -> CollectiveTrace:
+    """Traces a step that follows another, and so begins by gathering weights."""
     config = engine.config
-    postings = Postings()
+    trace = CollectiveTrace()
     batch = engine.own_rows(draw_batch(config, torch.Generator().manual_seed(config.run.seed)))
     engine.update(LR, engine.compute_gradients(batch).grad_norm, 0)
-    with postings.recording():
+    with trace.recording():
         engine.update(LR, engine.compute_gradients(batch).grad_norm, 1)
-    return postings
+    return trace
 
 
-def first_fault(postings: Postings, control: Control) -> str | None:
+def first_fault(trace: CollectiveTrace, control: Control) -> str | None:
     """All ranks call this, and get the same answer."""
-    everyone = control.gather_on_first_rank(([each.post for each in postings.posted], postings.faults[:1]))
-    faults = [f"rank {rank}: {fault}" for rank, (_, own) in enumerate(everyone) for fault in own]
+    everyone = control.gather_on_first_rank(([collective.post for collective in trace.posted], trace.faults[:1]))
+    faults = [f"rank {rank}: {fault}" for rank, (_, rank_faults) in enumerate(everyone) for fault in rank_faults]
     try:
         check_posts([posts for posts, _ in everyone])
     except ScheduleError as error:

@@ -26,14 +26,14 @@ class Arms:
         return self._deadline - time.monotonic()
 
     def ours(self, measure: Measure, *arguments: Any) -> Result:
-        (result,) = self.together([(measure, arguments)], share=1)
+        (result,) = self.error_guard([(measure, arguments)], share=1)
         self.one_of_ours_failed |= "error" in result
         return result
 
     def peer(self, measure: Measure, *arguments: Any, share: float) -> Result:
-        return self.together([(measure, arguments)], share)[0]
+        return self.error_guard([(measure, arguments)], share)[0]
 
-    def together(self, calls: Sequence[tuple[Measure, tuple[Any, ...]]], share: float) -> list[Result]:
+    def error_guard(self, calls: Sequence[tuple[Measure, tuple[Any, ...]]], share: float) -> list[Result]:
         """Within this share of the time that is left. Several at once spoil the timing, but warm the caches."""
         seconds = share * self.seconds_left
         deadline, pipes = time.monotonic() + seconds, [_context.Pipe(duplex=False) for _ in calls]

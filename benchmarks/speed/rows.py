@@ -40,7 +40,7 @@ def residual_sizes(arms: Arms) -> Results:
     cases = [sized(case, arms.device) for case in OTHER_CASES]
     if not arms.is_rehearsal:  # compiles them all at once, on a few tokens
         warm_ups = [(time_path, (name, case._replace(tokens=256))) for name in (*OUR_ARMS, *PEERS) for case in cases]
-        arms.together(warm_ups, share=0.4)
+        arms.error_guard(warm_ups, share=0.4)
     ours = {case: arms.ours(time_path, "ours", case) for case in cases}
     yield from ((f"{case}: ours", result) for case, result in ours.items())
     yield from ((f"{case}: unpadded", arms.ours(time_path, "unpadded", case)) for case in cases)

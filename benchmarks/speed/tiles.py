@@ -30,7 +30,7 @@ def tiles(arms: Arms) -> Iterator[tuple[str, Any]]:
     case = Case(128, 3, 4, 3) if arms.is_rehearsal else MAIN_CASE
     trials = [(arm, tile) for arm, own in TILES.items() for tile in own[: 1 if arms.is_rehearsal else None]]
     if not arms.is_rehearsal:
-        arms.together([(_time_tile, (case._replace(tokens=256), *trial)) for trial in trials], share=0.4)
+        arms.error_guard([(_time_tile, (case._replace(tokens=256), *trial)) for trial in trials], share=0.4)
     timed: set[str] = set()
     for arm, tile in trials:
         result = arms.peer(_time_tile, case, arm, tile, share=0.5)

@@ -63,9 +63,9 @@ def test_a_stage_keeps_the_changes_of_those_before_and_may_restart_the_schedule(
 def test_the_papers_recipe_has_its_three_stages():
     recipe = Recipe(load_config(["experiment=paper_48b_full"]))
     recipe.check_layout(1024)
-    ends = [each.tokens_after(each.last) for each in recipe.stretches]
+    ends = [each.tokens_after(each.last) for each in recipe.step_ranges]
     assert ends == pytest.approx([1e12, 1.4e12, 1.42e12], abs=2**23)
-    assert [each.config.train.seq_len for each in recipe.stretches] == [4096, 4096, 32768]
+    assert [each.config.train.seq_len for each in recipe.step_ranges] == [4096, 4096, 32768]
     last = recipe.at(1).last
     assert recipe.at(last).learning_rate(last) == pytest.approx(recipe.at(last + 1).learning_rate(last + 1), rel=0.01)
 

@@ -61,13 +61,13 @@ def folder(tmp_path_factory):
 def walk(recipe, first, last, position=None, past=None):
     """As the trainer draws those steps. Returns each row's labels, the position, the splits and the held-out labels."""
     position, rows, held_out = position or DataPosition(), [], set()
-    for stretch in recipe.from_step(first):
-        steps = range(max(first, stretch.first), min(last, stretch.last) + 1)
-        corpus = open_corpus(stretch.config, recipe, past)
-        batches = loader_for(stretch, corpus, recipe).batches(range(stretch.batch), steps.start, position)
+    for step_range in recipe.from_step(first):
+        steps = range(max(first, step_range.first), min(last, step_range.last) + 1)
+        corpus = open_corpus(step_range.config, recipe, past)
+        batches = loader_for(step_range, corpus, recipe).batches(range(step_range.batch), steps.start, position)
         for drawn in islice(batches, len(steps)):
             labels, tokens = drawn.batch.labels, drawn.batch.tokens
-            assert labels.shape == (stretch.batch, stretch.config.train.seq_len)
+            assert labels.shape == (step_range.batch, step_range.config.train.seq_len)
             assert (labels == tokens + 1)[labels >= 0].all()
             rows += [row[row >= 0].tolist() for row in labels]
             position = DataPosition.from_json(json.loads(json.dumps(asdict(drawn.position))))

@@ -56,7 +56,7 @@ def run_out_of_memory_when_scoring():
 
 def score_by_the_step():
     TaskScorer.check = lambda *_: None
-    TaskScorer.score = lambda _, leg, progress: {"step": progress.step, "results": {}}
+    TaskScorer.score = lambda _, period, progress: {"step": progress.step, "results": {}}
 
 
 def test_a_crash_while_scoring_loses_neither_steps_nor_scores(train_words, tmp_path):

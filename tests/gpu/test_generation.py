@@ -78,5 +78,5 @@ def test_two_ranks_generate_what_one_does(device, run, tmp_path):
     """Two ranks on one card put NCCL's exchanges into the graph."""
     run("run", "train.steps=20 train.dtype=float32 train.compile=false")
     words = f"generate {tmp_path}/run --prompt=def --prompt= --max-tokens=16 --chunk=8 --device={device}"
-    alone, together = (attnres(words, ranks) for ranks in (1, 2))
-    assert together == alone and alone.count('{"prompt"') == 2
+    alone, error_guard = (attnres(words, ranks) for ranks in (1, 2))
+    assert error_guard == alone and alone.count('{"prompt"') == 2

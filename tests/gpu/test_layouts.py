@@ -33,7 +33,7 @@ def use_small_buckets_and_nodes():
     [
         "",  # buckets under the first and last passes, and Muon's matrices in parts
         "parallel.pp=2 parallel.schedule=zbv",
-        "parallel.ep=4",  # on two legs
+        "parallel.ep=4",  # on two levels
         "parallel.ep=2 parallel.pp=2 parallel.vpp=2 train.recompute=full",
         "parallel.tp=2 parallel.cp=2",
         "parallel.cp=4 model.heads=2 model.attention=[gqa,kda,mla] data.separate_documents=true optim.qk_clip=1",

@@ -24,8 +24,8 @@ from attnres_train.huggingface.tokenizer import tokenizer_files
 from attnres_train.pretrained.description import Description
 from attnres_train.schema.cost import part_costs
 from attnres_train.schema.load import load_config, load_sweep
-from attnres_train.training.init_from import with_like_sum
-from attnres_train.training.start import first_weights
+from attnres_train.training.resume.init_from import with_like_sum
+from attnres_train.training.resume.start import first_weights
 from exported import (
     TOKENS,
     changed,

@@ -19,8 +19,8 @@ from attnres_train.huggingface import importer
 from attnres_train.huggingface.importer import ModelFolder
 from attnres_train.pretrained.description import Description
 from attnres_train.schema.load import load_config
-from attnres_train.training.init_from import with_like_sum
-from attnres_train.training.start import first_weights
+from attnres_train.training.resume.init_from import with_like_sum
+from attnres_train.training.resume.start import first_weights
 from exported import (
     MODELS,
     changed,

@@ -54,7 +54,7 @@ def test_continuations_depend_on_neither_batch_nor_chunk_nor_layout(trained_run,
     (expected,) = run_ranks(1, greedy_by_the_training_forward, trained_run)
     assert len(set(expected)) > 1
 
-    alone, together, cut, top_1, drawn, drawn_apart, reseeded, twice, narrow = commands(
+    alone, error_guard, cut, top_1, drawn, drawn_apart, reseeded, twice, narrow = commands(
         [*common, "--prompt", PROMPTS[0], "--temperature", 0],
         greedy,
         [*greedy, "--batch", 3, "--chunk", 4],
@@ -66,9 +66,9 @@ def test_continuations_depend_on_neither_batch_nor_chunk_nor_layout(trained_run,
         [*greedy, "--dtype", "bfloat16"],
     )
     assert alone == (0, expected[0], "")
-    assert continuations_in(together) == continuations_in(cut) == continuations_in(top_1) == expected
+    assert continuations_in(error_guard) == continuations_in(cut) == continuations_in(top_1) == expected
     line = {"prompt": PROMPTS[2], "continuation": expected[2], "tokens": 8, "ending": "max_tokens"}
-    assert json.loads(together.stdout.splitlines()[2]) == line
+    assert json.loads(error_guard.stdout.splitlines()[2]) == line
     assert expected != continuations_in(drawn) == continuations_in(drawn_apart) != continuations_in(reseeded)
     assert len(set(continuations_in(twice))) == 2
     assert [text[0] for text in continuations_in(narrow)] == [text[0] for text in expected]

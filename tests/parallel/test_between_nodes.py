@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from attnres_parallel.params import buckets, matrices
 from attnres_parallel.params.reduction import reduce_in_two_bytes
-from attnres_parallel.pipeline.postings import Postings
+from attnres_parallel.pipeline.collective_trace import CollectiveTrace
 from attnres_parallel.runtime import fusion
 from attnres_parallel.runtime.control import Control
 from attnres_train.training import trainer
@@ -129,10 +129,10 @@ def posts_of_the_link_check(config):
     on_nodes_of(2)
     with join_job([config]) as job:
         _, groups = job.begin(config)
-        postings = Postings()
-        with postings.recording():
+        trace = CollectiveTrace()
+        with trace.recording():
             check_links(groups)
-        return {each.post[::2] for each in postings.posted if each.elements > 1000}
+        return {each.post[::2] for each in trace.posted if each.elements > 1000}
 
 
 def test_the_check_of_the_links_connects_only_counterparts():
@@ -154,12 +154,12 @@ def warmed_up_step(config, warms_up):
         return run
 
     def recorded(action):
-        postings = Postings()
-        with postings.recording():
+        trace = CollectiveTrace()
+        with trace.recording():
             action()
         compiled = set(chains)
         chains.clear()
-        return {(each.post.communicator, each.post.ranks) for each in postings.posted}, compiled
+        return {(each.post.communicator, each.post.ranks) for each in trace.posted}, compiled
 
     with engine_for(config) as engine:
         fusion.set_compiler(compiler)

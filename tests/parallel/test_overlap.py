@@ -12,13 +12,13 @@ from test_layouts import compare
 
 import reference
 from attnres_parallel.ops import async_collectives as exchanges
-from attnres_parallel.ops.wgrad_backlog import Cover, WgradBacklog
+from attnres_parallel.ops.wgrad_backlog import OverlapBudget, WgradBacklog
 from attnres_parallel.params import buckets
 from attnres_parallel.params.gather import ParamGatherer
 from attnres_parallel.pipeline.check import Post, check_posts
 from attnres_parallel.pipeline.orders import Compute, Pass
 from attnres_parallel.pipeline.program import ScheduleError
-from attnres_train.model.passes import Start, Wgrad, Work
+from attnres_train.model.passes import Computation, StartCollective, Wgrad
 from attnres_train.optim import muon
 from attnres_train.schema.cost import part_costs
 from attnres_train.training.pipeline import Pipeline
@@ -49,16 +49,16 @@ def posts_of(config):
     """(link or None, operation, elements, products meanwhile) for each post; the outline's starts; any fault."""
     small_buckets_and_nodes()
     with engine_for(config) as engine:
-        postings, groups, pipeline = record_step(engine), engine.groups, engine.pipeline
+        trace, groups, pipeline = record_step(engine), engine.groups, engine.pipeline
         links = {getattr(groups, name).group_name: link for link, name in LINKS.items()}
-        posts = [(links.get(post.communicator), post.operation, size, len(run)) for post, size, run in postings.posted]
+        posts = [(links.get(post.communicator), post.operation, size, len(run)) for post, size, run in trace.posted]
         passes = [
             each
             for each in engine.runner.program(engine.pipeline.microbatches, is_training=True)
             if isinstance(each, Compute) and each.kind is not Pass.WEIGHTS
         ]
         steps = [step for each in passes for step in pipeline.outlines[each.stage][each.kind is Pass.BACKWARD]]
-        return posts, [step for step in steps if isinstance(step, Start)], first_fault(postings, groups.control)
+        return posts, [step for step in steps if isinstance(step, StartCollective)], first_fault(trace, groups.control)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def test_the_outline_has_the_models_arithmetic_and_weights(overrides):
     pipeline, costs = Pipeline(config, config.layout(2), "cpu"), part_costs(config)
     (passes,) = pipeline.outlines
     works = [step.work if isinstance(step, Wgrad) else step for steps in passes for step in steps]
-    flops = sum(work.flops for work in works if isinstance(work, Work))
+    flops = sum(work.flops for work in works if isinstance(work, Computation))
     assert flops == pytest.approx(3 * sum(cost.flops for cost in costs) * pipeline.message_shape[0])
     for kind, ranks in {"split": config.parallel.tp, "routed": config.parallel.ep, "replicated": 1}.items():
         held = sum(weight.elements for weight in passes.weights if weight.kind == kind)
@@ -221,7 +221,7 @@ def test_two_legs_and_shared_heads_equal_the_reference():
 
 
 def rows_sent(config, favourites):
-    """Of one forward pass, by leg and receiver, if every token chooses these experts."""
+    """Of one forward pass, by level and receiver, if every token chooses these experts."""
     small_buckets_and_nodes()
     sent, all_to_all = [], dist.all_to_all_single
 
@@ -311,11 +311,11 @@ def test_posts_must_agree_across_communicators():
 
 def test_the_backlog_spreads_its_jobs_over_the_exchanges_of_two_passes():
     backlog = WgradBacklog()
-    backlog.begin(Cover((1, 3), work=4), key="first")
+    backlog.begin(OverlapBudget((1, 3), work=4), key="first")
     assert [job for name in "abcdefgh" for job in backlog.add(name, 1)] == []
-    assert ["".join(backlog.cover()) for _ in range(3)] == ["a", "bcd", ""]
-    backlog.begin(Cover((1, 1), work=3), key=None)
-    assert ["".join(backlog.cover()) for _ in range(2)] == ["e", "fg"]
-    backlog.begin(Cover(most_held=2), key="second")
+    assert ["".join(backlog.overlap()) for _ in range(3)] == ["a", "bcd", ""]
+    backlog.begin(OverlapBudget((1, 1), work=3), key=None)
+    assert ["".join(backlog.overlap()) for _ in range(2)] == ["e", "fg"]
+    backlog.begin(OverlapBudget(most_held=2), key="second")
     assert [job for name in "ijk" for job in backlog.add(name, 1)] == ["h", "i"]
     assert (list(backlog.finish("first")), list(backlog.finish("second"))) == ([], ["j", "k"])

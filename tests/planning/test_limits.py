@@ -7,8 +7,8 @@ import pytest
 
 from attnres_train.commands.main import main
 from attnres_train.planning.limits import unseen_keys
-from attnres_train.planning.measured import Fit, GemmSpeeds, Measured
-from attnres_train.planning.stage_keys import STAGE_KEYS, parts_of, values_of, with_stage_keys
+from attnres_train.planning.measured import GemmSpeeds, Measured, StepFit
+from attnres_train.planning.stage_keys import STAGE_KEYS, periods_of, values_of, with_stage_keys
 from attnres_train.schema.load import load_config
 from attnres_train.schema.recipe import Recipe
 
@@ -33,7 +33,7 @@ def cluster(tmp_path):
     """A machine whose GEMMs all run at 1 TFLOP/s, and on which nothing else takes time."""
     flat = GemmSpeeds((1,), (1,), ((1e12,),))
     seen = unseen_keys(load_config([]), "cpu")
-    fit = Fit(seen, launch_seconds=0, activation_trips=0, update_seconds=0.5, update_trips=1)
+    fit = StepFit(seen, launch_seconds=0, activation_trips=0, update_seconds=0.5, update_trips=1)
     measured = Measured("cpu", "abacus", "float32", 1, 1, 2**40, 1e12, flat, flat, 1e12, 1e30, fits=(fit,))
     (tmp_path / "cluster.json").write_text(measured.as_json())
     return tmp_path / "cluster.json"
@@ -65,10 +65,10 @@ def test_a_stage_that_no_layout_fits_is_named(capsys):
 
 def test_keys_for_one_stage_leave_the_others_as_they_were():
     config = load_config(f"{DENSE} {LONG} stages.last.first_step=95 stages.last.train.recompute=full".split())
-    before = [values_of(part.config, STAGE_KEYS) for part in parts_of(Recipe(config))]
+    before = [values_of(part.config, STAGE_KEYS) for part in periods_of(Recipe(config))]
     changed = with_stage_keys(config, {1: {"parallel.cp": 2, "train.recompute": "selective"}})
     before[1] |= {"parallel.cp": 2, "train.recompute": "selective"}
-    assert [values_of(part.config, STAGE_KEYS) for part in parts_of(Recipe(changed))] == before
+    assert [values_of(part.config, STAGE_KEYS) for part in periods_of(Recipe(changed))] == before
 
 
 @pytest.mark.parametrize(("share", "code"), [(2, 0), (0.95, 0), (0.8, 2)])

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import pytest
 
-from attnres_train.planning.measured import Fit, GemmSpeeds, Measured
+from attnres_train.planning.measured import GemmSpeeds, Measured, StepFit
 from attnres_train.planning.setup import Cluster, Setup
 from attnres_train.planning.speeds import Speeds
-from attnres_train.planning.stage_keys import parts_of
+from attnres_train.planning.stage_keys import periods_of
 from attnres_train.planning.timing import step_seconds
 from attnres_train.schema.recipe import Recipe
 from attnres_train.tuning.bench import Bench
@@ -29,9 +29,9 @@ class SimulatedBench(Bench):
         self.config, self.plain, self.taken = config, {}, []
         self.seconds, self.drift, self.random = seconds, drift, random.Random(seed)
 
-    def take(self, setting, part, change, to_beat=math.inf, is_needed=False):
-        trial = Trial(part.name, change, setting.keys_in(part.number))
-        seconds = self.seconds(part.name, trial.keys) * self.random.gauss(1, self.drift)
+    def take(self, setting, period, change, to_beat=math.inf, is_needed=False):
+        trial = Trial(period.name, change, setting.keys_in(period.number))
+        seconds = self.seconds(period.name, trial.keys) * self.random.gauss(1, self.drift)
         if seconds == math.inf:
             trial.status = "out of memory"
         else:
@@ -43,9 +43,9 @@ class SimulatedBench(Bench):
 
 def searched(keys, seconds, drift=0.0, seed=0, tries_fp8=False, kept=()):
     config = small_config(keys)
-    parts = parts_of(Recipe(config))
-    bench, given = SimulatedBench(config, seconds, drift, seed), Setting.given(config, parts, "cpu")
-    search = Search(bench, parts, given, kept, tries_fp8, lambda: Cluster.of(MACHINE), lambda _: None)
+    periods = periods_of(Recipe(config))
+    bench, given = SimulatedBench(config, seconds, drift, seed), Setting.given(config, periods, "cpu")
+    search = Search(bench, periods, given, kept, tries_fp8, lambda: Cluster.of(MACHINE), lambda _: None)
     search.start()
     search.improve()
     return search.best, given, bench.taken
@@ -116,7 +116,7 @@ def test_numbers_must_agree_with_the_plain_paths(losses, norms, cause):
     assert found is None if cause is None else found.startswith(cause)
 
 
-@pytest.mark.parametrize("truth", [Fit((), 1e-4, 7, 1e-3, 3), Fit((), 3e-5, 0, 4e-4, 0)])
+@pytest.mark.parametrize("truth", [StepFit((), 1e-4, 7, 1e-3, 3), StepFit((), 3e-5, 0, 4e-4, 0)])
 def test_a_fit_to_one_width_gives_the_simulated_machines_step_at_another(truth):
     def step(config, fit):
         setup = Setup(config, Cluster.of(replace(MACHINE, fits=(fit,))))
@@ -124,5 +124,5 @@ def test_a_fit_to_one_width_gives_the_simulated_machines_step_at_another(truth):
 
     narrow, wide = small_config(), small_config("model.hidden=256")
     seconds, update = step(narrow, truth)
-    fit = fit_to(MACHINE, Fit((), 1e-4, 0, 1e-3, 1), narrow, seconds - update, update)
+    fit = fit_to(MACHINE, StepFit((), 1e-4, 0, 1e-3, 1), narrow, seconds - update, update)
     assert step(wide, fit) == pytest.approx(step(wide, truth), rel=1e-3)

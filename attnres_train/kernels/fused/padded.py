@@ -60,7 +60,7 @@ def backward(
 
 
 def query_gradient(groups: Sequence[Group], ddots: Tensor) -> Tensor:
-    """[S, D], from the `ddots` of all groups. It sums over tokens: a matrix product does that without atomics."""
+    """[S, D], from the `ddots` of all groups. It sums over tokens: a GEMM does that without atomics."""
     sources = [source for group in groups for source in group.sources]
     by_source = ddots.new_empty(len(sources), GROUP, sources[0].shape[1])
     for ddot, source, part in zip(ddots, sources, by_source, strict=True):

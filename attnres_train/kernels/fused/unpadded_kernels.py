@@ -301,7 +301,7 @@ def unpadded_query_gradient(
     TILE: tl.constexpr,
     TOKENS: tl.constexpr,
 ):
-    """One source's part over a share of the tokens. As a matrix product, which pads only the small operand."""
+    """One source's part over a share of the tokens. As a GEMM, which pads only the small operand."""
     split, splits = tl.program_id(1), tl.num_programs(1)
     n = tl.program_id(2)
     source_ptr = sources[0]

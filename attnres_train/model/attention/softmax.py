@@ -32,7 +32,7 @@ class SoftmaxAttention(Sublayer):
 
     @property
     def own_heads(self) -> slice:
-        """Those that this rank attends with."""
+        """The heads that this rank attends with."""
         count = self.config.heads // (self.groups.tp.size() * self.heads.head_groups)
         first = (self.groups.tp.rank() * self.heads.head_groups + self.heads.head_group) * count
         return slice(first, first + count)
@@ -69,15 +69,15 @@ class SoftmaxAttention(Sublayer):
         return torch.stack([self._largest_logits(part.q, part.k, None) for part in parts]).amax(0)
 
     def _attend_in_lanes(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, aux: AuxOutputs) -> Tensor:
-        """With more context-parallel ranks than heads. A rank takes its heads' keys, and some of their queries."""
+        """Attends with more ranks than heads. A rank takes its heads' keys, and some of their queries."""
         positions = torch.arange(len(q), device=q.device) + self.groups.cp.rank() * len(q)
         q, k = self.position(q, k, positions.unsqueeze(1))
         k, v = self.heads.join_sequence(self._for_every_rank(k, v))
         spans = list(zip(self.heads.deal_queries(q), self.heads.query_spans(len(k)), strict=True))
         if self._reports_logits(aux):
-            largest = [self.largest_logits(own, k, sequences.documents, span) for own, span in spans]
+            largest = [self.largest_logits(queries, k, sequences.documents, span) for queries, span in spans]
             aux.reports[self] = torch.stack(largest).amax(0)
-        mixed = [self.attend(own, k, v, sequences.documents, span) for own, span in spans]
+        mixed = [self.attend(queries, k, v, sequences.documents, span) for queries, span in spans]
         return self.heads.return_outputs(torch.stack(mixed))
 
     def _reports_logits(self, aux: AuxOutputs) -> bool:
@@ -97,4 +97,4 @@ class SoftmaxAttention(Sublayer):
 
     @abstractmethod
     def row_scales(self, logit_scales: Tensor) -> dict[str, Tensor]:
-        """By which to multiply the rows of the named matrices, so as to scale each head's logits [N]."""
+        """Returns the factors for the named matrices' rows that scale each head's logits [N]."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from attnres_parallel.runtime.errors import require
 from attnres_parallel.runtime.layout import ParallelConfig
-from attnres_train.model.passes import Outliner, Passes
+from attnres_train.model.passes import OpTracer, Passes
 from attnres_train.model.spec import SublayerSpec
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class AttentionSpec(SublayerSpec):
         return ""
 
     def head_widths(self) -> dict[str, int]:
-        """That its kernels get, by the keys that set them."""
+        """Returns the head widths that its kernels get, by the keys that set them."""
         return {"model.head_dim": self.model.head_dim}
 
     def lanes_text(self, parallel: ParallelConfig) -> str:
@@ -45,7 +45,7 @@ class SoftmaxSpec(AttentionSpec):
         """The number of key heads, and their width."""
 
     def mean_keys(self, positions: int) -> float:
-        """That a query sees."""
+        """Returns the average number of keys that one query attends to."""
         return positions / 2
 
     def check_sharding(self, parallel: ParallelConfig) -> None:
@@ -58,7 +58,7 @@ class SoftmaxSpec(AttentionSpec):
     def mixing_flops(self, positions: int) -> float:
         return 2 * self.model.heads * (self.keys()[1] + self.model.head_dim) * self.mean_keys(positions)
 
-    def outline_from_projections(self, part: Outliner) -> Iterator[Passes]:
+    def outline_from_projections(self, part: OpTracer) -> Iterator[Passes]:
         model = self.model
         load = part.load
         key_heads, key_width = self.keys()

@@ -16,9 +16,9 @@ class AccumulatingGemm(Gemm):
             super().accumulate(total, gradient, inputs, groups)
         elif groups is None:
             _accumulate_dense(total, gradient, inputs)
-        elif inputs.is_cpu:  # a loop, as inside torch's grouped product there
-            for own, (start, stop) in zip(total, pairwise([0, *groups.tolist()]), strict=True):
-                _accumulate_dense(own, gradient[start:stop], inputs[start:stop])
+        elif inputs.is_cpu:  # a loop, as inside torch's grouped GEMM there
+            for expert_total, (start, stop) in zip(total, pairwise([0, *groups.tolist()]), strict=True):
+                _accumulate_dense(expert_total, gradient[start:stop], inputs[start:stop])
         else:
             from attnres_train.kernels.experts.products import accumulate_weight_gradient  # it needs Triton
 

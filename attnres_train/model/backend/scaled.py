@@ -1,4 +1,4 @@
-"""`model.fp8=current` with `model.backend=torch`: FP8 through torch's scaled products.
+"""`model.fp8=current` with `model.backend=torch`: FP8 through torch's scaled GEMMs.
 
 A scale comes from the tensor that it is for, so there is no state to save, and a recomputed pass rounds as the first.
 """
@@ -73,7 +73,7 @@ class ScaledGemm(Gemm):
 
 
 class ScaledAccumulatingGemm(ScaledGemm):
-    """With `fused_wgrad` the weight's gradient is not in FP8, since the scaled products cannot add to a sum."""
+    """With `fused_wgrad` the weight's gradient is not in FP8, since the scaled GEMMs cannot add to a sum."""
 
     _unrounded = AccumulatingGemm()
 

@@ -1,4 +1,4 @@
-"""`model.backend=te`: Transformer Engine's products and attention, on our parameters.
+"""`model.backend=te`: Transformer Engine's GEMMs and attention, on our parameters.
 
 Its layers, and megatron-core's wrappers of them, own their weights and keep FP8 scales in global state that moves
 with every pass. So we call what those layers call. Sharding, recomputation and the weight pass then stay as they are.

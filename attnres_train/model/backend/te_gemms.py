@@ -1,6 +1,6 @@
-"""The three products of a linear layer, or of a layer's experts, on Transformer Engine's kernels.
+"""The three GEMMs of a linear layer, or of a layer's experts, on Transformer Engine's kernels.
 
-Its layouts are cuBLAS's, which reads matrices by column: each product names its operands in reverse order.
+Its layouts are cuBLAS's, which reads matrices by column: each GEMM names its operands in reverse order.
 Shapes: T tokens, I inputs, O outputs, E experts.
 """
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from attnres_train.files.settings import Settings
-from attnres_train.model.passes import Outliner, Passes
+from attnres_train.model.passes import OpTracer, Passes
 from attnres_train.model.shapes import COLUMN, ROW, Exported, Footprint, ParameterSpec, Shape, Workload
 from attnres_train.model.spec import SublayerSpec
 
@@ -32,7 +32,7 @@ class DenseSpec(SublayerSpec):
     def gemm_sides(self) -> dict[str, int]:
         return {"mlp_hidden": self.model.mlp_hidden}
 
-    def outline(self, part: Outliner) -> Iterator[Passes]:
+    def outline(self, part: OpTracer) -> Iterator[Passes]:
         yield part.feed_forward("gate_up", "down")
 
     def activations(self, load: Workload) -> Footprint:
@@ -53,7 +53,7 @@ class DenseSpec(SublayerSpec):
 
 
 def swiglu_shapes(hidden: int, width: int, prefix: str = "") -> tuple[dict[str, Shape], dict[str, Shape]]:
-    """Of its first GEMM, and of its second."""
+    """Returns the shapes of the weights of its first GEMM, and of its second."""
     return {f"{prefix}gate": (width, hidden), f"{prefix}up": (width, hidden)}, {f"{prefix}down": (hidden, width)}
 
 

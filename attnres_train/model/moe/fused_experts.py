@@ -1,7 +1,7 @@
 """The routed experts without copies of their tokens: `fused_experts`, one of `train.fast_paths`.
 
 Three of the six products gather their rows themselves, and two of those also do SwiGLU and the routing weight. The
-weight gradients go straight into float32. What needs none of this stays on torch's grouped product.
+weight gradients go straight into float32. What needs none of this stays on torch's grouped GEMM.
 """
 
 from typing import Any
@@ -20,7 +20,7 @@ _TORCH = Gemm()
 
 
 class FusedExperts(torch.autograd.Function):
-    """`MoE.local_experts`. With `recomputes` it keeps only its inputs, and repeats the first product in backward."""
+    """`MoE.local_experts`. With `recomputes` it keeps only its inputs, and repeats the first GEMM in backward."""
 
     @staticmethod
     def forward(

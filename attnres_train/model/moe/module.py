@@ -75,7 +75,7 @@ class MoE(Sublayer):
     def local_experts(
         self, hidden_states: Tensor, weights: Tensor, by_expert: Permutation, ends: Tensor, addend: Tensor | None = None
     ) -> Tensor:
-        """Each row's weighted sum over its experts on this rank."""
+        """Returns each row's weighted sum over its experts on this rank."""
         if self.is_fused:
             from attnres_train.model.moe.fused_experts import FusedExperts  # it needs Triton
 

@@ -58,7 +58,7 @@ class Router(nn.Module):
 
 @fusable()
 def _route(logits: Tensor, bias: Tensor, moe: MoEConfig, with_shared: bool, dtype: torch.dtype) -> tuple[Tensor, ...]:
-    """From logits [S, B, E], the fields of a `Routing`."""
+    """Returns the fields of a `Routing`, from logits [S, B, E]."""
     choices, weights = _pick(logits, bias, moe)
     favourites = logits.detach().topk(moe.top_k, dim=-1, sorted=False).indices
     if with_shared:

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from attnres_parallel.roles import Role
 from attnres_parallel.runtime.errors import require
-from attnres_parallel.runtime.layout import ParallelConfig, expert_legs
+from attnres_parallel.runtime.layout import ParallelConfig, expert_levels
 from attnres_train.files.settings import Settings
 from attnres_train.kernels.limits import GROUPED_ROW_ALIGNMENT
 from attnres_train.model.architecture import require_multiple
 from attnres_train.model.mlp.spec import swiglu_activations, swiglu_shapes
 from attnres_train.model.moe.config import MoEConfig
-from attnres_train.model.passes import Finish, Link, Outliner, Passes, Start, covered
+from attnres_train.model.passes import Link, OpTracer, Passes, StartCollective, WaitCollective, overlapped_all_to_all
 from attnres_train.model.shapes import Exported, Footprint, ParameterSpec, Shape, Workload
 from attnres_train.model.spec import SublayerSpec
 
@@ -88,27 +88,29 @@ class MoESpec(SublayerSpec):
         missed = math.comb(experts - moe.experts // places, moe.top_k) / math.comb(experts, moe.top_k)
         return places * allowed * (1 - missed)
 
-    def outline(self, part: Outliner) -> Iterator[Passes]:
+    def outline(self, part: OpTracer) -> Iterator[Passes]:
         load = part.load
         yield part.linear("router")
         shared = part.feed_forward("shared_gate_up", "shared_down") if self.options.shared_experts else Passes()
-        legs = []
+        levels = []
         reached = 1
         links: tuple[Link, Link] = ("nodes", "expert")
-        for link, ranks in zip(links, expert_legs(load.ep, load.node_ranks), strict=True):
+        for link, ranks in zip(links, expert_levels(load.ep, load.node_ranks), strict=True):
             reached *= ranks
             if ranks > 1:
-                legs.append((link, self.copies_of_a_token(reached) * (1 - 1 / ranks) * load.tokens * self.model.hidden))
-        for link, elements in legs:
-            yield Passes((Start(link, 0), Finish(link, 0)))  # the sizes
-            yield covered(link, elements, shared)
+                levels.append(
+                    (link, self.copies_of_a_token(reached) * (1 - 1 / ranks) * load.tokens * self.model.hidden)
+                )
+        for link, elements in levels:
+            yield Passes((StartCollective(link, 0), WaitCollective(link, 0)))  # the sizes
+            yield overlapped_all_to_all(link, elements, shared)
             shared = Passes()
         yield shared
         yield part.feed_forward("gate_up", "down")
-        yield from (covered(link, elements) for link, elements in reversed(legs))
+        yield from (overlapped_all_to_all(link, elements) for link, elements in reversed(levels))
 
     def activations(self, load: Workload) -> Footprint:
-        """With even routing. A rank whose experts are popular holds more."""
+        """It assumes even routing. A rank whose experts are popular holds more."""
         moe = self.options
         hidden = self.model.hidden
         copies = moe.top_k * hidden

@@ -13,5 +13,5 @@ def predictor_parameters(model: Architecture) -> dict[str, ParameterSpec]:
 
 
 def is_predictors(tensor: str) -> bool:
-    """By a checkpoint's name for it, such as `weight/mtp.0.norm`. Only training uses those."""
+    """Whether a tensor such as `weight/mtp.0.norm` belongs to a predictor. Only training uses those."""
     return tensor.partition("/")[2].startswith(PREFIX)

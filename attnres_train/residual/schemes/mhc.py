@@ -64,7 +64,7 @@ class MHC(Scheme):
 
         def write(output: Tensor) -> DepthState:
             weights = torch.cat([carry, post.unsqueeze(2)], dim=2).permute(1, 2, 0).unsqueeze(3)  # [to, from, T, 1]
-            return DepthState(live=tuple(weighted_sum(own, [*streams, output]) for own in weights))
+            return DepthState(live=tuple(weighted_sum(row, [*streams, output]) for row in weights))
 
         return Connection(weighted_sum(pre.T.unsqueeze(2), streams), write, torch.cat([pre, post, carry.flatten(1)], 1))
 
@@ -78,7 +78,10 @@ class MHC(Scheme):
         return [*rows, contents.sum(0).tolist()]
 
     def _sizes(self, read: int) -> list[int]:
-        """Of pre, post and carry. A carry has no effect on equal streams or on their sum, and would learn noise."""
+        """The sizes of pre, post and carry.
+
+        A carry has no effect on equal streams or on their sum, and would learn noise.
+        """
         return [STREAMS, STREAMS, STREAMS**2] if 0 < read < self.sublayers - 1 else [STREAMS, STREAMS]
 
 

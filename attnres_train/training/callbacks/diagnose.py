@@ -22,7 +22,7 @@ from attnres_train.monitor.monitor import Monitor
 from attnres_train.residual.scheme import Connection
 from attnres_train.training.callbacks.base import Part, TrainerCallback, is_multiple
 from attnres_train.training.engine import Engine
-from attnres_train.training.leg import Leg
+from attnres_train.training.period import Period
 from attnres_train.training.step import Step
 
 # (a quantity, a read) -> its value in each microbatch. Every rank sees equally many tokens in each.
@@ -32,24 +32,24 @@ Samples = dict[tuple[str, int], list[Tensor]]
 class Diagnose(TrainerCallback):
     """Measures and reports the flow through depth."""
 
-    def __init__(self, leg: Leg, monitor: Monitor | None) -> None:
-        self._leg = leg
+    def __init__(self, period: Period, monitor: Monitor | None) -> None:
+        self._period = period
         self._monitor = monitor
         self._gradient_norms: list[float] | None = None  # of the present step, if it is due
 
     @contextmanager
     def around(self, part: Part, step: Step) -> Iterator[None]:
         if part == "update":
-            every = self._leg.config.diagnostics.every
+            every = self._period.config.diagnostics.every
             is_due = every and (step.is_planned_end or (is_multiple(step.number, every) and not step.stop_reason))
-            self._gradient_norms = gradient_norms(self._leg.engine) if is_due else None
+            self._gradient_norms = gradient_norms(self._period.engine) if is_due else None
         yield
 
     def after_step(self, step: Step) -> None:
         if self._gradient_norms is None:
             return
-        self._leg.use_long_timeout()
-        figures, largest_logit = diagnose(self._leg.engine, step.drawn.batch)
+        self._period.use_long_timeout()
+        figures, largest_logit = diagnose(self._period.engine, step.loaded.batch)
         if largest_logit is not None:
             step.metrics.setdefault("max_attention_logit", largest_logit)
         if figures.get("entropy"):

@@ -35,9 +35,9 @@ class Interval:
             self.seconds[part] += seconds
         if step.was_skipped:
             return
-        counts = (step.drawn.batch.labels != UNSCORED).sum(1).tolist()
+        counts = (step.loaded.batch.labels != UNSCORED).sum(1).tolist()
         replica_ranks = groups.pp.size() * groups.tp_cp.size()  # which all have these rows
-        for number, nats, count in zip(step.drawn.sources, step.result.row_losses, counts, strict=True):
+        for number, nats, count in zip(step.loaded.sources, step.result.row_losses, counts, strict=True):
             name = corpus.sources[number].name
             self.nats[name] += nats
             self.tokens[name] += count / replica_ranks

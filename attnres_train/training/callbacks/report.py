@@ -11,7 +11,7 @@ from attnres_train.monitor.monitor import Monitor
 from attnres_train.training.callbacks.base import Part, TrainerCallback, is_multiple
 from attnres_train.training.callbacks.interval import Interval, interval_metrics
 from attnres_train.training.callbacks.layers import Figures, LayerProbe, joined
-from attnres_train.training.leg import Leg
+from attnres_train.training.period import Period
 from attnres_train.training.sources import planned_epochs
 from attnres_train.training.step import Step
 
@@ -28,16 +28,16 @@ class _RankReport(NamedTuple):
 class Report(TrainerCallback):
     """Logs the step's metrics, with what the ranks have summed since the last row."""
 
-    def __init__(self, leg: Leg, progress: Progress, monitor: Monitor | None) -> None:
-        self._leg = leg
+    def __init__(self, period: Period, progress: Progress, monitor: Monitor | None) -> None:
+        self._period = period
         self._progress = progress
         self._monitor = monitor
         self._first_step = progress.step + 1
-        self._probe = LayerProbe(leg.engine)
-        self._waits = WaitTimer(leg.engine.groups.device)
-        self._interval = Interval(pipeline_rank=leg.engine.groups.pp.rank())
+        self._probe = LayerProbe(period.engine)
+        self._waits = WaitTimer(period.engine.groups.device)
+        self._interval = Interval(pipeline_rank=period.engine.groups.pp.rank())
         self._previous: Step | None = None
-        self._planned_epochs = planned_epochs(leg.recipe, leg.corpus) if monitor else []
+        self._planned_epochs = planned_epochs(period.recipe, period.corpus) if monitor else []
 
     def around(self, part: Part, step: Step) -> AbstractContextManager[object]:
         if part == "passes" and self._is_planned(step):
@@ -47,8 +47,8 @@ class Report(TrainerCallback):
         return nullcontext()
 
     def after_step(self, step: Step) -> None:
-        groups, interval = self._leg.engine.groups, self._interval
-        interval.add(step, groups, self._leg.corpus)
+        groups, interval = self._period.engine.groups, self._interval
+        interval.add(step, groups, self._period.corpus)
         if self._previous:  # which was saved after its turn here
             interval.seconds["save"] += self._previous.seconds["save"]
         self._previous = step
@@ -71,15 +71,15 @@ class Report(TrainerCallback):
 
     def _is_planned(self, step: Step) -> bool:
         """Whether the step gets a row whatever happens in it."""
-        is_time = is_multiple(step.number, self._leg.config.log.every)
+        is_time = is_multiple(step.number, self._period.config.log.every)
         return is_time or step.number == self._first_step or step.is_planned_end
 
     def _is_measured_by_layer(self, step: Step) -> bool:
-        return self._leg.config.log.by_layer and self._is_planned(step)
+        return self._period.config.log.by_layer and self._is_planned(step)
 
     def _write_row(self, monitor: Monitor, step: Step, ranks: Sequence[_RankReport]) -> None:
         step.metrics["memory_gib"] = max(rank.memory_bytes for rank in ranks) / 2**30
-        used = {source.name: source.used(self._progress.data) for source in self._leg.corpus.sources}
+        used = {source.name: source.used(self._progress.data) for source in self._period.corpus.sources}
         for name, (tokens, epochs) in used.items():
             step.metrics |= {f"data/tokens/{name}": tokens, f"data/epochs/{name}": epochs}
         step.metrics |= interval_metrics([rank.interval for rank in ranks])
@@ -87,8 +87,8 @@ class Report(TrainerCallback):
         monitor.report(step.metrics, layers)
 
         alerts = monitor.alerts
-        step_tokens = self._leg.recipe.at(step.number).step_tokens
-        alerts.check_routers(step.number, layers.get("idle_experts", {}), self._leg.config, step_tokens)
+        step_tokens = self._period.recipe.at(step.number).step_tokens
+        alerts.check_routers(step.number, layers.get("idle_experts", {}), self._period.config, step_tokens)
         alerts.check_ranks(step.number, [rank.interval.times() for rank in ranks])
         for (name, (_, epochs)), planned in zip(used.items(), self._planned_epochs, strict=True):
             alerts.check_source(step.number, name, epochs, planned)

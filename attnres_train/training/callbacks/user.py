@@ -93,7 +93,7 @@ class UserCallbacks(TrainerCallback):
 
     @contextmanager
     def _guarded(self, name: str) -> Iterator[None]:
-        with self._control.together():
+        with self._control.error_guard():
             try:
                 yield
             except Exception as error:

@@ -6,16 +6,16 @@ import statistics
 from attnres_train.data.corpus import short_hash
 from attnres_train.data.loader import validation_batches
 from attnres_train.training.callbacks.base import TrainerCallback, is_multiple
-from attnres_train.training.leg import Leg
+from attnres_train.training.period import Period
 from attnres_train.training.step import Step
 
 
 class Validate(TrainerCallback):
     """Adds the validation loss to the step's metrics."""
 
-    def __init__(self, leg: Leg) -> None:
-        self._leg = leg
-        config, corpus, engine = leg.config, leg.corpus, leg.engine
+    def __init__(self, period: Period) -> None:
+        self._period = period
+        config, corpus, engine = period.config, period.corpus, period.engine
         rows = engine.rows(config.train.global_batch)
         sources = corpus.validation if config.eval.every else {}
         counts = {
@@ -28,17 +28,17 @@ class Validate(TrainerCallback):
         self._is_named = bool(config.data.val_sets)
         self._packed = {name for name, samples in sources.items() if any(file.mask for file, _ in samples.spans)}
         self._sizes = {name: samples.tokens for name, samples in sources.items()}
-        with engine.groups.control.together():
+        with engine.groups.control.error_guard():
             self._batches = {
                 name: validation_batches(samples, counts[name], config.train.global_batch, rows)
                 for name, samples in sources.items()
             }
 
     def after_step(self, step: Step) -> None:
-        is_time = is_multiple(step.number, self._leg.config.eval.every) and not step.stop_reason
+        is_time = is_multiple(step.number, self._period.config.eval.every) and not step.stop_reason
         if not (self._batches and (step.is_planned_end or is_time)):
             return
-        self._leg.use_long_timeout()
+        self._period.use_long_timeout()
         losses = {name: self._loss_on(name) for name in self._batches}
         step.metrics["val_loss"] = statistics.fmean(losses.values(), self._sizes.values())
         step.metrics["val_set"] = self._set
@@ -48,6 +48,6 @@ class Validate(TrainerCallback):
         step.has_news = True
 
     def _loss_on(self, name: str) -> float:
-        scored = [self._leg.engine.evaluate(batch, name in self._packed) for batch in self._batches[name]]
+        scored = [self._period.engine.evaluate(batch, name in self._packed) for batch in self._batches[name]]
         tokens = sum(count for _, count in scored)
         return sum(nats for nats, _ in scored) / tokens if tokens else math.nan

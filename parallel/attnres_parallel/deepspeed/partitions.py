@@ -85,10 +85,12 @@ def find_partitions(optimizer: Any, declared: Sequence[ShardedParameter], groups
         members = optimizer.bf16_groups
         masters = optimizer.fp32_groups_flat_partition
         find = _bf16_gradients
-    by_parameter = {each.parameter: each for each in declared}
+    by_parameter = {sharded.parameter: sharded for sharded in declared}
     return [
-        Partition([by_parameter[member] for member in own], master, partial(find, optimizer, i), is_stage_3, groups)
-        for i, (own, master) in enumerate(zip(members, masters, strict=True))
+        Partition(
+            [by_parameter[member] for member in group_members], master, partial(find, optimizer, i), is_stage_3, groups
+        )
+        for i, (group_members, master) in enumerate(zip(members, masters, strict=True))
     ]
 
 
@@ -102,7 +104,7 @@ def _stage_3_gradients(optimizer: Any, index: int) -> Tensor:
 
 
 def _stage_2_gradients(optimizer: Any, index: int) -> Tensor:
-    """And stage 1's."""
+    """It serves stage 1 too."""
     if optimizer.cpu_offload:
         sums: Tensor = optimizer.single_partition_of_fp32_groups[index].grad
     elif hasattr(parts := optimizer.averaged_gradients[index], "flat_partition"):

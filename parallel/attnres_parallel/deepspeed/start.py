@@ -74,7 +74,7 @@ def _by_role(store: ParameterStore) -> list[list[nn.Parameter]]:
     Stage 3 joins the roles too, and a lone rank computes on that very memory. So matrices come first.
     """
     alike: dict[Role, list[nn.Parameter]] = {Role.MATRIX: [], Role.TABLE: []}
-    for declared in sorted(store.declared, key=lambda each: -math.gcd(each.parameter.numel(), ALIGNMENT)):
+    for declared in sorted(store.declared, key=lambda sharded: -math.gcd(sharded.parameter.numel(), ALIGNMENT)):
         alike.setdefault(declared.role, []).append(declared.parameter)
     return [parameters for parameters in alike.values() if parameters]
 
@@ -89,7 +89,9 @@ def _settings(store: ParameterStore, config: ParallelConfig) -> dict[str, Any]:
         "overlap_comm": config.overlap,  # by default only stage 3 has it
         "reduce_bucket_size": min(BUCKET_ELEMENTS, total // 8),
         "sub_group_size": 4 * BUCKET_ELEMENTS,  # its step copies this many gradients at a time
-        "stage3_param_persistence_threshold": max((len(each) for each in parameters if each.dim() == 1), default=0),
+        "stage3_param_persistence_threshold": max(
+            (len(parameter) for parameter in parameters if parameter.dim() == 1), default=0
+        ),
         "stage3_prefetch_bucket_size": largest,
         "stage3_max_live_parameters": 3 * largest,
         "stage3_max_reuse_distance": largest,

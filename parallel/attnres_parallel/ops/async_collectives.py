@@ -1,4 +1,4 @@
-"""The exchanges within a pass, each with other work between its start and its end.
+"""The collectives within a pass, each with other work between its start and its end.
 
 That work is the caller's own if it has any, and then waiting weight gradients; see `wgrad_backlog.py`.
 Shapes: T this rank's tokens, G the group's.
@@ -38,11 +38,11 @@ class AsyncCollectives:
     ) -> tuple[Tensor, Tensor]:
         """[T, ...] -> `function` of all [G, ...] rows, and those rows. With `splits`, its own rows go meanwhile."""
         transfer = self.start_gather(tokens, group)
-        own = function(tokens) if splits and self.overlaps else None
+        local = function(tokens) if splits and self.overlaps else None
         (gathered,) = self.finish([transfer])
-        if own is None:
+        if local is None:
             return function(gathered), gathered
-        return _around(own, function, gathered, group), gathered
+        return _around(local, function, gathered, group), gathered
 
     def start_scatter(
         self, function: RowFunction, tokens: Tensor, group: ProcessGroup, splits: bool, width: int
@@ -56,11 +56,11 @@ class AsyncCollectives:
         summands = _around(tokens.new_zeros(count, width), function, tokens, group) if splits else function(tokens)
         collective = partial(dist.reduce_scatter_tensor, group=group)
         transfer = Transfer(collective, summands.new_empty(count, width), summands.contiguous(), self.overlaps)
-        own = function(tokens.narrow(0, group.rank() * count, count)) if splits else None
+        local = function(tokens.narrow(0, group.rank() * count, count)) if splits else None
 
         def finish() -> Tensor:
             (total,) = self.finish([transfer])
-            return total if own is None else total.add_(own)
+            return total if local is None else total.add_(local)
 
         return finish
 
@@ -81,14 +81,14 @@ class AsyncCollectives:
         return _Arrive.apply(trip, ticket), result
 
     def finish(self, transfers: Sequence[Transfer]) -> tuple[Tensor, ...]:
-        self._queue.cover()
+        self._queue.overlap()
         return tuple(transfer.wait() for transfer in transfers)
 
 
-def _around(own: Tensor, function: RowFunction, tokens: Tensor, group: ProcessGroup) -> Tensor:
+def _around(local: Tensor, function: RowFunction, tokens: Tensor, group: ProcessGroup) -> Tensor:
     """`function` of the other ranks' rows, with `own` in this rank's place."""
-    before, _, after = tokens.tensor_split([group.rank() * len(own), (group.rank() + 1) * len(own)])
-    return torch.cat([*map(function, filter(len, [before])), own, *map(function, filter(len, [after]))])
+    before, _, after = tokens.tensor_split([group.rank() * len(local), (group.rank() + 1) * len(local)])
+    return torch.cat([*map(function, filter(len, [before])), local, *map(function, filter(len, [after]))])
 
 
 class _Trip:

@@ -24,7 +24,10 @@ class Scored(NamedTuple):
 
 
 def cross_entropy_sum(logits: Tensor, labels: Tensor, group: ProcessGroup, factors: Tensor | None = None) -> Scored:
-    """Of [T, V] and [T]. `factors` weigh `by_token` in the objective, which by default is the sum of the losses."""
+    """Takes logits [T, V] and labels [T].
+
+    `factors` weigh `by_token` in the objective, which by default is the sum of the losses.
+    """
     return Scored(*_CrossEntropy.apply(logits, labels, group, factors))
 
 

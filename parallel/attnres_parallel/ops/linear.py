@@ -19,7 +19,7 @@ _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)  # makes autograd rec
 
 
 class Gemm:
-    """The three matrix products with one weight [O, I], or with `groups` a stack of experts [E, O, I]."""
+    """The three GEMMs with one weight [O, I], or with `groups` a stack of experts [E, O, I]."""
 
     def groups(self, ends: Tensor) -> Any:
         """The experts' rows, in the form that the other methods take."""
@@ -78,9 +78,9 @@ class Linear:
 
 
 class _Saved:
-    """A product's input, saved ahead of the product.
+    """A GEMM's input, saved ahead of the product.
 
-    Recomputation stops at the last tensor that is saved. So it never repeats a last product, or the exchange after it.
+    Recomputation stops at the last tensor that is saved. So it never repeats a last GEMM, or the collective after it.
     """
 
     def __init__(self, inputs: Tensor) -> None:

@@ -39,7 +39,7 @@ class TokenDispatcher(Protocol):
 
 
 def make_dispatcher(groups: Groups, collectives: AsyncCollectives) -> TokenDispatcher:
-    return AllToAllTokenDispatcher(groups.expert_legs, collectives) if groups.ep.size() > 1 else on_this_rank
+    return AllToAllTokenDispatcher(groups.expert_levels, collectives) if groups.ep.size() > 1 else on_this_rank
 
 
 def on_this_rank(
@@ -57,13 +57,13 @@ class _Pairs(NamedTuple):
 
 
 class AllToAllTokenDispatcher:
-    """On each leg of its way a row goes to a rank once, however many of its experts lie there. It comes back summed.
+    """On each level of its way a row goes to a rank once, however many of its experts lie there. It comes back summed.
 
-    A leg waits for the device once, to learn its sizes.
+    A level waits for the device once, to learn its sizes.
     """
 
-    def __init__(self, legs: Sequence[ProcessGroup], collectives: AsyncCollectives) -> None:
-        self._legs = legs
+    def __init__(self, levels: Sequence[ProcessGroup], collectives: AsyncCollectives) -> None:
+        self._levels = levels
         self._collectives = collectives
 
     def __call__(
@@ -77,24 +77,24 @@ class AllToAllTokenDispatcher:
     ) -> Tensor:
         numbers = torch.arange(choices.numel(), device=hidden_states.device) // choices.shape[1]
         pairs = _Pairs(numbers, choices.flatten().long(), weights.flatten())
-        return self._travel(self._legs, hidden_states, pairs, len(counts), experts, shared)
+        return self._travel(self._levels, hidden_states, pairs, len(counts), experts, shared)
 
     def _travel(
         self,
-        legs: Sequence[ProcessGroup],
+        levels: Sequence[ProcessGroup],
         hidden_states: Tensor,
         pairs: _Pairs,
         reachable: int,
         experts: LocalExperts,
         shared: SharedExpert,
     ) -> Tensor:
-        if not legs:
+        if not levels:
             by_expert = Permutation.of_pairs(pairs.experts, pairs.tokens, len(hidden_states))
             ends = count_by(pairs.experts, reachable).cumsum(0, dtype=torch.int32)
             return experts(hidden_states, pairs.weights.unsqueeze(1), by_expert, ends, None)
 
-        group = legs[0]
-        reachable = reachable // legs[0].size()
+        group = levels[0]
+        reachable = reachable // levels[0].size()
         order = (pairs.experts // reachable).short().argsort(stable=True)
         sources, wanted, weights = (values.index_select(0, order) for values in pairs)
         ranks = wanted // reachable
@@ -112,7 +112,7 @@ class AllToAllTokenDispatcher:
 
         is_new, wanted = routes.detach()[:, :2].long().unbind(1)
         onward = _Pairs(is_new.cumsum(0) - 1, wanted, routes[:, 2].to(hidden_states.dtype))
-        sums = self._travel(legs[1:], arrived, onward, reachable, experts, lambda: None)
+        sums = self._travel(levels[1:], arrived, onward, reachable, experts, lambda: None)
         return copies.unpermute(self._collectives.all_to_all(sums, group, (got_rows, sent_rows)), addend)
 
 

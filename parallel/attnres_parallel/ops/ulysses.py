@@ -27,7 +27,7 @@ class Ulysses:
         self.head_group, self.lane = divmod(group.rank(), self.lanes)
 
     def join_sequence(self, tensors: list[Tensor]) -> list[Tensor]:
-        """[P, B, N, D] -> [S, B, N / ranks, D] for each tensor, in one exchange. N and D may differ."""
+        """[P, B, N, D] -> [S, B, N / ranks, D] for each tensor, in one collective. N and D may differ."""
         by_rank = [tensor.unflatten(2, (self.ranks, -1)).flatten(3).movedim(2, 0) for tensor in tensors]
         joined = self._collectives.all_to_all(torch.cat(by_rank, dim=3), self._group).flatten(0, 1)
         parts = joined.split([tensor.shape[3] for tensor in by_rank], dim=2)
@@ -71,7 +71,7 @@ class Ulysses:
         return self._in_lane_order(halves).flatten(0, 1).flatten(2, 3)
 
     def _lanes_of(self, rank: int) -> list[int]:
-        """That take the two halves of this rank's positions."""
+        """Returns the lanes that take the two halves of this rank's positions."""
         spans = [(2 * rank + half) // self.head_groups for half in (0, 1)]
         return [min(span, 2 * self.lanes - 1 - span) for span in spans]
 
@@ -80,8 +80,8 @@ class Ulysses:
         return halves.flip(0) if first > second else halves
 
     def _query_splits(self) -> tuple[list[int], list[int]]:
-        own = self._lanes_of(self._group.rank())
+        local_lanes = self._lanes_of(self._group.rank())
         ranks = range(self.ranks)
-        return [own.count(rank % self.lanes) for rank in ranks], [
+        return [local_lanes.count(rank % self.lanes) for rank in ranks], [
             self._lanes_of(rank).count(self.lane) for rank in ranks
         ]

@@ -1,4 +1,4 @@
-"""Where the weight gradients of matrix products go. A `WgradBacklog` says when."""
+"""Where the weight gradients of GEMMs go. A `WgradBacklog` says when."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from attnres_parallel.ops.wgrad_backlog import Cover, WgradBacklog
+from attnres_parallel.ops.wgrad_backlog import OverlapBudget, WgradBacklog
 
 # Adds one microbatch's gradient of a weight to a float32 tensor of the weight's shape.
 Accumulate = Callable[[Tensor], None]
@@ -21,7 +21,7 @@ class GradientBuffers(Protocol):
 
 
 class WgradQueue:
-    """Runs each weight gradient into its buffer: at once, under an exchange, or in a weight pass of its own."""
+    """Runs each weight gradient into its buffer: at once, under a collective, or in a weight pass of its own."""
 
     def __init__(self) -> None:
         self._buffers: GradientBuffers | None = None
@@ -46,13 +46,13 @@ class WgradQueue:
             self._buffers = None
 
     @contextmanager
-    def in_pass(self, cover: Cover, key: Hashable | None = None) -> Iterator[None]:
+    def in_pass(self, budget: OverlapBudget, key: Hashable | None = None) -> Iterator[None]:
         """With a `key`, backward passes in the body may leave their weight gradients for `finish(key)`."""
-        self._backlog.begin(cover, key)
+        self._backlog.begin(budget, key)
         try:
             yield
         finally:
-            self._backlog.begin(Cover(), None)
+            self._backlog.begin(OverlapBudget(), None)
 
     def submit(self, weight: Tensor, accumulate: Accumulate) -> Tensor | None:
         """Returns what a backward function returns for `weight`."""
@@ -61,9 +61,9 @@ class WgradQueue:
         self._run(self._backlog.add((weight, accumulate), self._flops.get(weight, 0)))
         return None
 
-    def cover(self) -> None:
-        """Call it once for each exchange, just before the wait."""
-        self._run(self._backlog.cover())
+    def overlap(self) -> None:
+        """Call it once for each collective, just before the wait."""
+        self._run(self._backlog.overlap())
 
     def finish(self, key: Hashable) -> None:
         self._run(self._backlog.finish(key))

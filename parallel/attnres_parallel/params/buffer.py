@@ -32,7 +32,7 @@ class Bucket:
     buffer: "ParamAndGradBuffer"  # weakly, or a finished run's memory would wait for the cycle collector
     members: list[ShardedParameter]
     span: slice  # of the buffer's weights and gradients
-    own: slice  # this rank's shard of that
+    shard: slice  # this rank's shard of that
     owned: slice  # where that shard lies among the master weights
 
     @property
@@ -46,16 +46,16 @@ class Bucket:
     def reduce(self) -> Finish:
         """Starts to sum the gradients into each replica's shard."""
         buffer = self.buffer
-        gradients, own = buffer.gradients[self.span], buffer.gradients[self.own]
+        gradients, shard = buffer.gradients[self.span], buffer.gradients[self.shard]
         if buffer.by_node:
-            return reduce_in_two_bytes(gradients, own, buffer.by_node)
-        return reduce_in_float32(gradients, own, buffer.replicas)
+            return reduce_in_two_bytes(gradients, shard, buffer.by_node)
+        return reduce_in_float32(gradients, shard, buffer.replicas)
 
     def gather(self) -> dist.Work:
         """Starts to bring in the other replicas' shards of the weights."""
         weights = self.buffer.weights
         return dist.all_gather_into_tensor(
-            weights[self.span], weights[self.own], group=self.buffer.replicas, async_op=True
+            weights[self.span], weights[self.shard], group=self.buffer.replicas, async_op=True
         )
 
 
@@ -92,22 +92,22 @@ class ParamAndGradBuffer(OptimizerShard):
 
     @property
     def owned_gradients(self) -> Tensor:
-        """After `collect_gradients`."""
+        """They are there after `collect_gradients`."""
         return self.gradients[: len(self.master)]
 
     def collect_gradients(self) -> None:
         """Moves the reduced shards to the front, over what is undefined by now. That spares a buffer for them."""
         for bucket in self.buckets:
-            if bucket.own != bucket.owned:
-                shard = self.gradients[bucket.own]
-                self.gradients[bucket.owned] = shard.clone() if bucket.own.start < bucket.owned.stop else shard
+            if bucket.shard != bucket.owned:
+                shard = self.gradients[bucket.shard]
+                self.gradients[bucket.owned] = shard.clone() if bucket.shard.start < bucket.owned.stop else shard
 
     def round_master(self) -> None:
         """Writes this rank's shards of the weights. The buckets' gathers must follow."""
         if self.replicas.size() == 1:
             self.weights.copy_(self.master)
             return
-        shards = [self.weights[bucket.own] for bucket in self.buckets]
+        shards = [self.weights[bucket.shard] for bucket in self.buckets]
         torch._foreach_copy_(shards, [self.master[bucket.owned] for bucket in self.buckets])
 
     def whole_matrices(self, elements: int) -> WholeMatrices:
@@ -134,8 +134,8 @@ class ParamAndGradBuffer(OptimizerShard):
                 at += math.prod(shape)
             at = _aligned(at)
         span = slice(start, start + replicas * share)
-        own = slice(start + rank * share, start + (rank + 1) * share)
-        self.buckets.append(Bucket(weakref.proxy(self), members, span, own, slice(owned, owned + share)))
+        shard = slice(start + rank * share, start + (rank + 1) * share)
+        self.buckets.append(Bucket(weakref.proxy(self), members, span, shard, slice(owned, owned + share)))
 
 
 def make_buffers(store: ParameterStore) -> list[ParamAndGradBuffer]:

@@ -23,7 +23,9 @@ class ParamGatherer:
         shared = [bucket for buffer in buffers for bucket in buffer.buckets if bucket.is_shared]
         self._bucket_of = {member.parameter: bucket for bucket in shared for member in bucket.members}
         # Parameters are declared in the order of their use.
-        self._buckets = list(dict.fromkeys(filter(None, (self._bucket_of.get(each.parameter) for each in declared))))
+        self._buckets = list(
+            dict.fromkeys(filter(None, (self._bucket_of.get(sharded.parameter) for sharded in declared)))
+        )
         self._stale: set[Bucket] = set()
         self._gathers: dict[Bucket, dist.Work] = {}
         # Unlike those two, this is the same in every step, as a CUDA graph's capture needs.

@@ -37,7 +37,7 @@ class GradientReducer:
     With `overlaps`, a bucket starts when each of its parameters has had its gradients from every microbatch. A
     parameter gets one for each use, so the first step counts them, and starts a bucket only after its stage's passes.
     Replicas run the same graphs in the same order, so they start their buckets in the same order too.
-    Matrix products add their gradients through `adding_to`, and all others come from autograd.
+    GEMMs add their gradients through `adding_to`, and all others come from autograd.
     """
 
     def __init__(self, buffers: Sequence[ParamAndGradBuffer], groups: Groups, overlaps: bool) -> None:
@@ -95,7 +95,7 @@ class GradientReducer:
     def _take_from_autograd(self, parameter: Tensor) -> None:
         gradient = parameter.grad
         parameter.grad = None
-        if gradient is None:  # its product adds it
+        if gradient is None:  # its GEMM adds it
             return
         bucket = self._open_bucket(parameter)
         if bucket.buffer.role in (Role.SMALL, Role.QUERY):
@@ -108,7 +108,7 @@ class GradientReducer:
         self._count_arrival(parameter)
 
     def _add_small_gradients(self, unadded: dict[Tensor, Tensor]) -> None:
-        """In three launches for them all. `_foreach_add_` takes one for each tensor unless the dtypes agree."""
+        """Adds them all in three launches. `_foreach_add_` takes one for each tensor unless the dtypes agree."""
         totals = [self._totals[parameter].view(-1) for parameter in unadded]
         gradients = torch.cat([gradient.flatten() for gradient in unadded.values()]).float()
         torch._foreach_add_(totals, gradients.split([len(total) for total in totals]))

@@ -72,7 +72,7 @@ class WholeMatrices:
         dealt = min(elements // 2, max(FEWEST_ELEMENTS, largest_hand // _DEALS))
         rounds = zip_longest(*(_portions(hand, dealt, tensor.size()) for hand in hands), fillvalue=list[Matrix]())
         self._deals = [_Deal(portions, replicas, tensor) for portions in rounds]
-        uncut = [portion for own in alike.values() for portion in _portions(own, elements, tensor.size())]
+        uncut = [portion for same_shape in alike.values() for portion in _portions(same_shape, elements, tensor.size())]
         self._uncut = [(portion, _runs(portion, replicas.rank())) for portion in uncut]
 
     def map(self, function: Function, read: Callable[[list[Run]], Tensor]) -> Iterator[tuple[list[Run], Tensor]]:
@@ -104,7 +104,7 @@ class _Deal:
         me = group.rank()
         self._hand = hands[me]
         self.runs = _runs([matrix for hand in hands for matrix in hand], me)
-        self._sent = [sum(part.size for each in hand for part in each.parts if part.rank == me) for hand in hands]
+        self._sent = [sum(part.size for matrix in hand for part in matrix.parts if part.rank == me) for hand in hands]
 
         # The parts arrive by sender, and are wanted by matrix.
         wanted = [part for matrix in self._hand for part in matrix.parts]
@@ -130,8 +130,10 @@ def _on_shards(matrices: Sequence[Matrix], tensor: ProcessGroup, function: Funct
     stacks = [list(stack) for _, stack in groupby(matrices, key=_kind)]
     sizes = [len(stack) * math.prod(stack[0].shape) for stack in stacks]
     results = [
-        _on_split_matrices(own.view(-1, *stack[0].shape), stack[0].logical.split_axis, tensor, function).flatten()
-        for stack, own in zip(stacks, values.split(sizes) if sizes else (), strict=True)
+        _on_split_matrices(
+            stack_values.view(-1, *stack[0].shape), stack[0].logical.split_axis, tensor, function
+        ).flatten()
+        for stack, stack_values in zip(stacks, values.split(sizes) if sizes else (), strict=True)
     ]
     return torch.cat(results) if len(results) > 1 else next(iter(results), values)
 
@@ -175,7 +177,10 @@ def _runs(matrices: Iterable[Matrix], rank: int) -> list[Run]:
         Run(span, shape)
         for shape, alike in groupby(matrices, key=lambda matrix: matrix.logical.shape)
         for span in _merged(
-            slice(part.offset, part.offset + part.size) for each in alike for part in each.parts if part.rank == rank
+            slice(part.offset, part.offset + part.size)
+            for matrix in alike
+            for part in matrix.parts
+            if part.rank == rank
         )
     ]
 

@@ -65,19 +65,19 @@ def boxes(
     logical: LogicalTensor, origin: Sequence[int], shape: Sequence[int], parts: list[Part], rank: int
 ) -> Iterator[Piece]:
     """A rank's part of a box that was cut anywhere: whole rows, and some of a row at each end."""
-    own = next((part for part in parts if part.rank == rank), None)
-    if own is None:
+    local_part = next((part for part in parts if part.rank == rank), None)
+    if local_part is None:
         return
     first = sum(part.size for part in parts if part.rank < rank)
     if len(shape) == 1:
-        yield Piece(logical, own.offset, (origin[0] + first,), (own.size,))
+        yield Piece(logical, local_part.offset, (origin[0] + first,), (local_part.size,))
         return
     at = first
-    stop = first + own.size
+    stop = first + local_part.size
     _, width = shape
     while at < stop:
         row, column = divmod(at, width)
         rows = 0 if column else (stop - at) // width
         size = (rows, width) if rows else (1, min(width - column, stop - at))
-        yield Piece(logical, own.offset + at - first, (origin[0] + row, origin[1] + column), size)
+        yield Piece(logical, local_part.offset + at - first, (origin[0] + row, origin[1] + column), size)
         at += math.prod(size)

@@ -19,32 +19,32 @@ from attnres_parallel.runtime.groups import NodeSplit
 Finish = Callable[[], object]
 
 
-def reduce_in_float32(gradients: Tensor, own: Tensor, replicas: ProcessGroup) -> Finish:
+def reduce_in_float32(gradients: Tensor, shard: Tensor, replicas: ProcessGroup) -> Finish:
     """Starts one reduce-scatter, in place."""
-    return dist.reduce_scatter_tensor(own, gradients, group=replicas, async_op=True).wait
+    return dist.reduce_scatter_tensor(shard, gradients, group=replicas, async_op=True).wait
 
 
-def reduce_in_two_bytes(gradients: Tensor, own: Tensor, replicas: NodeSplit) -> Finish:
+def reduce_in_two_bytes(gradients: Tensor, shard: Tensor, replicas: NodeSplit) -> Finish:
     """Starts a float32 reduce-scatter within each node, and behind it a bf16 all-to-all among the nodes.
 
     The all-to-all's two buffers lie in the bucket's own memory, however long the network takes.
     """
     nodes = replicas.across.size()
-    node_sums = gradients[: nodes * len(own)]
-    streams: Any = torch.get_device_module(own.device)
-    side = _side_stream(own.device)  # so that the backward pass does not wait for the first half
+    node_sums = gradients[: nodes * len(shard)]
+    streams: Any = torch.get_device_module(shard.device)
+    side = _side_stream(shard.device)  # so that the backward pass does not wait for the first half
     side.wait_stream(streams.current_stream())
     with streams.stream(side):
         if replicas.within.size() > 1:
             # Each rank takes the shards of the ranks that have its place on their nodes.
-            by_place = gradients.view(nodes, -1, len(own)).transpose(0, 1).flatten()
+            by_place = gradients.view(nodes, -1, len(shard)).transpose(0, 1).flatten()
             dist.reduce_scatter_tensor(node_sums, by_place, group=replicas.within)
         sent, received = _rounded_in_place(node_sums)
         crossing = dist.all_to_all_single(received, sent, group=replicas.across, async_op=True)
 
     def finish() -> None:
         crossing.wait()
-        own.copy_(received.view(nodes, -1).sum(0, dtype=torch.float32))
+        shard.copy_(received.view(nodes, -1).sum(0, dtype=torch.float32))
 
     return finish
 

@@ -47,7 +47,7 @@ def default_cuts(
     ranks: int,
     chunks: int,
     microbatches: int,
-    covers_exchanges: bool = False,
+    defers_wgrads: bool = False,
 ) -> tuple[int, ...]:
     """Cuts that even out the ranks' work, unless even stages are about as fast.
 
@@ -60,14 +60,14 @@ def default_cuts(
     orders = [training_order(schedule, rank, ranks, chunks, microbatches) for rank in range(ranks)]
 
     passes = {Pass.FORWARD: 1.0, Pass.BACKWARD: 1.0 if schedule == "zbv" else 2.0, Pass.WEIGHTS: 1.0}
-    if covers_exchanges and schedule == "zbv":  # the weight gradients then run under exchanges, and fill no idle time
+    if defers_wgrads and schedule == "zbv":  # the weight gradients then run under collectives, and fill no idle time
         orders = list(map(with_late_weight_passes, orders))
         passes = {Pass.FORWARD: 1.45, Pass.BACKWARD: 1.5, Pass.WEIGHTS: 0.05}
 
     def length(cuts: tuple[int, ...]) -> float:
         plan = make_plan(places, cuts, len(costs) - 2, lambda _: Carried())
         stages = _stage_costs(costs, cuts)
-        ends = end_times(plan, orders, lambda each: stages[each.stage] * passes[each.kind])
+        ends = end_times(plan, orders, lambda compute: stages[compute.stage] * passes[compute.kind])
         return max(ends.values())
 
     return by_rank if length(by_rank) < (1 - _WORTH_UNEVEN_STAGES) * length(by_stage) else by_stage
@@ -90,8 +90,11 @@ def _even_ranks(costs: tuple[float, ...], cuts: tuple[int, ...], places: tuple[i
             tuple(cut + (taker <= hop < giver) - (giver <= hop < taker) for hop, cut in enumerate(cuts))
             for giver, taker in product(givers, range(len(places)))
         ]
-        valid = [each for each in options if all(a < b for a, b in pairwise([0, *each, len(costs) - 1]))]
-        best = min([cuts, *valid], key=lambda each: (sorted(loads(each), reverse=True), max(_stage_costs(costs, each))))
+        valid = [option for option in options if all(a < b for a, b in pairwise([0, *option, len(costs) - 1]))]
+        best = min(
+            [cuts, *valid],
+            key=lambda candidate: (sorted(loads(candidate), reverse=True), max(_stage_costs(costs, candidate))),
+        )
         if best == cuts:
             return cuts
         cuts = best

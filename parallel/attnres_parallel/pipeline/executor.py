@@ -11,7 +11,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.profiler import record_function
 
 from attnres_parallel.ops.wgrad import WgradQueue
-from attnres_parallel.ops.wgrad_backlog import Cover
+from attnres_parallel.ops.wgrad_backlog import OverlapBudget
 from attnres_parallel.params.gather import ParamGatherer
 from attnres_parallel.params.gradients import GradientReducer
 from attnres_parallel.pipeline.cache import BlockCache
@@ -44,14 +44,14 @@ class Executor:
         plan: Plan,
         p2p: P2PCommunicator,
         weight_gradients: WgradQueue,
-        covers: Mapping[tuple[Pass, int], Cover],
+        overlap_budgets: Mapping[tuple[Pass, int], OverlapBudget],
         weights: ParamGatherer,
         reducer: GradientReducer,
     ) -> None:
         self._plan = plan
         self._p2p = p2p
         self._weight_gradients = weight_gradients
-        self._covers = covers
+        self._budgets = overlap_budgets
         self._weights = weights
         self._reducer = reducer
         self._cache = BlockCache()
@@ -61,7 +61,9 @@ class Executor:
     def run(self, program: Sequence[Action], stage_function: StageFunction) -> None:
         """Gradients accumulate in the parameters. Run a program without backward passes under `no_grad`."""
         weight_passes = {action for action in program if isinstance(action, Compute) and action.kind is Pass.WEIGHTS}
-        self._messages = {each.message.consumer: each.message for each in program if isinstance(each, Send | Receive)}
+        self._messages = {
+            action.message.consumer: action.message for action in program if isinstance(action, Send | Receive)
+        }
         for action in program:
             match action:
                 case Compute(kind, stage, microbatch):
@@ -83,13 +85,13 @@ class Executor:
 
     def _compute(self, compute: Compute, stage_function: StageFunction, split_backward: bool) -> None:
         key = (compute.stage, compute.microbatch)
-        cover = self._covers.get(compute[:2], Cover())
+        budget = self._budgets.get(compute[:2], OverlapBudget())
         match compute.kind:
             case Pass.FORWARD:
-                with self._weight_gradients.in_pass(cover):
+                with self._weight_gradients.in_pass(budget):
                     self._forward(compute, stage_function)
             case Pass.BACKWARD:
-                with self._weight_gradients.in_pass(cover, key if split_backward else None):
+                with self._weight_gradients.in_pass(budget, key if split_backward else None):
                     self._backward(compute)
             case Pass.WEIGHTS:
                 self._weight_gradients.finish(key)

@@ -35,7 +35,7 @@ def training_order(
 def with_late_weight_passes(order: list[Compute]) -> list[Compute]:
     """Each backward pass gets a weight pass, after the forward pass that follows it if there is one.
 
-    That forward pass then has weight gradients to run under its exchanges.
+    That forward pass then has weight gradients to run under its collectives.
     """
     late = order.copy() if any(compute.kind is Pass.WEIGHTS for compute in order) else _with_prompt_weight_passes(order)
     for place in reversed(range(len(late) - 1)):

@@ -39,7 +39,7 @@ class P2PCommunicator:
         held += [tensor.detach().contiguous() for tensor in tensors[len(held) :]]
 
     def take(self, consumer: Compute, leaving: int = 0) -> list[Tensor]:
-        """All that is left of the message, but its last `leaving` tensors."""
+        """Returns all that is left of the message, but its last `leaving` tensors."""
         tensors = self._mailbox.pop(consumer)
         count = len(tensors) - leaving
         if consumer in self._travelling:

@@ -1,4 +1,4 @@
-"""A program is one rank's list of actions: its passes, with the exchanges placed between them.
+"""A program is one rank's list of actions: its passes, with the collectives placed between them.
 
 All programs are slices of one global order, in which a send and its receive are a single event. They
 therefore cannot deadlock, even where every action blocks, as under NCCL while it connects two ranks or
@@ -95,7 +95,10 @@ def prerequisite_of(compute: Compute, plan: Plan) -> Compute | None:
 def make_programs(
     plan: Plan, orders: Sequence[Sequence[Compute]], duration: Duration, overlaps: bool = True
 ) -> list[list[Action]]:
-    """One program a rank. A wrong `duration` costs overlap, never correctness, but it must be positive."""
+    """Returns one program for each rank.
+
+    A wrong `duration` costs overlap, never correctness, but it must be positive.
+    """
     ends = end_times(plan, orders, duration)
     tensors = plan.forward_tensors
     programs: list[list[Action]] = [[] for _ in orders]
@@ -119,7 +122,7 @@ def make_programs(
 
 
 def with_replica_exchanges(program: Sequence[Action], overlaps: bool) -> list[Action]:
-    """For training: the gathers in the order of use, and each stage's reduction after its last pass."""
+    """Adds the gathers in the order of use, and each stage's reduction after its last pass."""
     passes = {action: place for place, action in enumerate(program) if isinstance(action, Compute)}
     last_places = {compute.stage: place for compute, place in passes.items()}
     actions = list(program)

@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import Tensor, nn
 
 from attnres_parallel.ops.wgrad import WgradQueue
-from attnres_parallel.ops.wgrad_backlog import Cover
+from attnres_parallel.ops.wgrad_backlog import OverlapBudget
 from attnres_parallel.params.buffer import make_buffers
 from attnres_parallel.params.gather import ParamGatherer
 from attnres_parallel.params.gradients import GradientReducer
@@ -27,7 +27,7 @@ class Programs(Protocol):
     message_shape: tuple[int, int]
 
     @property
-    def covers(self) -> Mapping[tuple[Pass, int], Cover]: ...
+    def overlap_budgets(self) -> Mapping[tuple[Pass, int], OverlapBudget]: ...
 
     def training_programs(self, microbatches: int) -> list[list[Action]]: ...
 
@@ -99,5 +99,5 @@ class PipelineRunner:
             self._run(program, stage_function, p2p)
 
     def _run(self, program: list[Action], stage_function: StageFunction, p2p: P2PCommunicator) -> None:
-        plan, covers = self._programs.plan, self._programs.covers
-        Executor(plan, p2p, self._queue, covers, self._weights, self._reducer).run(program, stage_function)
+        plan, overlap_budgets = self._programs.plan, self._programs.overlap_budgets
+        Executor(plan, p2p, self._queue, overlap_budgets, self._weights, self._reducer).run(program, stage_function)

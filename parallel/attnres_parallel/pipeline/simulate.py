@@ -12,7 +12,7 @@ from attnres_parallel.pipeline.program import Action, Gather, Message, Reduce, R
 Play = Callable[[Compute | Gather | Reduce, float], float]  # from an action's start, its end
 
 
-class Span(NamedTuple):
+class TimeSpan(NamedTuple):
     """A stretch of simulated time, in seconds."""
 
     start: float
@@ -23,16 +23,16 @@ class Span(NamedTuple):
 class Timeline:
     """When each pass ran and each message travelled."""
 
-    passes: list[dict[Compute, Span]]  # for each rank
-    messages: dict[Message, Span] = field(default_factory=dict)
+    passes: list[dict[Compute, TimeSpan]]  # for each rank
+    messages: dict[Message, TimeSpan] = field(default_factory=dict)
 
     @property
     def end(self) -> float:
-        return max(span.end for own in self.passes for span in own.values())
+        return max(span.end for rank_passes in self.passes for span in rank_passes.values())
 
     @property
     def idle_fraction(self) -> float:
-        busy = sum(span.end - span.start for own in self.passes for span in own.values())
+        busy = sum(span.end - span.start for rank_passes in self.passes for span in rank_passes.values())
         return 1 - busy / (self.end * len(self.passes))
 
 
@@ -43,7 +43,7 @@ def simulate(programs: Sequence[Sequence[Action]], play: Play, transfer: Callabl
     """
     timeline = Timeline([{} for _ in programs])
     clocks = [0.0] * len(programs)
-    latest: dict[int, Span] = {}  # each rank's pass
+    latest: dict[int, TimeSpan] = {}  # each rank's pass
     needed: dict[Compute, float] = defaultdict(float)  # when it has what it starts with
     arrivals: dict[Compute, float] = defaultdict(float)
     link_free: dict[tuple[int, int], float] = defaultdict(float)
@@ -52,7 +52,7 @@ def simulate(programs: Sequence[Sequence[Action]], play: Play, transfer: Callabl
             case Compute():
                 start = max(clocks[rank], needed[event])
                 clocks[rank] = max(play(event, start), arrivals[event])
-                latest[rank] = timeline.passes[rank][event] = Span(start, clocks[rank])
+                latest[rank] = timeline.passes[rank][event] = TimeSpan(start, clocks[rank])
             case Message(consumer, sender, receiver, tensors, early, late):
                 start, end = latest[sender]
                 posted = [start + share * (end - start) for share in early] + [clocks[sender]] * (tensors - len(early))
@@ -63,7 +63,7 @@ def simulate(programs: Sequence[Sequence[Action]], play: Play, transfer: Callabl
                     ends.append(at := max(at, time) + seconds)
                 needed[consumer] = ends[-late - 1] if late < tensors else 0.0
                 arrivals[consumer] = link_free[sender, receiver] = at
-                timeline.messages[event] = Span(ends[0] - seconds, at)
+                timeline.messages[event] = TimeSpan(ends[0] - seconds, at)
             case Release(message):
                 clocks[rank] = max(clocks[rank], arrivals[message.consumer])
             case Gather() | Reduce():

@@ -32,7 +32,7 @@ def all_to_all(
 
 
 def all_reduce(tensor: Tensor, group: ProcessGroup, op: Any = dist.ReduceOp.SUM) -> Tensor:
-    """In place. A group of one rank is never used, so that NCCL spends no memory on it."""
+    """It works in place. A group of one rank is never used, so that NCCL spends no memory on it."""
     if group.size() > 1:
         with waiting_for("a sum"):
             dist.all_reduce(tensor, op, group)

@@ -60,7 +60,7 @@ class Control:
         return int(numbers)
 
     def gather_on_first_rank(self, value: T) -> list[T]:
-        """Empty on the other ranks."""
+        """The other ranks get an empty list."""
         values: list[Any] = [None] * self.group.size() if self.rank == 0 else []
         dist.gather_object(_pickled(value), values or None, group=self.group, group_dst=0)
         return list(map(pickle.loads, values))
@@ -71,7 +71,7 @@ class Control:
         return value if self.rank == rank else cast(T, pickle.loads(values[0]))
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def error_guard(self) -> Iterator[None]:
         """If the body fails on any rank, all ranks raise one error. The body must hold no collective."""
         failure: Any = None
         try:

@@ -23,7 +23,7 @@ class SettingError(InputError):
         self._settings = settings
 
     def naming(self, **settings: str) -> InputError:
-        """With other words for some of the settings."""
+        """Returns this error with other words for some of the settings."""
         return InputError(self._template.format(**self._settings | settings))
 
 

@@ -28,7 +28,7 @@ _sizes_vary = False
 
 
 def set_compiler(compiler: Compiler | None, sizes_vary: bool = False) -> None:
-    """For the whole process. With None, each operation of a chain is a kernel of its own.
+    """Sets it for the whole process. With None, each operation of a chain is a kernel of its own.
 
     Training fixes its sizes, which lets the compiler divide the work by them. Prompts come in all sizes.
     """
@@ -108,6 +108,6 @@ def fusable(varying_rows: bool = False) -> Callable[[F], F]:
 
 def _free_sizes(argument: Any) -> None:
     """A matrix's width stays fixed, since the kernel's vector loads depend on it."""
-    for each in argument if isinstance(argument, list) else [argument]:
-        if isinstance(each, Tensor):
-            torch._dynamo.maybe_mark_dynamic(each, list(range(max(each.ndim - 1, min(each.ndim, 1)))))
+    for value in argument if isinstance(argument, list) else [argument]:
+        if isinstance(value, Tensor):
+            torch._dynamo.maybe_mark_dynamic(value, list(range(max(value.ndim - 1, min(value.ndim, 1)))))

@@ -87,7 +87,10 @@ def between_graphs(action: Callable[..., object], *tensors: Tensor) -> None:
 
 
 def borrowed(tensor: Tensor) -> Tensor:
-    """The same memory, without holding it. Otherwise the pool could never reuse the buffers of a step's messages."""
+    """Returns a view of the same memory that does not hold it.
+
+    Otherwise the pool could never reuse the buffers of a step's messages.
+    """
     storage = tensor.untyped_storage()
     alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
     return tensor.new_empty(0).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())

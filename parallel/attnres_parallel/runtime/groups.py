@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 from attnres_parallel.runtime import mcore
 from attnres_parallel.runtime.collectives import all_reduce
 from attnres_parallel.runtime.control import Control, own_group
-from attnres_parallel.runtime.layout import Layout, expert_legs, replica_legs
+from attnres_parallel.runtime.layout import Layout, expert_levels, replica_levels
 from attnres_parallel.runtime.world import backends_for, node_ranks
 
 _ORDER = "tp-cp-ep-dp-pp"  # Megatron's: the first varies fastest, and so stays within a node
@@ -63,7 +63,7 @@ class Groups:
     report_progress: Callable[[], None] = lambda: None  # to the watchdog, during inference
 
     @property
-    def expert_legs(self) -> list[ProcessGroup]:
+    def expert_levels(self) -> list[ProcessGroup]:
         """A token's way to its experts. It crosses to a node only once."""
         return [group for group in (self.ep_across, self.ep_within) if group.size() > 1]
 
@@ -108,13 +108,13 @@ def make_groups(layout: Layout, device: torch.device) -> Groups:
     # Runs of this many ranks lie within a node, even if the nodes differ in size.
     neighbours = control.from_rank(0, math.gcd(*control.gather_on_first_rank(node_ranks())))
     expert = group(experts.get_ranks("ep"))
-    expert_split = split(expert, experts.get_ranks("ep"), *expert_legs(config.ep, neighbours))
+    expert_split = split(expert, experts.get_ranks("ep"), *expert_levels(config.ep, neighbours))
     replicas = []
     by_node = {}
     splits: dict[int, NodeSplit] = {}  # groups of one size have the same ranks, and share these
     for members in (dense.get_ranks("tp-cp-dp"), dense.get_ranks("cp-dp"), experts.get_ranks("dp")):
         replicas.append(whole := group(members))
-        nodes, within = replica_legs(layout.stage_ranks, whole.size(), neighbours)
+        nodes, within = replica_levels(layout.stage_ranks, whole.size(), neighbours)
         if nodes > 1:
             if whole.size() not in splits:
                 splits[whole.size()] = split(whole, members, nodes, within)

@@ -72,7 +72,7 @@ class ParallelConfig:
 
     @property
     def zero_stage(self) -> int:
-        """With DeepSpeed."""
+        """The ZeRO stage that DeepSpeed takes."""
         return 2 if self.zero is None else self.zero
 
 
@@ -136,14 +136,14 @@ class Layout:
         return self.config.overlap and self.config.engine == "megatron"
 
     @property
-    def covers_exchanges(self) -> bool:
+    def defers_wgrads(self) -> bool:
         """Whether passes have exchanges, and put off weight gradients to run under them."""
         return self.overlaps and self.config.tp * self.config.cp * self.config.ep > 1
 
     @property
     def splits_backward(self) -> bool:
         """Whether weight gradients get a pass of their own."""
-        return self.schedule == "zbv" or self.covers_exchanges
+        return self.schedule == "zbv" or self.defers_wgrads
 
     @property
     def chunks(self) -> int:
@@ -177,13 +177,13 @@ class Layout:
         )
 
 
-def expert_legs(ep: int, node_ranks: int) -> tuple[int, int]:
+def expert_levels(ep: int, node_ranks: int) -> tuple[int, int]:
     """The nodes that an expert group spans, and its ranks in each. 0 stands for a node that holds the whole job."""
     within = math.gcd(ep, node_ranks)
     return ep // within, within
 
 
-def replica_legs(stage_ranks: int, replicas: int, node_ranks: int) -> tuple[int, int]:
+def replica_levels(stage_ranks: int, replicas: int, node_ranks: int) -> tuple[int, int]:
     """The nodes that a shard's replicas span, and the replicas in each. They are evenly spaced in their stage."""
     stride = stage_ranks // replicas
     neighbours = math.gcd(stage_ranks, node_ranks)
@@ -192,7 +192,7 @@ def replica_legs(stage_ranks: int, replicas: int, node_ranks: int) -> tuple[int,
 
 
 def splits_product(exchanged_width: int, other_width: int) -> bool:
-    """Whether a tensor-parallel product takes this rank's rows apart from the others', under its exchange.
+    """Whether a tensor-parallel product takes this rank's rows apart from the others', under its collective.
 
     That costs a copy of the other side, and a GPU's memory is about ten times as fast as its links.
     """

@@ -127,10 +127,10 @@ class Watchdog:
         is_waiting = is_in_a_wait() or is_in_torch
         return Answer(self._control.rank, f"{frame.f_code.co_name} ({Path(file).name}:{line})", is_waiting)
 
-    def _end_job(self, own: Answer, error: BaseException | None = None) -> NoReturn:
+    def _end_job(self, local_answer: Answer, error: BaseException | None = None) -> NoReturn:
         self._ending.acquire()  # the main thread and the guard may both get here
         answers: list[Answer] = []
-        roll_call = threading.Thread(target=self._call_roll, args=(own, answers), daemon=True)
+        roll_call = threading.Thread(target=self._call_roll, args=(local_answer, answers), daemon=True)
         roll_call.start()
         roll_call.join(ROLL_CALL_SECONDS + 2 * POLL_SECONDS)
         world = self._control.group.size()
@@ -138,9 +138,9 @@ class Watchdog:
         if error and len(answers) == world:
             traceback.print_exception(error)
         elif error:  # most likely it only says that a peer is gone
-            print(f"attnres: rank {own.rank} stopped with {own.doing}", file=sys.stderr)
+            print(f"attnres: rank {local_answer.rank} stopped with {local_answer.doing}", file=sys.stderr)
         try:
-            if own.rank == min(answer.rank for answer in [own, *answers]):
+            if local_answer.rank == min(answer.rank for answer in [local_answer, *answers]):
                 self.on_failure(reason)
             sys.stdout.flush()
             print(f"attnres: error: {reason}. {self._advice}", file=sys.stderr, flush=True)
@@ -148,10 +148,10 @@ class Watchdog:
         finally:
             os._exit(1)  # an orderly exit would wait for the very rank that is gone
 
-    def _call_roll(self, own: Answer, answers: list[Answer]) -> None:
+    def _call_roll(self, local_answer: Answer, answers: list[Answer]) -> None:
         end = time.monotonic() + ROLL_CALL_SECONDS
         with suppress(RuntimeError):
-            self._store.append("answers", json.dumps(own) + "\n")
+            self._store.append("answers", json.dumps(local_answer) + "\n")
             while len(answers) < self._control.group.size() and time.monotonic() < end:
                 answers[:] = [Answer(*json.loads(line)) for line in self._store.get("answers").splitlines()]
                 time.sleep(POLL_SECONDS / 4)

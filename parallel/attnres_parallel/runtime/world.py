@@ -31,7 +31,7 @@ def launcher_rank() -> int:
 
 
 def node_ranks() -> int:
-    """By torchrun's name, or else by that of DeepSpeed's launcher. 0 if the launcher does not say."""
+    """Reads torchrun's variable, or else that of DeepSpeed's launcher. 0 if the launcher does not say."""
     return _launcher_number("LOCAL_WORLD_SIZE", _launcher_number("LOCAL_SIZE", 0))
 
 

@@ -21,7 +21,7 @@ class GQA(SoftmaxAttention):
 
     @property
     def local_heads(self) -> list[int]:
-        """Of the queries, the keys and the values, on this tensor-parallel rank."""
+        """The numbers of query, key and value heads on this tensor-parallel rank."""
         config = self.config
         return [count // self.groups.tp.size() for count in (config.heads, config.key_heads, config.key_heads)]
 
@@ -54,7 +54,11 @@ class GQA(SoftmaxAttention):
         scales = logit_scales.repeat_interleave(self.config.head_dim)
         is_shared = self.config.key_heads < self.config.heads  # a shared key also serves heads that need no clip
         by_part = {"q": scales} if is_shared else dict.fromkeys("qk", scales.sqrt())
-        return {f"{self.name}.{part}{ending}": own for part, own in by_part.items() for ending in ("", "_bias")}
+        return {
+            f"{self.name}.{part}{ending}": part_scales
+            for part, part_scales in by_part.items()
+            for ending in ("", "_bias")
+        }
 
     def _by_head(self, hidden_states: Tensor, sequences: int) -> Tensor:
         """[S, B, the queries', keys' and values' heads, D]."""

@@ -11,7 +11,7 @@ from attnres_train.files.settings import Settings
 from attnres_train.model.architecture import require_multiple
 from attnres_train.model.attention.spec import SoftmaxSpec
 from attnres_train.model.draws import constant
-from attnres_train.model.passes import Outliner, Passes
+from attnres_train.model.passes import OpTracer, Passes
 from attnres_train.model.rope import export_rope, import_rope
 from attnres_train.model.shapes import COLUMN, ROW, Exported, Footprint, ParameterSpec, Workload, gain
 
@@ -62,7 +62,7 @@ class GQASpec(SoftmaxSpec):
     def tp_splits(self) -> dict[str, int]:
         return {"kv_heads": self.model.kv_heads} if self.model.kv_heads else {}
 
-    def outline(self, part: Outliner) -> Iterator[Passes]:
+    def outline(self, part: OpTracer) -> Iterator[Passes]:
         yield part.linear("qkv")
         yield from self.outline_from_projections(part)
 
@@ -94,9 +94,9 @@ class GQASpec(SoftmaxSpec):
 
     def export_settings(self, layers: list[int]) -> dict[str, Any]:
         model = self.model
-        own = {"layers": layers, "num_key_value_heads": model.key_heads, "head_dim": model.head_dim}
+        section = {"layers": layers, "num_key_value_heads": model.key_heads, "head_dim": model.head_dim}
         flags = {flag: getattr(model, flag) for flag in _FLAGS}
-        return {f"{self.name}_config": own | flags, **export_rope(model.rope)} if layers else {}
+        return {f"{self.name}_config": section | flags, **export_rope(model.rope)} if layers else {}
 
     @classmethod
     def import_settings(cls, settings: Settings) -> dict[str, Any]:

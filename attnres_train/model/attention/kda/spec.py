@@ -14,7 +14,7 @@ from attnres_train.files.settings import Settings
 from attnres_train.model.architecture import require_multiple
 from attnres_train.model.attention.spec import AttentionSpec
 from attnres_train.model.draws import uniform
-from attnres_train.model.passes import Outliner, Passes
+from attnres_train.model.passes import OpTracer, Passes
 from attnres_train.model.shapes import COLUMN, ROW, Exported, Footprint, ParameterSpec, Shape, Workload, gain
 
 if TYPE_CHECKING:
@@ -78,11 +78,11 @@ class KDASpec(AttentionSpec):
         return f"KDA kernels: {choose_delta_rule(device, dtype).name}"
 
     def mixing_flops(self, positions: int, lanes: int = 1) -> float:
-        """From Kimi Linear's report. Every lane repeats the scores within a chunk."""
+        """The count comes from Kimi Linear's report. Every lane repeats the scores within a chunk."""
         width = self.model.head_dim
         return self.model.heads * (6 * width**2 + (1 + 2 * lanes) * _CHUNK * width + lanes * _CHUNK**2)
 
-    def outline(self, part: Outliner) -> Iterator[Passes]:
+    def outline(self, part: OpTracer) -> Iterator[Passes]:
         model = self.model
         lanes = model.lanes(part.load.tp, part.load.cp)
         yield from map(part.linear, ("qkv", "down", "decay_up", "beta"))
@@ -93,7 +93,7 @@ class KDASpec(AttentionSpec):
         yield from map(part.linear, ("gate_up", "out"))
 
     def activations(self, load: Workload) -> Footprint:
-        """From reading fla-core's source; a CPU cannot check it."""
+        """The count comes from fla-core's source, and a CPU cannot check it."""
         channels = self.model.channels
         # The convolutions' three inputs; q, k, v and the decay; the output, its gate and their product;
         # and two scores for each position of a chunk. Its backward pass works in float32.
@@ -121,14 +121,14 @@ class KDASpec(AttentionSpec):
 
     def export_settings(self, layers: list[int]) -> dict[str, Any]:
         """Code for Kimi Linear reads these even without such a layer."""
-        own = {
+        section = {
             "kda_layers": layers,
             "full_attn_layers": [layer for layer in range(1, self.model.layers + 1) if layer not in layers],
             "num_heads": self.model.heads,
             "head_dim": self.model.head_dim,
             "short_conv_kernel_size": self.options.conv_size,
         }
-        return {"linear_attn_config": own}
+        return {"linear_attn_config": section}
 
     @classmethod
     def import_settings(cls, settings: Settings) -> dict[str, Any]:

@@ -28,7 +28,7 @@ class MLA(SoftmaxAttention):
 
     @property
     def widths(self) -> list[int]:
-        """Of a key's own part, and of its shared one."""
+        """The widths of a key's own part and of its shared one."""
         return [self.config.head_dim, self.options.shared_key_dim]
 
     def start_decoding(self, sequences: int) -> Decoding:
@@ -38,8 +38,8 @@ class MLA(SoftmaxAttention):
         q, latent, shared_key = self.compress(hidden_states, sequences)
         group = self.groups.tp
         heads = q.shape[2]
-        own, shared = self.widths
-        k, v = self.linear(latent, self.up, gather_over=group).view(-1, sequences, 2, heads, own).unbind(2)
+        head_width, shared = self.widths
+        k, v = self.linear(latent, self.up, gather_over=group).view(-1, sequences, 2, heads, head_width).unbind(2)
         # The gather's backward pass sums the shared key's gradient over all ranks' heads.
         shared_key = all_gather_sequence(shared_key, group).reshape(-1, sequences, 1, shared)
         return q, torch.cat([k, shared_key.expand(-1, -1, heads, -1)], dim=-1), v
@@ -48,12 +48,12 @@ class MLA(SoftmaxAttention):
         """The queries [S, B, N, D], and the latent and the shared key of this rank's rows."""
         group = self.groups.tp
         rank = self.options.kv_rank
-        own, shared = self.widths
+        head_width, shared = self.widths
         heads = self.config.heads // group.size()
         q_input = hidden_states
         if self.options.q_rank:
             q_input = rms_norm(self.linear(hidden_states, self.q_down), self.q_norm.shape, self.q_norm, _LATENT_EPS)
-        q = self.linear(q_input, self.q, gather_over=group).view(-1, sequences, heads, own + shared)
+        q = self.linear(q_input, self.q, gather_over=group).view(-1, sequences, heads, head_width + shared)
         latent, shared_key = self.linear(hidden_states, self.down).split([rank, shared], dim=1)
         return q, rms_norm(latent, (rank,), self.latent_norm, _LATENT_EPS), shared_key
 
@@ -68,16 +68,16 @@ class MLA(SoftmaxAttention):
     def row_scales(self, logit_scales: Tensor) -> dict[str, Tensor]:
         """As in Kimi K2: the shared key stays, so the query part that meets it takes the whole factor."""
         scales = logit_scales.unsqueeze(1)
-        own, shared = self.widths
-        halves = scales.sqrt().expand(-1, own)
+        head_width, shared = self.widths
+        halves = scales.sqrt().expand(-1, head_width)
         q_scales = torch.cat([halves, scales.expand(-1, shared)], dim=1)
         return {f"{self.name}.q": q_scales.flatten(), f"{self.name}.k_up": halves.flatten()}
 
     def _rotate_shared(self, tensor: Tensor, positions: Tensor | None) -> Tensor:
-        own, shared = tensor.split([tensor.shape[-1] - self.widths[1], self.widths[1]], dim=-1)
+        unshared, shared = tensor.split([tensor.shape[-1] - self.widths[1], self.widths[1]], dim=-1)
         if self.options.interleaved:  # queries and keys are reordered alike, so nothing need be put back
             shared = shared.unflatten(-1, (-1, 2)).mT.flatten(-2)
-        return torch.cat([own, rotate(shared, self.config.rope, positions)], dim=-1)
+        return torch.cat([unshared, rotate(shared, self.config.rope, positions)], dim=-1)
 
 
 class MLACache(KVCache):
@@ -99,15 +99,15 @@ class MLACache(KVCache):
     def _expanded(self, q: Tensor, first: int) -> Tensor:
         """Many queries repay making every head's keys and values again, which are narrower than the latent."""
         heads = q.shape[2]
-        own, shared = self.module.widths
+        head_width, shared = self.module.widths
         latent, shared_key = self.up_to(first + len(q)).split([self.rank, shared], dim=-1)
-        k, v = (latent.flatten(0, 2) @ self.module.up.T).view(*latent.shape[:2], 2, heads, own).unbind(2)
+        k, v = (latent.flatten(0, 2) @ self.module.up.T).view(*latent.shape[:2], 2, heads, head_width).unbind(2)
         return attend_chunk(q, torch.cat([k, shared_key.expand(-1, -1, heads, -1)], dim=-1), v)
 
     def _absorbed(self, q: Tensor, positions: Tensor) -> Tensor:
         """One query [B, N, D] goes into the latent's space instead, and its result comes back out."""
-        own, shared = q.split(self.module.widths, dim=-1)
+        unshared, shared = q.split(self.module.widths, dim=-1)
         k_up, v_up = self.module.up.view(2, q.shape[1], -1, self.rank)  # each [N, D, R]
-        absorbed = torch.cat([torch.bmm(own.transpose(0, 1), k_up).transpose(0, 1), shared], dim=-1)
+        absorbed = torch.cat([torch.bmm(unshared.transpose(0, 1), k_up).transpose(0, 1), shared], dim=-1)
         latent = attend_step(absorbed, self.slots, self.slots[..., : self.rank], positions, q.shape[-1] ** -0.5)
         return torch.bmm(latent.transpose(0, 1), v_up.mT).transpose(0, 1).unsqueeze(0)

@@ -12,7 +12,7 @@ from attnres_train.config.typed import Width
 from attnres_train.files.settings import Settings
 from attnres_train.model.architecture import require_multiple
 from attnres_train.model.attention.spec import SoftmaxSpec
-from attnres_train.model.passes import Outliner, Passes
+from attnres_train.model.passes import OpTracer, Passes
 from attnres_train.model.rope import export_rope, import_rope
 from attnres_train.model.shapes import COLUMN, ROW, Exported, Footprint, ParameterSpec, Shape, Workload, gain
 
@@ -87,7 +87,7 @@ class MLASpec(SoftmaxSpec):
     def shrunk_options(self, parallel: ParallelConfig) -> MLAConfig:
         return replace(self.options, kv_rank=28, shared_key_dim=8, q_rank=self.options.q_rank and 36)
 
-    def outline(self, part: Outliner) -> Iterator[Passes]:
+    def outline(self, part: OpTracer) -> Iterator[Passes]:
         yield from map(part.linear, ["q_down"] * bool(self.options.q_rank) + ["q", "down", "up"])
         yield part.all_gather(self.options.shared_key_dim)
         yield from self.outline_from_projections(part)

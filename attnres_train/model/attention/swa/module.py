@@ -78,10 +78,10 @@ def _bands(q: Tensor, length: int, window: int, documents: Documents | None) -> 
     """Some queries at a time, the keys that any of them sees, and which sees which: [B or 1, 1, S, L]."""
     positions = torch.arange(length, device=q.device)
     for first, queries in zip(range(length - len(q), length, QUERIES), q.split(QUERIES), strict=True):
-        own = slice(first, first + len(queries))
-        keys = slice(max(0, first - window + 1), own.stop)
-        distance = positions[None, None, own, None] - positions[keys]
+        query_rows = slice(first, first + len(queries))
+        keys = slice(max(0, first - window + 1), query_rows.stop)
+        distance = positions[None, None, query_rows, None] - positions[keys]
         visible = (distance >= 0) & (distance < window)
         if documents:
-            visible = visible & (documents.numbers[:, None, own, None] == documents.numbers[:, None, None, keys])
+            visible = visible & (documents.numbers[:, None, query_rows, None] == documents.numbers[:, None, None, keys])
         yield queries, keys, visible

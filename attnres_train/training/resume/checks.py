@@ -33,8 +33,8 @@ def changed_keys(manifest: Manifest, config: Config) -> dict[str, tuple[Any, Any
     old = flatten(json.loads(json.dumps(defaults(Config)))) | flatten(manifest.config)
     new = flatten(as_plain(config))
     old, new = (
-        {key: in_effect(key, value) for key, value in each.items() if value != {} and not key.startswith("history.")}
-        for each in (old, new)
+        {key: in_effect(key, value) for key, value in values.items() if value != {} and not key.startswith("history.")}
+        for values in (old, new)
     )
     return {key: (old.get(key), new.get(key)) for key in new | old if old.get(key) != new.get(key)}
 

@@ -22,18 +22,18 @@ from attnres_train.training.sources import open_corpus
 from attnres_train.training.tokenizer import archive_for
 
 
-class Leg:
+class Period:
     """The data, the engine and the saver with which a run takes `step`. The engine's weights are not yet set."""
 
     def __init__(
         self, job: Job, recipe: Recipe, step: int, past: Splits | None = None, inherited: TokenizerArchive | None = None
     ) -> None:
         """`past` is how the weights have used files so far, and `inherited` is their tokenizer, on rank 0."""
-        release_memory(job.device)  # of the leg before
+        release_memory(job.device)  # of the period before
         self._watchdog = job.watchdog
         self.recipe = recipe
         self.config = config = recipe.at(step).config
-        with job.control.together():
+        with job.control.error_guard():
             recipe.check_layout(job.control.group.size(), step)
             self.corpus = open_corpus(config, recipe, past)
             self.corpus.splits(())  # reads each file now, since a run must be able to save after one has failed
@@ -70,7 +70,7 @@ def release_memory(device: torch.device) -> None:
 def _require_same_data(job: Job, corpus: Corpus) -> None:
     """With a stale copy on one node, one stage would score another's tokens against the wrong labels."""
     first = job.control.from_rank(0, corpus.fingerprints)
-    with job.control.together():
+    with job.control.error_guard():
         for entry, fingerprint in corpus.fingerprints.items():
             require(
                 fingerprint == first[entry],

@@ -22,10 +22,9 @@ from attnres_train.schema.history import with_history
 from attnres_train.schema.recipe import Recipe
 from attnres_train.training.data_checks import check_data, check_new_run
 from attnres_train.training.engine import Engine
-from attnres_train.training.init_from import inherited_archive, inherited_splits, take_weights, with_like_sum
 from attnres_train.training.job import Job
-from attnres_train.training.leg import Leg
-from attnres_train.training.resume import (
+from attnres_train.training.period import Period
+from attnres_train.training.resume.checks import (
     announce_changes,
     check_changes_take_effect,
     check_long_enough,
@@ -33,31 +32,32 @@ from attnres_train.training.resume import (
     check_same_sources,
     without_stored_secrets,
 )
+from attnres_train.training.resume.init_from import inherited_archive, inherited_splits, take_weights, with_like_sum
 from attnres_train.training.sources import announce, announce_joined_samples, splits_of
 
 log = logging.getLogger(__name__)
 
 
-def resume_or_start(job: Job, config: Config) -> tuple[Leg, Progress]:
+def resume_or_start(job: Job, config: Config) -> tuple[Period, Progress]:
     control = job.control
     checkpoints = Checkpoints(Path(config.run.dir), control, config.checkpoint.dir)
     if resumed := checkpoints.load_newest(partial(_go_on_from, job, config, config.run.dir)):
         return resumed
     if config.checkpoint.fork_from:
         return _fork(job, config)
-    with control.together():
+    with control.error_guard():
         settled = with_like_sum(config) if control.rank == 0 else config
         if control.rank == 0 and not config.checkpoint.init_from:
             keep_originals({}, Path(config.run.dir))
         past = inherited_splits(config) if control.rank == 0 else {}
         archive = inherited_archive(config) if control.rank == 0 else None
-    leg = Leg(job, Recipe(control.from_rank(0, settled)), 1, control.from_rank(0, past), archive)
-    with control.together():
+    period = Period(job, Recipe(control.from_rank(0, settled)), 1, control.from_rank(0, past), archive)
+    with control.error_guard():
         if control.rank == 0:
-            check_new_run(leg.recipe, leg.corpus)
-    announce(leg.recipe, leg.corpus)
+            check_new_run(period.recipe, period.corpus)
+    announce(period.recipe, period.corpus)
     log.info(f"Starting a new run in {config.run.dir}")
-    return leg, first_weights(leg.engine, leg.corpus)
+    return period, first_weights(period.engine, period.corpus)
 
 
 def first_weights(engine: Engine, corpus: Corpus) -> Progress:
@@ -67,31 +67,31 @@ def first_weights(engine: Engine, corpus: Corpus) -> Progress:
     return Progress(ancestor=engine.groups.control.from_rank(0, uuid.uuid4().hex))
 
 
-def next_leg(job: Job, recipe: Recipe, step: int) -> Leg:
+def next_period(job: Job, recipe: Recipe, step: int) -> Period:
     """With the state that the run has just saved, after `step`."""
     path = checkpoint_of(recipe.config, step)
-    return _leg_after(job, recipe, path, read_manifest(path, job.control), f"the checkpoint of step {step}")
+    return _period_after(job, recipe, path, read_manifest(path, job.control), f"the checkpoint of step {step}")
 
 
-def _leg_after(job: Job, recipe: Recipe, path: AnyPath, manifest: Manifest, checkpoint: str) -> Leg:
+def _period_after(job: Job, recipe: Recipe, path: AnyPath, manifest: Manifest, checkpoint: str) -> Period:
     """The same at a restart and between two stages: in both, the files may have changed since the checkpoint."""
     control = job.control
     step = manifest.progress.step + 1
     config = recipe.at(step).config
-    with control.together():
+    with control.error_guard():
         past = splits_of(manifest, config) if control.rank == 0 else {}
         archive = Trained(path, manifest, config.run.dir).archive if control.rank == 0 else None
-    leg = Leg(job, recipe, step, control.from_rank(0, past), archive)
-    with control.together():
-        check_same_sources(manifest, config, leg.corpus.description(), checkpoint)
+    period = Period(job, recipe, step, control.from_rank(0, past), archive)
+    with control.error_guard():
+        check_same_sources(manifest, config, period.corpus.description(), checkpoint)
         if control.rank == 0:
-            held_out = (file for samples in leg.corpus.validation.values() for file, _ in samples.spans)
-            validates_as_before = all(leg.corpus.identities[file] in past for file in held_out)
+            held_out = (file for samples in period.corpus.validation.values() for file, _ in samples.spans)
+            validates_as_before = all(period.corpus.identities[file] in past for file in held_out)
             known = [source["key"] for source in manifest.data] if validates_as_before else []
-            check_data(config.data, leg.corpus, known)
-    _fill(leg, path, manifest)
-    announce_joined_samples(recipe.at(step), leg.corpus, manifest.progress.data)
-    return leg
+            check_data(config.data, period.corpus, known)
+    _fill(period, path, manifest)
+    announce_joined_samples(recipe.at(step), period.corpus, manifest.progress.data)
+    return period
 
 
 def check_fork_from(config: Config) -> Trained | None:
@@ -119,10 +119,10 @@ def check_fork_from(config: Config) -> Trained | None:
     return trunk
 
 
-def _fork(job: Job, config: Config) -> tuple[Leg, Progress]:
+def _fork(job: Job, config: Config) -> tuple[Period, Progress]:
     origin = str(config.checkpoint.fork_from)
     path = None
-    with job.control.together():
+    with job.control.error_guard():
         if job.control.rank == 0 and (trunk := check_fork_from(config)):
             keep_originals(trunk.archive.pretrained, Path(config.run.dir))
             path = trunk.path
@@ -134,23 +134,23 @@ def _fork(job: Job, config: Config) -> tuple[Leg, Progress]:
         raise InputError(f"checkpoint.fork_from={origin}: {error}. Name an earlier checkpoint.") from None
 
 
-def _go_on_from(job: Job, config: Config, origin: str, path: AnyPath) -> tuple[Leg, Progress]:
+def _go_on_from(job: Job, config: Config, origin: str, path: AnyPath) -> tuple[Period, Progress]:
     manifest = without_stored_secrets(read_manifest(path, job.control), config)
     progress = manifest.progress
     checkpoint = f"the checkpoint of step {progress.step} in {origin}"
-    with job.control.together():
+    with job.control.error_guard():
         recipe = _recipe_after(manifest, config, checkpoint)
-    leg = _leg_after(job, recipe, path, manifest, checkpoint)
+    period = _period_after(job, recipe, path, manifest, checkpoint)
     progress.ancestor = job.control.from_rank(0, ancestor_of(manifest) if job.control.rank == 0 else "")
 
-    announce(recipe, leg.corpus)
+    announce(recipe, period.corpus)
     log.info(f"{'Resuming' if origin == config.run.dir else 'Forking'} {origin} after step {progress.step}")
     announce_changes(manifest, recipe)
-    for source in leg.corpus.sources:
+    for source in period.corpus.sources:
         if source.key not in {old["key"] for old in manifest.data}:
             log.info(f"  {source.entry} joins, after {progress.data.tokens.get(source.key, 0):,} of its tokens")
     progress.flops = progress.flops or float(progress.tokens * training_flops_per_token(config))
-    return leg, progress
+    return period, progress
 
 
 def _recipe_after(manifest: Manifest, config: Config, checkpoint: str) -> Recipe:
@@ -163,6 +163,6 @@ def _recipe_after(manifest: Manifest, config: Config, checkpoint: str) -> Recipe
     return recipe
 
 
-def _fill(leg: Leg, path: AnyPath, manifest: Manifest) -> None:
-    load(path, manifest, leg.engine.shards(with_copies=True), leg.engine.groups.control)
-    leg.engine.runner.all_gather_params()
+def _fill(period: Period, path: AnyPath, manifest: Manifest) -> None:
+    load(path, manifest, period.engine.shards(with_copies=True), period.engine.groups.control)
+    period.engine.runner.all_gather_params()

@@ -1,17 +1,17 @@
 """Plays one pipeline rank's passes in simulated time, step by step of their outlines.
 
-It makes the real run's choices with the real run's code: which weight gradients cover an exchange, and which
+It makes the real run's choices with the real run's code: which weight gradients overlap a collective, and which
 parameters share a bucket.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from attnres_parallel.ops.wgrad_backlog import Cover, WgradBacklog
+from attnres_parallel.ops.wgrad_backlog import OverlapBudget, WgradBacklog
 from attnres_parallel.params.buckets import fill_buckets
 from attnres_parallel.pipeline.orders import Compute, Pass
 from attnres_parallel.pipeline.program import Action, Gather, Reduce
-from attnres_train.model.passes import Finish, Start, Weight, Wgrad, Work
+from attnres_train.model.passes import Computation, StartCollective, TracedWeight, WaitCollective, Wgrad
 from attnres_train.planning.setup import Setup
 from attnres_train.planning.speeds import Speeds
 
@@ -19,7 +19,7 @@ from attnres_train.planning.speeds import Speeds
 class _Bucket:
     """A simulated bucket of gradients and weights."""
 
-    def __init__(self, stage: int, members: list[Weight], microbatches: int, uses: int) -> None:
+    def __init__(self, stage: int, members: list[TracedWeight], microbatches: int, uses: int) -> None:
         self.stage = stage
         self.members = members
         self.uses = uses
@@ -28,15 +28,17 @@ class _Bucket:
         self.arrival = 0.0
 
 
-class RankPlayer:
+class RankSimulator:
     """One simulated rank. Each link carries one collective at a time, and all buckets share a link of their own."""
 
     def __init__(self, setup: Setup, speeds: Speeds, rank: int, program: Sequence[Action]) -> None:
-        self._weight_passes = {each[1:] for each in program if isinstance(each, Compute) and each.kind is Pass.WEIGHTS}
+        self._weight_passes = {
+            action[1:] for action in program if isinstance(action, Compute) and action.kind is Pass.WEIGHTS
+        }
         self._setup = setup
         self._speeds = speeds
         self._overlaps = setup.layout.overlaps
-        self._backlog: WgradBacklog[Work] = WgradBacklog()
+        self._backlog: WgradBacklog[Computation] = WgradBacklog()
         self._now = 0.0
         self._free = defaultdict[str, float](float)
         self._bucket_of = _buckets(setup, rank)
@@ -78,22 +80,22 @@ class RankPlayer:
         is_forward = compute.kind is Pass.FORWARD
         outline = pipeline.outlines[compute.stage]
         defers = not is_forward and key in self._weight_passes
-        backlog.begin(pipeline.covers.get(compute[:2], Cover()), key if defers else None)
+        backlog.begin(pipeline.overlap_budgets.get(compute[:2], OverlapBudget()), key if defers else None)
         self._now += self._speeds.residual_path(compute.stage, is_forward)
         for step in outline.forward if is_forward else outline.backward:
-            if isinstance(step, Work):
+            if isinstance(step, Computation):
                 if step.weight and is_forward:
                     self._now = max(self._now, self._bucket_of[step.weight].arrival)
                 self._now += self._speeds.work(step)
             elif isinstance(step, Wgrad):
                 self._run(backlog.add(step.work, step.work.flops) if step.can_wait else [step.work])
-            elif isinstance(step, Start):
-                self._start(step.link, self._speeds.exchange(step))
-            elif isinstance(step, Finish):
-                self._run(backlog.cover() if step.cover else ())
+            elif isinstance(step, StartCollective):
+                self._start(step.link, self._speeds.collective(step))
+            elif isinstance(step, WaitCollective):
+                self._run(backlog.overlap() if step.overlapped else ())
                 self._now = max(self._now, self._free[step.link])
 
-    def _run(self, weight_gradients: Iterable[Work]) -> None:
+    def _run(self, weight_gradients: Iterable[Computation]) -> None:
         for work in weight_gradients:
             assert work.weight
             self._now += self._speeds.weight_gradient(work)
@@ -118,8 +120,8 @@ class RankPlayer:
         return end
 
 
-def _buckets(setup: Setup, rank: int) -> dict[Weight, _Bucket]:
-    """In the order of use."""
+def _buckets(setup: Setup, rank: int) -> dict[TracedWeight, _Bucket]:
+    """Returns the buckets in the order of use."""
     pipeline = setup.pipeline
     by_stage = {stage.index: pipeline.outlines[stage.index].weights for stage in pipeline.plan.stages_on(rank)}
     tables = [weight for weights in by_stage.values() for weight in weights if weight.kind == "tables"]
@@ -128,7 +130,7 @@ def _buckets(setup: Setup, rank: int) -> dict[Weight, _Bucket]:
     embeddings = [weight for weight in tables if is_tied or weight.part == 0 or weight.name != "table"]
     repeats = embeddings[1:]
     elements = sum(weight.elements for weights in by_stage.values() for weight in weights if weight not in repeats)
-    bucket_of: dict[Weight, _Bucket] = {}
+    bucket_of: dict[TracedWeight, _Bucket] = {}
     for stage, weights in by_stage.items():
         kinds = dict.fromkeys(weight.kind for weight in weights)
         buffers = [[weight for weight in weights if weight.kind == kind and weight not in repeats] for kind in kinds]

@@ -34,7 +34,7 @@ from attnres_train.residual.schemes.prenorm import PreNorm
 from attnres_train.schema.config import Config
 from attnres_train.schema.cost import training_flops_per_token
 from attnres_train.training.engine import Engine
-from attnres_train.training.resume import check_can_start_from, leaves_prenorm
+from attnres_train.training.resume.checks import check_can_start_from, leaves_prenorm
 from attnres_train.training.sources import open_corpus, splits_of
 from attnres_train.training.tokenizer import archive_for
 
@@ -151,7 +151,7 @@ def take_weights(engine: Engine, corpus: Corpus, origin: str) -> Progress:
     """Returns the new run's progress. The optimizer's state and the step start afresh."""
     control = engine.groups.control
     checkpoint = folder = None
-    with control.together():
+    with control.error_guard():
         if control.rank == 0:  # which alone downloads
             checkpoint = find_checkpoint(any_path(origin))
             if checkpoint:
@@ -174,9 +174,11 @@ def _take_checkpoint(engine: Engine, corpus: Corpus, path: AnyPath) -> Progress:
     config, control = engine.config, engine.groups.control
     with _naming(config.checkpoint.init_from):
         manifest = read_manifest(path, control)
-        with control.together():
+        with control.error_guard():
             check_can_start_from(manifest, config)
-            shards = _shards_to_fill(engine, leaves_prenorm(manifest, config), {each.name for each in manifest.chunks})
+            shards = _shards_to_fill(
+                engine, leaves_prenorm(manifest, config), {chunk.name for chunk in manifest.chunks}
+            )
         _load_with_more_ids(path, manifest, shards, engine)
     log.info(f"  with the weights of {path}")
     if (rope := Trained(path, manifest).config.model.rope) != config.model.rope:
@@ -223,18 +225,18 @@ def _load_with_more_ids(path: AnyPath, manifest: Manifest, shards: list[Shard], 
 
 
 def _cost_of(manifest: Manifest) -> dict[str, float] | None:
-    """Of its weights, if that is known."""
+    """Returns what its weights have cost, if that is known."""
     parent = manifest.progress
     if manifest.config["checkpoint"]["init_from"] and not parent.inherited:
         return None
     flops = parent.flops or parent.tokens * training_flops_per_token(build(Config, manifest.config))
-    own = {"tokens": parent.tokens, "flops": float(flops), "seconds": parent.seconds}
-    return {name: value + (parent.inherited or {}).get(name, 0) for name, value in own.items()}
+    parent_totals = {"tokens": parent.tokens, "flops": float(flops), "seconds": parent.seconds}
+    return {name: value + (parent.inherited or {}).get(name, 0) for name, value in parent_totals.items()}
 
 
 def _take_model_folder(engine: Engine, path: Path) -> None:
     config, control = engine.config, engine.groups.control
-    with control.together():
+    with control.error_guard():
         require(
             path.is_dir(),
             f"Rank {control.rank} does not see {path}. Put the model, or HF_HOME, where all nodes can read it.",

@@ -17,7 +17,7 @@ from attnres_parallel.pipeline.program import ScheduleError
 _PRODUCTS = ("mm", "addmm", "addmm_", "_grouped_mm", "accumulate_weight_gradient")
 
 
-class Posted(NamedTuple):
+class TracedCollective(NamedTuple):
     """A collective or a p2p transfer that this rank has started."""
 
     post: Post
@@ -28,17 +28,17 @@ class Posted(NamedTuple):
 class _Flight(NamedTuple):
     """The buffers of one that has not been waited for."""
 
-    posted: Posted
+    posted: TracedCollective
     written: list[range]  # addresses
     read: list[range]
 
 
-class Postings(TorchDispatchMode):
+class CollectiveTrace(TorchDispatchMode):
     """`faults` names each use of a buffer in flight. Raising one would leave the other ranks waiting."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.posted: list[Posted] = []
+        self.posted: list[TracedCollective] = []
         self.faults: list[ScheduleError] = []
         self._flights: dict[dist.Work, _Flight] = {}
 
@@ -53,14 +53,20 @@ class Postings(TorchDispatchMode):
 
         with self, patch.object(dist.Work, "wait", land), torch.compiler.set_stance("force_eager"):
             yield
-        self.faults += [ScheduleError(f"nothing waits for {each.posted.post}") for each in self._flights.values()]
+        self.faults += [ScheduleError(f"nothing waits for {flight.posted.post}") for flight in self._flights.values()]
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        named = dict(zip((each.name for each in operator._schema.arguments), args, strict=False)) | (kwargs or {})
+        named = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | (
+            kwargs or {}
+        )
         if operator.namespace == "c10d":
             return self._post(operator, named)
         if self._flights and not operator.is_view:
-            changed = [each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write]
+            changed = [
+                argument.name
+                for argument in operator._schema.arguments
+                if argument.alias_info and argument.alias_info.is_write
+            ]
             self._check(operator._opname, _addresses([named.get(name) for name in changed]), _addresses(named))
             for flight in self._flights.values() if operator._opname in _PRODUCTS else ():
                 flight.posted.products.append(operator._opname)
@@ -79,7 +85,7 @@ class Postings(TorchDispatchMode):
             name = "hop"
             ranks = [ranks[place] for place in pair]
         elements = max(leaf.numel() for leaf in tree_leaves(named) if isinstance(leaf, Tensor))
-        self.posted.append(Posted(Post(name, group.group_name, tuple(ranks)), elements, []))
+        self.posted.append(TracedCollective(Post(name, group.group_name, tuple(ranks)), elements, []))
         result = operator(*named.values())
         if named.get("async_op", True):
             self._flights[dist.Work.unbox(tree_leaves(result)[-1])] = _Flight(self.posted[-1], written, read)
@@ -94,11 +100,12 @@ class Postings(TorchDispatchMode):
 def _addresses(tree: Any) -> list[range]:
     tensors = [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.numel()]
     lasts = [
-        sum((size - 1) * stride for size, stride in zip(each.shape, each.stride(), strict=True)) for each in tensors
+        sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        for tensor in tensors
     ]
     return [
-        range(each.data_ptr(), each.data_ptr() + (last + 1) * each.itemsize)
-        for each, last in zip(tensors, lasts, strict=True)
+        range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize)
+        for tensor, last in zip(tensors, lasts, strict=True)
     ]
 
 
