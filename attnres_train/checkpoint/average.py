@@ -19,11 +19,12 @@ from attnres_train.checkpoint.storage import (
     write_shards,
 )
 from attnres_train.checkpoint.trained import Trained, reading
+from attnres_train.config.traits import Affects
 from attnres_train.config.typed import as_plain, flatten
 from attnres_train.data.position import joined_splits
 from attnres_train.files.disk import require_writable, staging, sync, writing
 from attnres_train.files.tensors import is_finite
-from attnres_train.schema.incidental import changes_the_function
+from attnres_train.schema.keys import traits_of
 
 FILE_BYTES = 2**31
 
@@ -61,7 +62,7 @@ def _require_alike(one: Trained, other: Trained) -> None:
     ours, theirs = (flatten(as_plain(checkpoint.config)) for checkpoint in (one, other))
     for key in ours | theirs:
         require(
-            ours.get(key) == theirs.get(key) or not changes_the_function(key),
+            ours.get(key) == theirs.get(key) or Affects.FUNCTION not in traits_of(key),
             f"{one.path} has {key}={ours.get(key)}, and {other.path} has {key}={theirs.get(key)}, so their weights "
             "mean different things. Average checkpoints of one model.",
         )

@@ -22,7 +22,8 @@ from attnres_train.checkpoint.storage import (
     write_archive,
     write_shards,
 )
-from attnres_train.files.disk import replace_text, writing
+from attnres_train.files.disk import writing
+from attnres_train.files.last_checkpoint import FOLDER, has_saved, last_saved, record_save
 from attnres_train.files.remote import AnyPath, any_path
 from attnres_train.model.mtp.spec import is_predictors
 
@@ -54,7 +55,7 @@ class Checkpoints:
         self._spared = spared
         self._tokenizer = tokenizer
         self._keep_every = keep_every
-        folder = any_path(elsewhere) if elsewhere else run_dir / places.FOLDER
+        folder = any_path(elsewhere) if elsewhere else run_dir / FOLDER
         self._folder = folder.absolute() if elsewhere and isinstance(folder, Path) else folder
 
     def save(self, manifest: Manifest, shards: Sequence[Shard]) -> AnyPath:
@@ -139,14 +140,14 @@ class Checkpoints:
     def _candidates(self) -> list[AnyPath]:
         owner.require_owner(self._folder, self._run_dir)
         found = places.newest_first(self._folder)
-        last = places.last_saved(self._run_dir)
+        last = last_saved(self._run_dir)
         if last and last.parent != self._folder:
             require(
                 found and places.step_of(found[0]) >= places.step_of(last),
                 f"This run last saved {last}, which {self._folder} lacks. Copy it there, or set checkpoint.dir back.",
             )
         require(
-            found or not (self._run_dir / places.MARKER).exists(),
+            found or not has_saved(self._run_dir),
             f"{self._folder} is empty or gone, though this run has saved there. Restore it, or choose a new run.dir.",
         )
         written_steps = Ledger.read(self._run_dir, self._folder).steps
@@ -158,7 +159,7 @@ class Checkpoints:
         return found
 
     def _mark(self, checkpoint: AnyPath) -> None:
-        replace_text(self._run_dir / places.MARKER, f"{checkpoint if self._elsewhere else checkpoint.name}\n")
+        record_save(self._run_dir, checkpoint, bool(self._elsewhere))
 
     def _take_over(self, passed_over: dict[AnyPath, UnusableCheckpointError]) -> None:
         """Claims the store. Under their old names, those passed over would block the saves of their steps."""

@@ -11,6 +11,7 @@ from attnres_train.checkpoint import places
 from attnres_train.checkpoint.storage import Manifest
 from attnres_train.config.typed import build
 from attnres_train.files.disk import replace_text, unreadable
+from attnres_train.files.last_checkpoint import has_saved
 from attnres_train.files.remote import AnyPath
 from attnres_train.schema.config import Config
 from attnres_train.schema.recipe import Recipe
@@ -33,7 +34,7 @@ class Ledger:
             content = json.loads(path.read_bytes())
             return cls(set(map(int, content["steps"])), set(map(int, content["for_good"])), content["writer"])
         except FileNotFoundError:
-            return cls._from_store(store) if (run_dir / places.MARKER).exists() else cls()
+            return cls._from_store(store) if has_saved(run_dir) else cls()
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{path} is damaged. Delete it, and it is made anew from the checkpoints.") from None
         except OSError as error:

@@ -8,6 +8,7 @@ from pathlib import Path
 from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.checkpoint import places
 from attnres_train.files.disk import replace_text, unreadable, writing
+from attnres_train.files.last_checkpoint import FOLDER, has_saved, last_saved
 from attnres_train.files.remote import AnyPath
 
 OWNER = "owner.json"  # in a store that lies outside its run's folder
@@ -43,7 +44,7 @@ def require_owner(store: AnyPath, run_dir: Path) -> None:
     if _lies_within(store, run_dir):
         return
     place = _resolved(store)
-    if isinstance(place, Path) and place.name == places.FOLDER and (place.parent / "run.json").exists():
+    if isinstance(place, Path) and place.name == FOLDER and (place.parent / "run.json").exists():
         raise InputError(f"{store} belongs to the run in {place.parent}. Give each run its own checkpoint.dir.")
     this_run = Owner.of(run_dir, store)
     file = store / OWNER
@@ -56,8 +57,8 @@ def require_owner(store: AnyPath, run_dir: Path) -> None:
         is_own = owner.is_same_run(this_run)
     elif (text := _read(file := store / _OWNER_IN_VERSION_1)) is not None:
         owners_folder = text.strip()
-        has_moved = not Path(owners_folder, places.MARKER).exists() or Path(owners_folder).samefile(run_dir)
-        last = places.last_saved(run_dir)
+        has_moved = not has_saved(Path(owners_folder)) or Path(owners_folder).samefile(run_dir)
+        last = last_saved(run_dir)
         is_own = last is not None and (owners_folder == this_run.run_dir or (has_moved and last.parent == store))
     else:
         return
@@ -81,7 +82,7 @@ def claim(store: AnyPath, run_dir: Path) -> None:
 
 
 def _lies_within(store: AnyPath, run_dir: Path) -> bool:
-    return _resolved(store) == run_dir.resolve() / places.FOLDER
+    return _resolved(store) == run_dir.resolve() / FOLDER
 
 
 def _resolved(store: AnyPath) -> AnyPath:

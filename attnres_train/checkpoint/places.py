@@ -15,13 +15,12 @@ from pathlib import Path
 from attnres_train.checkpoint.storage import MANIFEST
 from attnres_train.data.tokenizer_files import ARCHIVE
 from attnres_train.files.disk import sync, unreadable
+from attnres_train.files.last_checkpoint import FOLDER, last_saved
 from attnres_train.files.remote import AnyPath, Remote, any_path
 from attnres_train.schema.config import Config
 
 log = logging.getLogger(__name__)
 
-FOLDER = "checkpoints"  # in `run.dir`
-MARKER = "last_checkpoint"  # in `run.dir`. It tells a new run from one that has lost its checkpoints
 # What a save writes into a checkpoint. Anything else in there is the user's, and is never deleted.
 _OWN_FILES = rf"{re.escape(MANIFEST)}|{re.escape(ARCHIVE)}|rank_\d{{5,}}(\.\d+)?\.safetensors"
 _DRAFT_ENDINGS = (".partial", ".deleting")  # the second is from format version 1
@@ -37,14 +36,6 @@ def name_of(step: int) -> str:
 
 def checkpoint_of(config: Config, step: int) -> AnyPath:
     return folder_of(config) / name_of(step)
-
-
-def last_saved(run_dir: Path) -> AnyPath | None:
-    """The marker has a checkpoint's name, or its whole path if it lies outside the run's folder."""
-    with suppress(OSError, ValueError):
-        if re.search(r"step_\d+$", name := (run_dir / MARKER).read_text(encoding="utf-8").strip()):
-            return any_path(name) if "/" in name else run_dir / FOLDER / name
-    return None
 
 
 def find_checkpoint(origin: AnyPath) -> AnyPath | None:

@@ -15,7 +15,7 @@ from attnres_parallel.params.sharding import Shard
 from attnres_parallel.runtime.control import Control
 from attnres_parallel.runtime.errors import InputError, RunError, require
 from attnres_train.checkpoint.folder import load, read_manifest
-from attnres_train.checkpoint.places import FOLDER, MARKER, find_checkpoint
+from attnres_train.checkpoint.places import find_checkpoint
 from attnres_train.checkpoint.storage import MANIFEST, DamagedCheckpointError, Manifest, read_archive
 from attnres_train.config.typed import build
 from attnres_train.data.chat_template import ChatTemplate
@@ -33,6 +33,7 @@ from attnres_train.data.tokenizer_files import (
     read_folder,
     templates_in,
 )
+from attnres_train.files.last_checkpoint import FOLDER, has_saved
 from attnres_train.files.remote import AnyPath, Remote, any_path
 from attnres_train.pretrained.hub import KEPT
 from attnres_train.schema.config import Config
@@ -80,7 +81,7 @@ class Trained:
             folders = [Path(expanduser(self.origin)), Path(self.manifest.config["run"]["dir"])]
         else:
             folders = [Path(str(self.path)).absolute().parent.parent] if self.path.parent.name == FOLDER else []
-        return next((folder for folder in folders if (folder / MARKER).exists() and not self.manifest.averaged), None)
+        return next((folder for folder in folders if has_saved(folder) and not self.manifest.averaged), None)
 
     @cached_property
     def archive(self) -> TokenizerArchive:

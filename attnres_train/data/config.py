@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Protocol
+from typing import Annotated, Protocol
 
 from attnres_parallel.runtime.errors import require
+from attnres_train.config.traits import History, MayChange
 from attnres_train.config.typed import BelowOne, Count, FrozenDict, Natural, NonNegative
 
 Weights = tuple[NonNegative, ...] | dict[str, NonNegative]  # in the sources' order, or by their names
@@ -26,27 +27,27 @@ class MixturePeriod:
 class DataConfig:
     """Which tokens a run trains and validates on."""
 
-    paths: tuple[str, ...] = ()
+    paths: Annotated[tuple[str, ...], History.UNCHECKED] = ()
     """The [sources](data.md): each the prefix of a `.bin`/`.idx` pair, or a pattern for several."""
-    sources: dict[str, str] = FrozenDict()  # noqa: RUF009
+    sources: Annotated[dict[str, str], History.UNCHECKED] = FrozenDict()  # noqa: RUF009
     """The same by name, in place of `paths`: `{web: data/web-*, code: data/code}`."""
-    weights: Weights | None = None
+    weights: Annotated[Weights | None, MayChange.ANY_TIME] = None
     """The mixture: a weight for each source, in order or by name. By default the sources' sizes."""
     phases: tuple[MixturePeriod, ...] = ()
     """Mixtures that take over later: `[{first_step: 1000, weights: [1, 3]}]`, or with `after_tokens`."""
-    val_paths: tuple[str, ...] = ()
+    val_paths: Annotated[tuple[str, ...], History.UNCHECKED] = ()
     """The validation sets, given like `data.paths`."""
-    val_sets: dict[str, str] = FrozenDict()  # noqa: RUF009
+    val_sets: Annotated[dict[str, str], History.UNCHECKED] = FrozenDict()  # noqa: RUF009
     """The same by name, in place of `val_paths`."""
     val_fraction: BelowOne = 0.01
     """Without validation sets, this share of each source's end is held out for validation, and at least one
     sequence."""
-    separate_documents: bool | None = None
+    separate_documents: Annotated[bool | None, MayChange.ANY_TIME] = None
     """Mask attention, and reset KDA's state, at the start of each document in a packed sequence. By default only in
     the stages that train on [chats](data.md#chats-and-answers)."""
-    skip_steps: tuple[tuple[Count, ...], ...] = ()
+    skip_steps: Annotated[tuple[tuple[Count, ...], ...], History.TIMELESS] = ()
     """[Windows of data to leave out](launching.md#going-back): `[[1001,1050]]`."""
-    allow_changes: bool = False
+    allow_changes: Annotated[bool, History.TIMELESS] = False
     """Go on although a source has changed or gone, has another tokenizer or chat template, or shares text with
     validation."""
 

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from attnres_parallel.runtime.errors import require
+from attnres_train.config.traits import Affects, MayChange
 from attnres_train.config.typed import Count, NonNegative, Positive, Range, Width
 from attnres_train.model.rope import Rope, RopeScaling
 
 Recompute = Literal["none", "selective", "full"]
 Fp8 = Literal["delayed", "current", "block"]
+Family = Literal["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3", "kimi_linear", "attnres"]
 MOST_LAYERS = 512
 FEWEST_CHUNK_LOGITS = 2**22  # smaller chunks would save no memory worth their launches
 
@@ -18,12 +20,10 @@ FEWEST_CHUNK_LOGITS = 2**22  # smaller chunks would save no memory worth their l
 class Architecture:
     """The model's sizes. `ModelConfig` adds a section for each kind of sublayer that has options."""
 
-    source: str | None = None
+    source: Annotated[str | None, Affects.NOTHING, MayChange.ON_RESUME] = None
     """With `model=auto`, the [Hugging Face name or folder](open-models.md) whose architecture to take; by default
     `checkpoint.init_from`."""
-    family: (
-        Literal["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3", "kimi_linear", "attnres"] | None
-    ) = None
+    family: Annotated[Family | None, Affects.NOTHING, MayChange.ON_RESUME] = None
     """The architecture of transformers that `export` tries first for a PreNorm model. `model=auto` sets it."""
     layers: Annotated[int, Range(1, MOST_LAYERS)]
     """The number of layers. Each is two sublayers: attention, then an MLP or MoE."""
@@ -45,9 +45,9 @@ class Architecture:
     """The number of key and value heads in `gqa` and `swa`; by default as many as `heads`."""
     qk_norm: bool = False
     """Apply RMSNorm to each head's queries and keys in `gqa` and `swa`."""
-    rope_base: Positive = 10000.0
+    rope_base: Annotated[Positive, MayChange.IN_STAGE] = 10000.0
     """The base (theta) of the rotary position embedding."""
-    rope_scaling: RopeScaling
+    rope_scaling: Annotated[RopeScaling, MayChange.IN_STAGE]
     qkv_bias: bool = False
     """Add a bias to the queries, keys and values in `gqa` and `swa`."""
     out_bias: bool = False
@@ -56,18 +56,18 @@ class Architecture:
     """Use the embedding matrix as the output head too."""
     norm_eps: Positive = 1e-5
     """The epsilon of every RMSNorm but MLA's latent one."""
-    init_std: Positive = 0.02
+    init_std: Annotated[Positive, Affects.TRAINING, MayChange.IN_NEW_RUN] = 0.02
     """The standard deviation of every matrix's initial values."""
-    z_loss: NonNegative = 0.0
+    z_loss: Annotated[NonNegative, Affects.TRAINING, MayChange.ANY_TIME] = 0.0
     """The weight of the head's [z-loss](recipes.md#z-loss); 0 is off, and 1e-4 is usual."""
-    mtp_layers: Annotated[int, Range(0, 8)] = 0
+    mtp_layers: Annotated[int, Range(0, 8), MayChange.IN_NEW_RUN] = 0
     """The number of further tokens that [multi-token prediction](recipes.md#multi-token-prediction) trains on; 0 is
     off."""
-    mtp_weight: NonNegative = 0.3
+    mtp_weight: Annotated[NonNegative, Affects.TRAINING, MayChange.ANY_TIME] = 0.3
     """The weight of the mean of those further losses."""
-    backend: Literal["torch", "te"] = "torch"
+    backend: Annotated[Literal["torch", "te"], Affects.NOTHING, MayChange.ON_RESUME] = "torch"
     """Where GEMMs and attention come from: torch, or [Transformer Engine](performance.md#transformer-engine)."""
-    fp8: Fp8 | None = None
+    fp8: Annotated[Fp8 | None, Affects.TRAINING, MayChange.ON_RESUME] = None
     """Run GEMMs in [FP8](performance.md#fp8), with this kind of scaling. All but `current` need `backend=te`."""
 
     @property

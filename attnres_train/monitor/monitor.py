@@ -11,10 +11,11 @@ from typing import Any
 from attnres_parallel.runtime.errors import RunError
 from attnres_train.checkpoint.progress import Progress
 from attnres_train.files.disk import replace_text
+from attnres_train.files.last_checkpoint import saved_step
 from attnres_train.monitor.alerts import Alerts
 from attnres_train.monitor.console import Console
 from attnres_train.monitor.panels import panels
-from attnres_train.monitor.run_folder import RunFolder, saved_step, task_scores, without_nan, write_status
+from attnres_train.monitor.run_folder import RunFolder, task_scores, without_nan, write_status
 from attnres_train.monitor.tensorboard import TensorBoard
 from attnres_train.monitor.wandb_run import WandbRun
 from attnres_train.schema.load import to_yaml

@@ -15,6 +15,7 @@ from typing import Any, Literal, get_args
 from attnres_parallel.runtime.errors import InputError, RunError, require
 from attnres_train.config.secrets import concealed
 from attnres_train.files.disk import replace_bytes, replace_text, require_format, writing
+from attnres_train.files.last_checkpoint import MARKER, saved_step
 from attnres_train.monitor.software import this_start
 
 FORMAT_VERSION = 1
@@ -23,7 +24,7 @@ State = Literal["running", "stopped", "finished", "failed"]
 Rows = Literal["metrics", "diagnostics", "layers", "evals", "abandoned_evals", "starts"]
 # The files that a run replaces or adds to.
 _OWN_FILES = (
-    *("config.yaml", "run.json", "status.json", "origin.json", "saved.json", "last_checkpoint"),
+    *("config.yaml", "run.json", "status.json", "origin.json", "saved.json", MARKER),
     *(f"{rows}.jsonl" for rows in get_args(Rows)),
 )
 
@@ -79,13 +80,6 @@ def read_status(folder: Path) -> dict[str, Any]:
         return dict(json.loads((folder / "status.json").read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}
-
-
-def saved_step(folder: Path) -> int:
-    """Of the run's last checkpoint, or 0."""
-    with suppress(OSError, ValueError):
-        return int((folder / "last_checkpoint").read_bytes().rpartition(b"_")[2])
-    return 0
 
 
 def record_failure(folder: Path, reason: str) -> None:

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from attnres_parallel.runtime.errors import require
+from attnres_train.config.traits import MayChange
 from attnres_train.config.typed import BelowOne, Fraction, FrozenDict, Natural, NonNegative, Positive
 
 MUON_ITERATIONS = 5
@@ -21,7 +22,7 @@ _SHAPES: dict[str, Callable[[float], float]] = {
 class OptimConfig:
     """The optimizer, and the learning-rate schedule."""
 
-    name: Literal["muon", "adamw", "custom"] = "muon"
+    name: Annotated[Literal["muon", "adamw", "custom"], MayChange.IN_NEW_RUN] = "muon"
     """The optimizer, which `optim=NAME` sets. With `muon`, AdamW still trains all but the hidden matrices."""
     lr: NonNegative = 3e-3
     """The peak learning rate, for Muon and AdamW alike."""
@@ -57,7 +58,7 @@ class OptimConfig:
     """How `wsd` decays. `sqrt` is one minus the square root of its progress."""
     min_lr_ratio: Fraction = 0.1
     """The last step's learning rate, as a share of the peak."""
-    _target_: str | None = None
+    _target_: Annotated[str | None, MayChange.IN_NEW_RUN] = None
     """[Your own optimizer](api.md#an-optimizer), as `my_module.MyClass`. It sets `optim.name=custom`."""
     arguments: dict[str, Any] = FrozenDict()  # noqa: RUF009
     """What that class is built with. Keys that stand beside `_target_` are moved here."""

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from attnres_train.config.typed import flatten
 from attnres_train.report.runs import Run
-from attnres_train.schema.incidental import is_incidental
+from attnres_train.schema.keys import is_non_semantic
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -101,7 +101,7 @@ def _relevant(config: dict[str, Any]) -> dict[str, str]:
         ignored |= {key for key in config if key.startswith("residual.") and key != _NAME}
     if config.get("train.tokens"):  # from which the steps follow
         ignored.add("train.steps")
-    settings = {k: _text(v) for k, v in config.items() if k not in ignored and not is_incidental(k) and v != {}}
+    settings = {k: _text(v) for k, v in config.items() if k not in ignored and not is_non_semantic(k) and v != {}}
     if earlier := config.get("history.earlier"):
         changes = (
             f"{key}={_text(value)} until step {experiment['until_step']}"

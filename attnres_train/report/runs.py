@@ -21,7 +21,7 @@ from attnres_train.config.typed import flatten
 from attnres_train.monitor.depth_plots import MATRICES, PROFILES, as_arrays
 from attnres_train.monitor.drawing import Floats
 from attnres_train.monitor.run_folder import require_known_format, task_scores
-from attnres_train.schema.incidental import in_effect
+from attnres_train.schema.keys import in_effect
 
 TAIL_SHARE = 0.05  # of the steps. One step's training loss is too noisy to compare runs by.
 _METRICS = (

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from attnres_parallel.runtime.errors import require
+from attnres_train.config.traits import Affects, History, MayChange
 from attnres_train.config.typed import Count, FrozenDict, NonNegative, Positive
 
 
@@ -17,7 +18,7 @@ class ResidualConfig:
     `residual/schemes/`."""
     block_size: Count = 4
     """The number of sublayers in a block of Block AttnRes. Aim at about 8 blocks."""
-    kernels: Literal["auto", "triton", "torch"] = "auto"
+    kernels: Annotated[Literal["auto", "triton", "torch"], Affects.NOTHING, MayChange.ON_RESUME] = "auto"
     """Which [kernels](performance.md#the-depth-kernels) compute the attention over depth. `auto` is Triton's on a
     GPU."""
     weighting: Literal["softmax", "sigmoid"] = "softmax"
@@ -32,11 +33,11 @@ class ResidualConfig:
     """Read only the embedding and this many newest blocks."""
     logit_scale: Positive = 1.0
     """A factor on the logits over depth."""
-    like_sum: bool | None = None
+    like_sum: Annotated[bool | None, History.TIMELESS] = None
     """Divide each pre-norm's epsilon by the square of its number of sources, so that AttnRes starts as exactly
     PreNorm's function. By default it is on in a run that [starts from a PreNorm
     model](open-models.md#from-prenorm-to-attnres)."""
-    query_lr_multiplier: NonNegative = 1.0
+    query_lr_multiplier: Annotated[NonNegative, Affects.TRAINING, MayChange.ON_RESUME] = 1.0
     """A factor on the learning rate of the depth queries."""
     _target_: str | None = None
     """[Your own scheme](api.md#a-residual-scheme), as `my_module.MyClass`."""

@@ -10,6 +10,7 @@ from omegaconf import OmegaConf
 from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.config.typed import as_plain, build
 from attnres_train.config.yaml_files import read_yaml
+from attnres_train.files.last_checkpoint import FOLDER, has_saved, last_saved
 from attnres_train.files.remote import AnyPath, Remote, any_path
 from attnres_train.pretrained.description import Description
 from attnres_train.pretrained.hub import locate
@@ -30,7 +31,7 @@ def source_section(values: dict[str, Any], subfolder: str) -> dict[str, Any]:
         "model.source to take only its architecture.",
     )
     run_dir = Path(expanduser(str(values["run"]["dir"])), subfolder)
-    if (run_dir / "last_checkpoint").exists() and (run_dir / "config.yaml").exists():  # so resuming needs no source
+    if has_saved(run_dir) and (run_dir / "config.yaml").exists():  # so resuming needs no source
         saved: Any = OmegaConf.to_container(read_yaml(run_dir / "config.yaml")[1])
         if saved.get("model", {}).get("source") == source:
             return dict(saved["model"])
@@ -52,9 +53,9 @@ def _section_of(key: str, name: str) -> dict[str, Any]:
 
 
 def _newest_manifest(origin: AnyPath) -> dict[str, Any] | None:
-    if isinstance(origin, Path) and (origin / "last_checkpoint").is_file():
-        last = (origin / "last_checkpoint").read_text(encoding="utf-8").strip()
-        origin = any_path(last) if "/" in last else origin
+    last = last_saved(origin) if isinstance(origin, Path) else None
+    if last and last.parent != origin / FOLDER:
+        origin = last
     for pattern in ("manifest.json", "step_*[0-9]/manifest.json", "checkpoints/step_*[0-9]/manifest.json"):
         try:
             names = (origin / pattern).matches() if isinstance(origin, Remote) else map(str, origin.glob(pattern))

@@ -1,9 +1,11 @@
 """The whole configuration, and the rules that span its sections. Nothing here imports torch."""
 
 from dataclasses import dataclass, replace
+from typing import Annotated
 
 from attnres_parallel.runtime.errors import require
 from attnres_parallel.runtime.layout import Layout, ParallelConfig
+from attnres_train.config.traits import Affects, History, MayChange, OfKeys
 from attnres_train.config.typed import FrozenDict, Target
 from attnres_train.data.config import DataConfig
 from attnres_train.kernels.fast_paths import DEFAULT_FAST_PATHS, FastPath, FastPaths
@@ -32,24 +34,26 @@ MOST_SKIPPED = 10**8
 class Config:
     """Everything that defines a run, checked and frozen."""
 
-    model: ModelConfig
-    residual: ResidualConfig
-    optim: OptimConfig
-    parallel: ParallelConfig
+    model: Annotated[ModelConfig, Affects.FUNCTION, MayChange.NEVER]
+    residual: Annotated[ResidualConfig, Affects.FUNCTION, MayChange.NEVER]
+    optim: Annotated[OptimConfig, MayChange.ANY_TIME]
+    parallel: Annotated[
+        ParallelConfig, Affects.NOTHING, MayChange.ANY_TIME, OfKeys(("engine", "zero", "offload"), MayChange.ON_RESUME)
+    ]
     data: DataConfig
     train: TrainConfig
-    run: RunConfig
-    log: LogConfig
-    eval: EvalConfig
-    diagnostics: DiagnosticsConfig
-    profile: ProfileConfig
-    checkpoint: CheckpointConfig
-    wandb: WandbConfig
-    history: HistoryConfig
+    run: Annotated[RunConfig, Affects.NOTHING]
+    log: Annotated[LogConfig, Affects.NOTHING]
+    eval: Annotated[EvalConfig, Affects.NOTHING, MayChange.ANY_TIME]
+    diagnostics: Annotated[DiagnosticsConfig, Affects.NOTHING]
+    profile: Annotated[ProfileConfig, Affects.NOTHING]
+    checkpoint: Annotated[CheckpointConfig, Affects.NOTHING, History.TIMELESS]
+    wandb: Annotated[WandbConfig, Affects.NOTHING]
+    history: Annotated[HistoryConfig, History.TIMELESS]
     stages: dict[str, RecipeStage] = FrozenDict()  # noqa: RUF009
     """Later [stages of the recipe](recipes.md#stages), in order. Each has `after_tokens` or `first_step`, may have
     `restart_schedule`, and has the keys that change."""
-    callbacks: dict[str, Target] = FrozenDict()  # noqa: RUF009
+    callbacks: Annotated[dict[str, Target], Affects.NOTHING] = FrozenDict()  # noqa: RUF009
     """Your own [callbacks](api.md#a-callback), which run in this order after each step."""
 
     def __post_init__(self) -> None:

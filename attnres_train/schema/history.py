@@ -9,33 +9,28 @@ from pathlib import Path
 from typing import Any
 
 from attnres_parallel.runtime.world import launcher_rank
+from attnres_train.config.traits import History
 from attnres_train.config.typed import FrozenDict, as_plain, defaults, flatten, key_types
+from attnres_train.files.last_checkpoint import has_saved
 from attnres_train.schema.config import Config
-from attnres_train.schema.incidental import VALIDATION_KEYS, in_effect, is_incidental
+from attnres_train.schema.keys import in_effect, is_non_semantic, traits_of
 from attnres_train.schema.recipe import with_keys
 from attnres_train.schema.sections import EarlierPeriod, HistoryConfig
 
 log = logging.getLogger(__name__)
 
-# These describe the whole run already.
-_TIMELESS = ("history", "checkpoint.", "data.skip_steps", "data.allow_changes", "residual.like_sum")
-# A run may be repeated with other values of these.
-_UNCHECKED = ("run.seed", "data.paths", "data.sources", "data.val_paths", "data.val_sets", *VALIDATION_KEYS)
-
 
 def with_history(config: Config, old: Config, step: int, skipped: list[list[int]]) -> Config:
-    """`config` as it goes on after `step` of a run that had the configuration `old`."""
-    then = [(min(period.until_step, step), with_keys(old, period.keys)) for period in old.history.earlier]
+    """Returns `config` as it goes on after `step` of a run that had the configuration `old`."""
+    then = [(min(entry.until_step, step), with_keys(old, entry.keys)) for entry in old.history.earlier]
     coming = [
-        (period.until_step, with_keys(config, period.keys))
-        for period in config.history.earlier
-        if period.until_step > step
+        (entry.until_step, with_keys(config, entry.keys)) for entry in config.history.earlier if entry.until_step > step
     ]
     periods = dict(reversed([*then, (step, old), *coming]))  # of those that end alike, the first counts
     earlier: list[EarlierPeriod] = []
     now = as_plain(config)
-    for until, period_config in sorted(periods.items(), reverse=True):
-        keys = _differences(as_plain(period_config), now)
+    for until, configured in sorted(periods.items(), reverse=True):
+        keys = _differences(as_plain(configured), now)
         if until and keys != (earlier[0].keys if earlier else {}):
             earlier.insert(0, EarlierPeriod(until, FrozenDict(keys)))
     windows = tuple(dict.fromkeys([*config.data.skip_steps, *map(tuple, skipped)]))
@@ -46,7 +41,7 @@ def with_history(config: Config, old: Config, step: int, skipped: list[list[int]
 def without_stale_history(config: Config) -> Config:
     """Whoever changes a saved configuration means the new values from the first step on."""
     if config.history.earlier and config.history.checksum != checksum_of(config):
-        goes_on = config.checkpoint.fork_from or Path(config.run.dir, "last_checkpoint").exists()
+        goes_on = config.checkpoint.fork_from or has_saved(Path(config.run.dir))
         if not goes_on and launcher_rank() == 0:  # a checkpoint brings its own
             log.warning(
                 "warning: keys differ from the saved run's, so its `history` is dropped, and these values apply from "
@@ -57,19 +52,20 @@ def without_stale_history(config: Config) -> Config:
 
 
 def checksum_of(config: Config) -> str:
-    """Of the keys that differ from their defaults, so that a later release's new keys do not count."""
-    differences = flatten(_differences(as_plain(config), json.loads(json.dumps(defaults(Config)))))
-    ignored = (*_UNCHECKED, *["train.steps"] * bool(config.train.tokens))
+    """Covers the keys that differ from their defaults, so that a later release's new keys do not count."""
+    changes = flatten(_differences(as_plain(config), json.loads(json.dumps(defaults(Config)))))
+    if config.train.tokens:  # from which the steps follow
+        changes.pop("train.steps", None)
     checked = {}
-    for key, value in differences.items():
+    for key, value in changes.items():
         changed = key.split(".", 2)[-1] if key.startswith("stages.") else key
-        if value != {} and not changed.startswith(ignored) and not is_incidental(changed):
+        if value != {} and History.UNCHECKED not in traits_of(changed) and not is_non_semantic(changed):
             checked[key] = value
     return f"crc32:{zlib.crc32(json.dumps(checked, sort_keys=True).encode()):08x}"
 
 
 def _differences(values: Mapping[str, Any], others: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Those of `values`, nested, that change what is learned."""
+    """Returns those of the nested `values` that differ from `others` and change what is learned."""
     found = {}
     for name, value in values.items():
         key = prefix + name
@@ -78,6 +74,6 @@ def _differences(values: Mapping[str, Any], others: Mapping[str, Any], prefix: s
                 found[name] = within
         elif in_effect(key, value) == in_effect(key, others.get(name)):
             continue
-        elif not is_incidental(key) and not key.startswith(_TIMELESS):
+        elif not is_non_semantic(key) and History.TIMELESS not in traits_of(key):
             found[name] = value
     return found

@@ -12,18 +12,13 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from attnres_parallel.runtime.errors import InputError, require
+from attnres_train.config.traits import MayChange
 from attnres_train.config.typed import FrozenDict, as_plain, build, flatten, key_types, patched
 from attnres_train.data.config import has_begun, require_rising_starts
 from attnres_train.schema.config import Config
+from attnres_train.schema.keys import may_change
 from attnres_train.schema.sections import HistoryConfig
 
-# What a stage may change, as the beginnings of keys.
-_BY_STAGE = (
-    "train.seq_len", "train.global_batch", "train.micro_batch", "train.recompute", "data.weights",
-    "data.separate_documents", "model.rope_", "model.z_loss", "model.mtp_weight", "model.moe.z_loss",
-    "model.moe.bias_rate", "model.moe.balance_weight", "optim.", "parallel.", "eval.",
-)  # fmt: skip
-_NOT_BY_STAGE = ("optim.name", "optim._target_", "parallel.engine", "parallel.zero", "parallel.offload")
 # Of each group the last that is set counts, so setting one must clear those after it.
 ALTERNATIVES = (
     ("train.steps", "train.tokens"),
@@ -175,7 +170,7 @@ def _stage_configs(config: Config) -> list[Config]:
             changed = with_keys(before, stage.changes)
             for key in keys:
                 require(
-                    key.startswith(_BY_STAGE) and not key.startswith(_NOT_BY_STAGE),
+                    may_change(key, MayChange.IN_STAGE),
                     f"{key} cannot change within a run. Set it outside the stages.",
                 )
             require(

@@ -10,7 +10,7 @@ from itertools import pairwise
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from attnres_train.config.typed import Target
+from attnres_train.config.typed import Range, Target
 from attnres_train.schema.config import Config
 
 _HEAD = """# Every key
@@ -37,8 +37,8 @@ def _rows(schema: Any, prefix: str, only: str | None = None) -> Iterator[str]:
     for field in (field for field in fields(schema) if only in (None, field.name)):
         key = f"{prefix}.{field.name}".lstrip(".")
         kind = hints[field.name]
-        if is_dataclass(kind):
-            yield from _rows(kind, key)
+        if is_dataclass(section := get_type_hints(schema)[field.name]):
+            yield from _rows(section, key)
             continue
         meanings = _docstrings(next(base for base in schema.__mro__ if field.name in inspect.get_annotations(base)))
         if field.name not in meanings:
@@ -66,7 +66,7 @@ def _describe(kind: Any) -> str:
     if origin is dict:
         return "any keys" if arguments[1] is Any else f"names, each with {_describe(arguments[1])}"
     if origin is Annotated:
-        return f"{_describe(arguments[0])}, {arguments[1]}"
+        return ", ".join([_describe(arguments[0]), *(str(bounds) for bounds in arguments if isinstance(bounds, Range))])
     if origin in (Union, UnionType):
         return "; or ".join(map(_describe, arguments))
     if origin is Literal:

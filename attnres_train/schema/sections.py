@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from attnres_parallel.runtime.errors import require
 from attnres_parallel.runtime.world import DeviceChoice
+from attnres_train.config.traits import Affects, History, MayChange
 from attnres_train.config.typed import Count, FrozenDict, Natural, Positive, Range, Width
 from attnres_train.kernels.fast_paths import FastPath
 from attnres_train.kernels.limits import MOST_POSITIONS
@@ -20,9 +21,9 @@ class TrainConfig:
     """The number of optimizer steps in the run, and the length of its learning-rate schedule."""
     tokens: Count | None = None
     """The run's length in [tokens](recipes.md#lengths-in-tokens), in place of `steps`; rounded up to a whole step."""
-    stop_at: Count | None = None
+    stop_at: Annotated[Count | None, Affects.NOTHING] = None
     """Save and stop after this step, without changing the schedule."""
-    global_batch: Width = 16
+    global_batch: Annotated[Width, MayChange.ANY_TIME] = 16
     """The number of sequences in a step: a multiple of `micro_batch` x the data-parallel size."""
     start_batch: Width | None = None
     """With a [batch ramp](recipes.md#a-batch-ramp), the number of sequences in the first step."""
@@ -30,19 +31,19 @@ class TrainConfig:
     """The number of sequences by which the ramp rises at a time; by default `start_batch`."""
     ramp_tokens: Count | None = None
     """The number of tokens after which the ramp reaches `global_batch`."""
-    micro_batch: Count = 2
+    micro_batch: Annotated[Count, Affects.NOTHING, MayChange.ANY_TIME] = 2
     """The number of sequences in one forward and backward pass."""
-    seq_len: Annotated[int, Range(1, MOST_POSITIONS)] = 128
+    seq_len: Annotated[int, Range(1, MOST_POSITIONS), MayChange.IN_STAGE] = 128
     """The number of tokens in a sequence."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The precision of the passes. `auto` is `bfloat16` on a GPU and `float32` on a CPU. `float32` means everywhere,
     Muon too."""
-    recompute: Recompute = "none"
+    recompute: Annotated[Recompute, Affects.NOTHING, MayChange.ANY_TIME] = "none"
     """[Activation checkpointing](parallelism.md#recomputation): `selective` recomputes the MLPs and experts, and `full`
     whole layers."""
-    compile: bool | None = None
+    compile: Annotated[bool | None, Affects.NOTHING] = None
     """[Fuse memory-bound chains](performance.md#what-makes-a-step-fast) with `torch.compile`; by default on a GPU."""
-    fast_paths: tuple[FastPath, ...] | None = None
+    fast_paths: Annotated[tuple[FastPath, ...] | None, Affects.NOTHING] = None
     """The [faster forms of a step](performance.md#fast-paths) to use. By default those that have been measured on this
     kind of device."""
     max_skipped_steps: Natural = 5
@@ -88,7 +89,7 @@ class RunConfig:
 
     dir: str = "runs/default"
     """The [run folder](monitoring.md#the-run-folder). The same one again resumes."""
-    seed: Annotated[int, Range(0, 2**64 - 1)] = 0
+    seed: Annotated[int, Range(0, 2**64 - 1), Affects.TRAINING, MayChange.IN_NEW_RUN, History.UNCHECKED] = 0
     """The seed of the initial weights and of the order of samples."""
     device: DeviceChoice = "auto"
     """Where to train. `auto` is `cuda` if torch sees a GPU."""
@@ -125,9 +126,9 @@ class EvalConfig:
 
     every: Natural = 100
     """Steps between validations; 0 is off. Otherwise the last step is validated too."""
-    batches: Annotated[int, Range(1, 2**16)] = 8
+    batches: Annotated[int, Range(1, 2**16), Affects.VALIDATION, History.UNCHECKED] = 8
     """The number of global batches in a validation, shared among the held-out sources. They are the same each time."""
-    tokens: Annotated[int, Range(1, 2**32)] | None = None
+    tokens: Annotated[Annotated[int, Range(1, 2**32)] | None, Affects.VALIDATION, History.UNCHECKED] = None
     """The same in tokens, in place of `batches`, so that runs with different batches score the same samples."""
     tasks: tuple[str, ...] = ()
     """[lm-evaluation-harness tasks](evaluate.md#during-training) to score during training, named as for `eval
@@ -174,10 +175,10 @@ class CheckpointConfig:
     """Also save at multiples of this step, and keep those for good."""
     background: bool = True
     """Write checkpoints asynchronously, while training goes on."""
-    init_from: str | None = None
+    init_from: Annotated[str | None, Affects.TRAINING] = None
     """A run, checkpoint or [Hugging Face folder](open-models.md#starting-from-an-open-model) whose weights a new run
     starts from. It may also be a name on the Hugging Face Hub."""
-    fork_from: str | None = None
+    fork_from: Annotated[str | None, Affects.TRAINING] = None
     """A checkpoint of another run, which this `run.dir` [goes on from](recipes.md#a-cool-down) with
     its step, optimizer state and place in the data."""
     dir: str | None = None
@@ -243,5 +244,5 @@ class HistoryConfig:
 
     earlier: tuple[EarlierPeriod, ...] = ()
     """The values that keys had [until a restart changed them](recipes.md#repeating-a-run), oldest first."""
-    checksum: str | None = None
+    checksum: Annotated[str | None, Affects.NOTHING] = None
     """Of the other keys. If you change those, the history no longer applies."""

@@ -7,8 +7,9 @@ from attnres_parallel.runtime.errors import require
 from attnres_parallel.runtime.world import world_size
 from attnres_train.data.paths import entries_by_key, find_prefixes
 from attnres_train.files.disk import require_writable
+from attnres_train.files.last_checkpoint import saved_step
 from attnres_train.files.remote import is_url
-from attnres_train.monitor.run_folder import require_own_folder, saved_step
+from attnres_train.monitor.run_folder import require_own_folder
 from attnres_train.schema.config import Config
 from attnres_train.schema.recipe import Recipe
 

@@ -11,7 +11,7 @@ from attnres_parallel.runtime.errors import ON_ALL_RANKS, InputError, RunError
 from attnres_train.config.typed import as_plain, flatten
 from attnres_train.monitor.run_folder import read_status, record_failure
 from attnres_train.schema.config import Config
-from attnres_train.schema.incidental import in_effect, is_incidental
+from attnres_train.schema.keys import in_effect, is_non_semantic
 from attnres_train.schema.load import load_config
 from attnres_train.schema.sections import HistoryConfig
 from attnres_train.training.callbacks.tasks import Scorer
@@ -65,4 +65,4 @@ def _is_finished(config: Config) -> bool:
 def _what_is_trained(config: Config) -> dict[str, object]:
     config = replace(config, history=HistoryConfig())
     values = flatten(as_plain(config))
-    return {key: in_effect(key, value) for key, value in values.items() if not is_incidental(key)}
+    return {key: in_effect(key, value) for key, value in values.items() if not is_non_semantic(key)}

@@ -6,8 +6,10 @@ import pytest
 
 from attnres_parallel.runtime.errors import InputError
 from attnres_train.config.compose import SHIPPED
+from attnres_train.config.traits import Affects, MayChange
 from attnres_train.config.typed import key_types
 from attnres_train.schema.config import Config
+from attnres_train.schema.keys import is_non_semantic, may_change, traits_of
 from attnres_train.schema.load import load_config, to_yaml
 from attnres_train.schema.reference import reference
 
@@ -314,3 +316,14 @@ def test_a_number_may_be_quoted_or_come_from_the_environment(tmp_path, monkeypat
     monkeypatch.setenv("STEPS", "1e3")
     config = load_config(name=write(tmp_path / "a.yaml", 'optim: {lr: "0.001"}\ntrain:\n  steps: ${oc.env:STEPS}'))
     assert (config.optim.lr, config.train.steps) == (0.001, 1000)
+
+
+def test_a_keys_traits_are_its_own_or_else_its_sections():
+    keys = key_types(Config)
+    resumable = {key for key in keys if may_change(key, MayChange.ON_RESUME)}
+    fixed = {key for key in keys.keys() - resumable if not key.startswith(("model.", "residual."))}
+    assert fixed == {"run.seed", "train.seq_len", "optim.name", "optim._target_"}
+    assert set(filter(is_non_semantic, keys)) <= resumable
+    assert not any(Affects.FUNCTION in traits_of(key) for key in resumable)
+    by_stage = ["parallel.tp", "parallel.engine", "data.weights.web", "model.rope_scaling.factor", "model.layers"]
+    assert [may_change(key, MayChange.IN_STAGE) for key in by_stage] == [True, False, True, True, False]

@@ -7,7 +7,7 @@ import pytest
 
 from attnres_train.commands.main import main
 from attnres_train.config.typed import as_plain, flatten
-from attnres_train.schema.incidental import is_incidental
+from attnres_train.schema.keys import is_non_semantic
 from attnres_train.schema.load import load_config
 from attnres_train.schema.recipe import Recipe
 from ranks import exit_codes, run_command, started_command, wait_until
@@ -81,7 +81,7 @@ def test_an_interrupted_search_goes_on_and_its_configuration_learns_the_same(tun
 
     given, tuned = load_config(tune_words(keys)[1:-2]), load_config(name=str(out / "config.yaml"))
     changed = [key for key, value in flatten(as_plain(tuned)).items() if value != flatten(as_plain(given))[key]]
-    assert all(map(is_incidental, changed))
+    assert all(map(is_non_semantic, changed))
     train(2, keys, name="given")
     assert [each.code for each in run_command(2, "train", "-cn", out / "config.yaml")] == [0, 0]
     losses = [[row["loss"] for row in metrics_of(tmp_path / name)] for name in ("run", "given")]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from attnres_train.config.traits import Affects, MayChange
 from attnres_train.config.typed import Count, Natural, NonNegative, Positive, Range, Width
 
 IDLE_LOAD = 0.1  # of an even share. An expert that gets less counts as idle
@@ -32,9 +33,9 @@ class MoEConfig:
     """For group-limited routing, the number of equal groups of consecutive experts."""
     top_groups: Count = 1
     """How many groups a token may take experts from: those whose best two scores have the largest sum."""
-    bias_rate: NonNegative = 1e-3
+    bias_rate: Annotated[NonNegative, Affects.TRAINING, MayChange.ANY_TIME] = 1e-3
     """How far aux-loss-free load balancing moves an expert's bias in a step; 0 is off."""
-    balance_weight: NonNegative = 1e-4
+    balance_weight: Annotated[NonNegative, Affects.TRAINING, MayChange.ANY_TIME] = 1e-4
     """The coefficient of the sequence-wise load-balancing aux loss; 0 is off."""
-    z_loss: NonNegative = 0.0
+    z_loss: Annotated[NonNegative, Affects.TRAINING, MayChange.ANY_TIME] = 0.0
     """The weight of each router's [z-loss](recipes.md#z-loss); 0 is off, and 1e-3 is usual."""

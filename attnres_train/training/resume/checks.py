@@ -2,27 +2,28 @@
 
 import json
 import logging
-from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 from attnres_parallel.runtime.errors import require
 from attnres_train.checkpoint.storage import Manifest, UnusableCheckpointError
 from attnres_train.config.secrets import has_reference
+from attnres_train.config.traits import MayChange
 from attnres_train.config.typed import as_plain, build, defaults, flatten
 from attnres_train.data.config import has_begun
 from attnres_train.data.corpus import same_tokens
 from attnres_train.schema.config import Config
-from attnres_train.schema.incidental import TRAINING_KEYS, in_effect
+from attnres_train.schema.keys import in_effect, may_change
 from attnres_train.schema.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
 _REORDERS = "a change would repeat some samples and drop others"
-_FIXED = {
-    "run.seed": _REORDERS,
-    "train.seq_len": f"{_REORDERS} (a new entry in `stages` can change it)",
-    **dict.fromkeys(["optim.name", "optim._target_"], "one optimizer cannot use the other's state"),
+# Why a key of that section cannot change on resuming, if it cannot. `_require_same_model` checks the model's keys.
+_WHY_FIXED = {
+    "run": _REORDERS,
+    "train": f"{_REORDERS} (a new entry in `stages` can change it)",
+    "optim": "one optimizer cannot use the other's state",
 }
 _SCHEDULING = ("optim.", "train.steps", "train.tokens", "stages")
 _NEW_RUN = "start a new run in another run.dir, from these weights with checkpoint.init_from"
@@ -66,11 +67,12 @@ def announce_changes(manifest: Manifest, recipe: Recipe) -> None:
 def check_resumable(manifest: Manifest, config: Config, checkpoint: str) -> None:
     """`checkpoint` says which one it is."""
     progress = manifest.progress
-    _require_same_model(manifest, config, checkpoint, TRAINING_KEYS)
+    _require_same_model(manifest, config, checkpoint, MayChange.ON_RESUME)
     for key, (old, new) in changed_keys(manifest, config).items():
+        reason = _WHY_FIXED.get(key.partition(".")[0])
         require(
-            key not in _FIXED,
-            f"{key}={new}, but {checkpoint} has {key}={old}, and {_FIXED.get(key)}. Set it back, or {_NEW_RUN}.",
+            may_change(key, MayChange.ON_RESUME) or not reason,
+            f"{key}={new}, but {checkpoint} has {key}={old}, and {reason}. Set it back, or {_NEW_RUN}.",
         )
     # Because the checkpoints written from then on record the window, the same command goes back only once.
     for first, last in config.data.skip_steps:
@@ -115,30 +117,28 @@ def check_long_enough(manifest: Manifest, recipe: Recipe, checkpoint: str) -> No
 
 
 def check_can_start_from(manifest: Manifest, config: Config) -> None:
-    """Longer contexts go with a larger rotary base, and new tokens with a larger vocabulary."""
-    sections = ("model.rope_", "residual.") if leaves_prenorm(manifest, config) else "model.rope_"
-    free = [
-        *TRAINING_KEYS,
-        "model.init_std",
-        "model.mtp_layers",
-        *(key for key in changed_keys(manifest, config) if key.startswith(sections)),
-    ]
+    """A new run may add AttnRes to a PreNorm model, and new tokens to its vocabulary."""
+    free = ["residual."] if leaves_prenorm(manifest, config) else []
     if config.model.vocab_size > manifest.config["model"]["vocab_size"]:
         free.append("model.vocab_size")
     checkpoint = f"checkpoint.init_from={config.checkpoint.init_from}"
-    _require_same_model(manifest, config, checkpoint, free)
+    _require_same_model(manifest, config, checkpoint, MayChange.IN_NEW_RUN, tuple(free))
 
 
 def leaves_prenorm(manifest: Manifest, config: Config) -> bool:
     return manifest.config["residual"]["name"] == "prenorm" and config.residual.name != "prenorm"
 
 
-def _require_same_model(manifest: Manifest, config: Config, checkpoint: str, free: Collection[str]) -> None:
+def _require_same_model(
+    manifest: Manifest, config: Config, checkpoint: str, occasion: MayChange, free: tuple[str, ...] = ()
+) -> None:
+    """`free` has the beginnings of further keys that may differ."""
     for key, (old, new) in changed_keys(manifest, config).items():
         is_unused = key == "residual.block_size" and config.residual.name != "block"
         is_unused |= key == "residual.like_sum" and not (old or new)
+        is_free = may_change(key, occasion) or key.startswith(free)
         require(
-            not key.startswith(("model.", "residual.")) or key in free or is_unused,
+            not key.startswith(("model.", "residual.")) or is_free or is_unused,
             f"{key}={new}, but {checkpoint} has {key}={old}, and its weights belong to that model. "
             "Set it back, or train a new model in another run.dir.",
         )
