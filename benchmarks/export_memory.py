@@ -16,7 +16,7 @@ from attnres_train.checkpoint.trained import Trained
 from attnres_train.config.typed import as_plain
 from attnres_train.huggingface import export
 from attnres_train.huggingface.names import entries
-from attnres_train.schema.load import load_config
+from attnres_train.loading import load_config
 
 MODEL = "model=paper_48b model.layers=4 model.moe.experts=12 model.vocab_size=8192"
 RANKS = 16

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from attnres_train.schema.load import load_config
+from attnres_train.loading import load_config
 from attnres_train.training.engine import Engine
 from attnres_train.training.job import Job, join_job
 from attnres_train.verify.one_process import gradient_shards

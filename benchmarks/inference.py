@@ -19,10 +19,10 @@ import torch
 from attnres_train.inference.decoder import Decoder
 from attnres_train.inference.launch import join_ranks
 from attnres_train.inference.model import Model
+from attnres_train.loading import load_config
 from attnres_train.residual.scheme import scheme_for
 from attnres_train.schema.config import Config
 from attnres_train.schema.cost import part_costs
-from attnres_train.schema.load import load_config
 from benchmarks.record import write_record
 
 TARGET = 0.02

@@ -13,7 +13,7 @@ from attnres_train.checkpoint.progress import Progress
 from attnres_train.checkpoint.saver import Saver
 from attnres_train.checkpoint.storage import Manifest
 from attnres_train.data.batch import Batch
-from attnres_train.schema.load import load_config
+from attnres_train.loading import load_config
 from attnres_train.training.engine import Engine
 from attnres_train.training.job import join_job
 

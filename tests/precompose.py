@@ -3,7 +3,7 @@
 from copy import deepcopy
 
 from attnres_train.config import compose
-from attnres_train.schema.load import load_config
+from attnres_train.loading import load_config
 
 _merge_groups, _trees = compose._merge_groups, {}
 

@@ -8,7 +8,7 @@ import attnres_train.commands.main
 import attnres_train.evaluation.during_training
 import attnres_train.training.sweep
 import attnres_train.verify.compare  # noqa: F401
-from attnres_train.schema.load import load_config
+from attnres_train.loading import load_config
 
 load_config(["train.steps=1", "residual=full"])  # Hydra finds its plugins and builds its parser
 gc.freeze()  # or each rank's first collection would copy all these pages

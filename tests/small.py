@@ -10,8 +10,8 @@ import torch
 
 from attnres_train.checkpoint.storage import Manifest
 from attnres_train.data.batch import UNSCORED, Batch
+from attnres_train.loading import load_config
 from attnres_train.model.moe.router import Router
-from attnres_train.schema.load import load_config
 from attnres_train.training.engine import Engine
 from attnres_train.training.job import join_job
 from attnres_train.verify.one_process import gradient_shards

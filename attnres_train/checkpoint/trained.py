@@ -25,6 +25,7 @@ from attnres_train.data.tokenizer import Tokenizer
 from attnres_train.data.tokenizer_files import (
     CONFIG,
     DEFINITION,
+    KEPT,
     VOCABULARIES,
     TokenizerArchive,
     end_ids_in,
@@ -35,7 +36,6 @@ from attnres_train.data.tokenizer_files import (
 )
 from attnres_train.files.last_checkpoint import FOLDER, has_saved
 from attnres_train.files.remote import AnyPath, Remote, any_path
-from attnres_train.pretrained.hub import KEPT
 from attnres_train.schema.config import Config
 from attnres_train.schema.recipe import Recipe
 

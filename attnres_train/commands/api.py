@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 from attnres_parallel.runtime.driver import give_streams_their_own_queues
 from attnres_parallel.runtime.errors import require
-from attnres_train.schema.load import load_config
+from attnres_train.loading import load_config
 from attnres_train.training.early_checks import check_without_torch
 
 if TYPE_CHECKING:

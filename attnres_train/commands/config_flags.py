@@ -32,6 +32,6 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def config_from(args: argparse.Namespace) -> Config:
-    from attnres_train.schema.load import load_config
+    from attnres_train.loading import load_config
 
     return load_config(args.overrides, args.config_dir, args.config_name)

@@ -50,7 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from attnres_train.schema.load import load_sweep, to_yaml
+    from attnres_train.loading import load_sweep
+    from attnres_train.schema.config import to_yaml
     from attnres_train.training.early_checks import check_without_torch
 
     configs = load_sweep(args.overrides, args.config_dir, args.config_name) if args.multirun else [config_from(args)]

@@ -30,6 +30,7 @@ _EDITED = (
     SETTINGS, "special_tokens_map.json", "added_tokens.json", CONFIG, GENERATION, "chat_template.*",
     "additional_chat_templates/*.jinja",
 )  # fmt: skip
+KEPT = "pretrained"  # the folder in `run.dir` with the settings and tokenizer of the model that the run began from
 PATTERNS = (*VOCABULARIES, "merges.txt", "tokenization_*.py", *_EDITED)
 ARCHIVE = "tokenizer.zip"
 _NOTES = "trained.json"

@@ -22,13 +22,13 @@ from attnres_train.data.tokenizer_files import CONFIG, as_json, write_folder
 from attnres_train.files.disk import staging, sync, writing
 from attnres_train.files.remote import AnyPath
 from attnres_train.files.tensors import is_finite, write_tensors
+from attnres_train.huggingface.families import FAMILIES
 from attnres_train.huggingface.names import Entry, entries, in_family
 from attnres_train.huggingface.notes import checksum_note, query_note
 from attnres_train.huggingface.settings import block_size, require_exportable, settings_for
 from attnres_train.huggingface.stored import INDEX
 from attnres_train.huggingface.tokenizer import exported_tokenizer, keeping_its_rules
 from attnres_train.model.mtp.spec import is_predictors
-from attnres_train.pretrained.families import FAMILIES
 
 SHARD_BYTES = 4 * 10**9  # a larger tensor gets a shard to itself
 

@@ -16,11 +16,11 @@ from attnres_train.data.identity import TokenizerIdentity
 from attnres_train.data.load_tokenizer import load_tokenizer
 from attnres_train.data.tokenizer_files import VOCABULARIES, Files, files_in
 from attnres_train.files.tensors import is_finite
+from attnres_train.huggingface.description import Description
 from attnres_train.huggingface.names import EMBEDDING, HEAD, entries
 from attnres_train.huggingface.notes import unscaled_query
 from attnres_train.huggingface.settings import as_overrides, block_size, unusual_options
 from attnres_train.huggingface.stored import COPY_AGAIN, StoredTensors
-from attnres_train.pretrained.description import Description
 from attnres_train.schema.config import Config
 
 log = logging.getLogger(__name__)

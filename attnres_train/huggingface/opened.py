@@ -16,9 +16,9 @@ from attnres_train.data.identity import TokenizerIdentity
 from attnres_train.data.tokenizer import Tokenizer
 from attnres_train.data.tokenizer_files import CONFIG, TokenizerArchive, read_folder
 from attnres_train.files.remote import is_url
+from attnres_train.huggingface.description import Description
+from attnres_train.huggingface.hub import is_hub_name, locate
 from attnres_train.huggingface.importer import ModelFolder
-from attnres_train.pretrained.description import Description
-from attnres_train.pretrained.hub import is_hub_name, locate
 
 LONGEST_CONTEXT = 4096  # by default: open models state lengths that few machines hold
 

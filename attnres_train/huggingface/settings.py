@@ -7,9 +7,9 @@ from typing import Any
 
 from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.config.typed import as_plain, flatten
+from attnres_train.huggingface.description import FORMAT_VERSION, VERSION_KEY, Description
+from attnres_train.huggingface.families import FAMILIES
 from attnres_train.model.config import ATTENTION_KINDS, KINDS, ModelConfig
-from attnres_train.pretrained.description import FORMAT_VERSION, VERSION_KEY, Description
-from attnres_train.pretrained.families import FAMILIES
 from attnres_train.residual.config import ResidualConfig
 from attnres_train.schema.config import Config
 

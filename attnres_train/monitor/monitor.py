@@ -18,7 +18,7 @@ from attnres_train.monitor.panels import panels
 from attnres_train.monitor.run_folder import RunFolder, task_scores, without_nan, write_status
 from attnres_train.monitor.tensorboard import TensorBoard
 from attnres_train.monitor.wandb_run import WandbRun
-from attnres_train.schema.load import to_yaml
+from attnres_train.schema.config import to_yaml
 from attnres_train.schema.recipe import Recipe
 
 log = logging.getLogger(__name__)

@@ -3,10 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Annotated
 
+from omegaconf import OmegaConf
+
 from attnres_parallel.runtime.errors import require
 from attnres_parallel.runtime.layout import Layout, ParallelConfig
+from attnres_train.config.secrets import escaped
 from attnres_train.config.traits import Affects, History, MayChange, OfKeys
-from attnres_train.config.typed import FrozenDict, Target
+from attnres_train.config.typed import FrozenDict, Target, as_plain
 from attnres_train.data.config import DataConfig
 from attnres_train.kernels.fast_paths import DEFAULT_FAST_PATHS, FastPath, FastPaths
 from attnres_train.kernels.limits import FP8_ALIGNMENT
@@ -154,3 +157,8 @@ class Config:
             f"profile.ranks={list(self.profile.ranks)} names none of the job's {world} rank(s). Count them from 0.",
         )
         return layout
+
+
+def to_yaml(config: Config) -> str:
+    """Returns text that loads back to the same configuration. Secrets appear as their `${oc.env:NAME}`."""
+    return OmegaConf.to_yaml(escaped(as_plain(config)))

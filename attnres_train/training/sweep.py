@@ -9,10 +9,10 @@ import torch
 
 from attnres_parallel.runtime.errors import ON_ALL_RANKS, InputError, RunError
 from attnres_train.config.typed import as_plain, flatten
+from attnres_train.loading import load_config
 from attnres_train.monitor.run_folder import read_status, record_failure
 from attnres_train.schema.config import Config
 from attnres_train.schema.keys import in_effect, is_non_semantic
-from attnres_train.schema.load import load_config
 from attnres_train.schema.sections import HistoryConfig
 from attnres_train.training.callbacks.tasks import Scorer
 from attnres_train.training.job import Job

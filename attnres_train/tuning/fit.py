@@ -10,6 +10,7 @@ from functools import cache
 
 import numpy as np
 
+from attnres_train.loading import load_config
 from attnres_train.planning.limits import unseen_keys
 from attnres_train.planning.measured import Measured, StepFit
 from attnres_train.planning.setup import Cluster, Setup
@@ -17,7 +18,6 @@ from attnres_train.planning.speeds import Speeds
 from attnres_train.planning.stage_keys import with_flat_keys
 from attnres_train.planning.timing import step_seconds
 from attnres_train.schema.config import Config
-from attnres_train.schema.load import load_config
 
 _SMALLEST = (
     "model.layers=4 model.hidden=32 model.head_dim=16 model.mlp_hidden=32 model.moe.expert_hidden=32 "

@@ -21,8 +21,7 @@ from attnres_train.monitor.console import describe_model, start_logging
 from attnres_train.planning.measured import Measured, StepFit
 from attnres_train.planning.setup import Cluster
 from attnres_train.planning.stage_keys import PlannedPeriod, periods_of, with_flat_keys
-from attnres_train.schema.config import Config
-from attnres_train.schema.load import to_yaml
+from attnres_train.schema.config import Config, to_yaml
 from attnres_train.schema.recipe import Recipe
 from attnres_train.training.sources import checked_against_data
 from attnres_train.training.stopping import StopRequests

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from attnres_train.schema.load import load_config
+from attnres_train.loading import load_config
 from benchmarks.counts.counter import Counter
 from benchmarks.counts.on_meta import META, whole_step, with_gpu_kernels
 from benchmarks.record import write_record

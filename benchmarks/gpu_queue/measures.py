@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from attnres_train.schema.load import load_config
+from attnres_train.loading import load_config
 from benchmarks.speed import rows
 from benchmarks.speed.arms import Arms, Result
 from benchmarks.speed.residual_path import time_path

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from attnres_train.schema.load import load_config
+from attnres_train.loading import load_config
 from benchmarks.residuals.corpus import write_corpus
 from benchmarks.residuals.thin import copy_thinned, read_rows
 

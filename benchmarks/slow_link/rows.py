@@ -7,10 +7,10 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from attnres_train.loading import load_config
 from attnres_train.planning.setup import Cluster, Setup
 from attnres_train.planning.timing import step_seconds
 from attnres_train.schema.config import Config
-from attnres_train.schema.load import load_config
 from attnres_train.training.engine import Engine
 from attnres_train.training.job import Job
 from benchmarks.namespaces import LINK, throttle

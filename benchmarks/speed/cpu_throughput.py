@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from attnres_parallel.runtime.errors import require
+from attnres_train.loading import load_config
 from attnres_train.schema.config import Config
-from attnres_train.schema.load import load_config
 from benchmarks.speed.peers import PEERS, settings_of
 from benchmarks.speed.trainers import our_trainer, peer_trainer
 from benchmarks.speed.turns import Runner, Start, StepTime, paired_ratio, take_turns

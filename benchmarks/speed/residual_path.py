@@ -14,9 +14,9 @@ from torch.nn.functional import rms_norm
 from attnres_parallel.runtime.fusion import inductor, set_compiler
 from attnres_train.kernels.choice import choose_kernels
 from attnres_train.kernels.fast_paths import FastPaths
+from attnres_train.loading import load_config
 from attnres_train.residual.scheme import scheme_for
 from attnres_train.residual.schemes.block import BlockAttnRes
-from attnres_train.schema.load import load_config
 from benchmarks.speed.clock import measure
 
 EPS = 1e-5

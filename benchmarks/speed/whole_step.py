@@ -10,11 +10,11 @@ import torch
 
 from attnres_train.data.batch import Batch
 from attnres_train.kernels.fast_paths import DEFAULT_FAST_PATHS, FastPath
+from attnres_train.loading import load_config
 from attnres_train.planning.memory import fits, peak_memory
 from attnres_train.planning.setup import Cluster, Setup
 from attnres_train.schema.config import Config
 from attnres_train.schema.cost import training_flops_per_token
-from attnres_train.schema.load import load_config
 from attnres_train.training.engine import Engine
 from attnres_train.training.job import join_job
 from benchmarks.speed.clock import measure

@@ -4,9 +4,9 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+from attnres_train.loading import load_config
 from attnres_train.report.comparison import compare
 from attnres_train.report.runs import load_runs
-from attnres_train.schema.load import load_config
 
 ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "benchmarks" / "results"

@@ -18,8 +18,8 @@ from attnres_train.checkpoint.folder import Checkpoints
 from attnres_train.commands.main import main
 from attnres_train.files.disk import staging
 from attnres_train.files.remote import Remote
+from attnres_train.huggingface.hub import keep_originals
 from attnres_train.monitor.run_folder import append_row
-from attnres_train.pretrained.hub import keep_originals
 from attnres_train.report.runs import load_runs
 from faults import at_step
 from ranks import run_command, run_ranks

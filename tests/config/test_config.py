@@ -8,9 +8,9 @@ from attnres_parallel.runtime.errors import InputError
 from attnres_train.config.compose import SHIPPED
 from attnres_train.config.traits import Affects, MayChange
 from attnres_train.config.typed import key_types
-from attnres_train.schema.config import Config
+from attnres_train.loading import load_config
+from attnres_train.schema.config import Config, to_yaml
 from attnres_train.schema.keys import is_non_semantic, may_change, traits_of
-from attnres_train.schema.load import load_config, to_yaml
 from attnres_train.schema.reference import reference
 
 

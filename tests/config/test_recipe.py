@@ -5,7 +5,7 @@ import math
 import pytest
 
 from attnres_parallel.runtime.errors import InputError
-from attnres_train.schema.load import load_config
+from attnres_train.loading import load_config
 from attnres_train.schema.recipe import Recipe
 from small import small_config
 

@@ -14,8 +14,9 @@ from attnres_train.commands.main import main
 from attnres_train.config import targets
 from attnres_train.config.secrets import concealing_errors
 from attnres_train.config.typed import as_plain
+from attnres_train.loading import load_config
 from attnres_train.monitor.run_folder import RunFolder
-from attnres_train.schema.load import load_config, to_yaml
+from attnres_train.schema.config import to_yaml
 from attnres_train.training.resume.checks import changed_keys, without_stored_secrets
 from ranks import run_command
 

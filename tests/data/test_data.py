@@ -17,7 +17,7 @@ from attnres_train.data.loader import Loader, rows_of, validation_batches
 from attnres_train.data.order import position_of, sample_at, source_at
 from attnres_train.data.position import DataPosition
 from attnres_train.data.token_file import TokenFile
-from attnres_train.schema.load import load_config
+from attnres_train.loading import load_config
 from attnres_train.training.sources import open_corpus
 from small import small_config
 

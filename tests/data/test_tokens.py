@@ -16,8 +16,9 @@ from attnres_parallel.runtime.errors import InputError
 from attnres_train.data.config import DataConfig
 from attnres_train.data.metadata import Metadata
 from attnres_train.data.position import DataPosition
+from attnres_train.loading import load_config
+from attnres_train.schema.config import to_yaml
 from attnres_train.schema.history import with_history
-from attnres_train.schema.load import load_config, to_yaml
 from attnres_train.schema.recipe import Recipe, with_keys
 from attnres_train.training.engine import Engine
 from attnres_train.training.sources import checked_against_data, loader_for, open_corpus

@@ -9,9 +9,9 @@ from attnres_parallel.runtime.fusion import set_compiler
 from attnres_train.inference.decoder import SLOTS_AT_A_TIME, Decoder
 from attnres_train.inference.launch import join_ranks
 from attnres_train.inference.model import Model
+from attnres_train.loading import load_config
 from attnres_train.model.aux_outputs import AuxOutputs
 from attnres_train.model.sublayer import Sequences
-from attnres_train.schema.load import load_config
 from benchmarks.inference import draw_weights
 from gpu.helpers import attnres, slow_on_a_cpu
 from ranks import run_ranks

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from attnres_train.kernels import delta_rule
-from attnres_train.schema.load import load_config
+from attnres_train.loading import load_config
 from gpu.helpers import assert_equals_float64, documents_of, drawing, slow_on_a_cpu
 from gpu.test_generation import assert_decodes_as_it_trains
 from gpu.test_layouts import use_small_buckets_and_nodes

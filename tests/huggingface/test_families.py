@@ -18,12 +18,12 @@ from attnres_train.checkpoint.storage import Manifest
 from attnres_train.commands.main import main
 from attnres_train.config.typed import as_plain
 from attnres_train.data.load_tokenizer import load_tokenizer
+from attnres_train.huggingface.description import Description
 from attnres_train.huggingface.importer import ModelFolder
 from attnres_train.huggingface.shipped.modeling_attnres import AttnResForCausalLM, AttnResModel
 from attnres_train.huggingface.tokenizer import tokenizer_files
-from attnres_train.pretrained.description import Description
+from attnres_train.loading import load_config, load_sweep
 from attnres_train.schema.cost import part_costs
-from attnres_train.schema.load import load_config, load_sweep
 from attnres_train.training.resume.init_from import with_like_sum
 from attnres_train.training.resume.start import first_weights
 from exported import (

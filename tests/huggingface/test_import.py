@@ -16,9 +16,9 @@ from attnres_parallel.runtime.errors import InputError
 from attnres_train.data.identity import TokenizerIdentity
 from attnres_train.data.load_tokenizer import load_tokenizer
 from attnres_train.huggingface import importer
+from attnres_train.huggingface.description import Description
 from attnres_train.huggingface.importer import ModelFolder
-from attnres_train.pretrained.description import Description
-from attnres_train.schema.load import load_config
+from attnres_train.loading import load_config
 from attnres_train.training.resume.init_from import with_like_sum
 from attnres_train.training.resume.start import first_weights
 from exported import (

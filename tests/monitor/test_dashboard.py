@@ -15,9 +15,9 @@ from tensorboardX.proto.event_pb2 import Event
 import reference
 from attnres_train.commands.main import main
 from attnres_train.data.samples import Samples
+from attnres_train.loading import load_config
 from attnres_train.model.objective import Objective
 from attnres_train.monitor.alerts import Alerts, RankTimes
-from attnres_train.schema.load import load_config
 from attnres_train.training import engine
 from attnres_train.training.callbacks import layers
 from attnres_train.training.callbacks.layers import LayerProbe, layer_of

@@ -119,7 +119,7 @@ def test_a_stalled_wandb_never_stops_training(train, tmp_path):
 FAILS_AFTER_A_STALL = """
 import atexit, pathlib, psutil, sys
 from attnres_train.monitor import wandb_run
-from attnres_train.schema.load import load_config
+from attnres_train.loading import load_config
 
 atexit.register(print, "another library's hook")
 wandb_run.FINISH_SECONDS = 0.5

@@ -5,9 +5,9 @@ import torch
 
 import reference
 from attnres_train.data.batch import Batch
+from attnres_train.loading import load_config
 from attnres_train.optim import muon
 from attnres_train.optim.config import OptimConfig
-from attnres_train.schema.load import load_config
 from ranks import run_ranks
 from small import (
     HYBRID,

@@ -22,9 +22,9 @@ from attnres_parallel.pipeline.program import (
     with_replica_exchanges,
 )
 from attnres_parallel.runtime.layout import placement
+from attnres_train.loading import load_config
 from attnres_train.residual.config import ResidualConfig
 from attnres_train.residual.schemes.block import BlockAttnRes
-from attnres_train.schema.load import load_config
 from attnres_train.training.pipeline import Pipeline
 
 

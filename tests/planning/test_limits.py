@@ -6,10 +6,10 @@ import shlex
 import pytest
 
 from attnres_train.commands.main import main
+from attnres_train.loading import load_config
 from attnres_train.planning.limits import unseen_keys
 from attnres_train.planning.measured import GemmSpeeds, Measured, StepFit
 from attnres_train.planning.stage_keys import STAGE_KEYS, periods_of, values_of, with_stage_keys
-from attnres_train.schema.load import load_config
 from attnres_train.schema.recipe import Recipe
 
 DENSE = (

@@ -18,13 +18,13 @@ from attnres_parallel.pipeline.program import make_programs
 from attnres_parallel.pipeline.simulate import simulate
 from attnres_parallel.runtime.layout import placement
 from attnres_train.commands.main import main
+from attnres_train.loading import load_config
 from attnres_train.planning import search
 from attnres_train.planning.activations import stage_footprint
 from attnres_train.planning.bounds import least_seconds_in_any_pipeline, least_step_seconds
 from attnres_train.planning.memory import peak_memory
 from attnres_train.planning.setup import Cluster, Setup
 from attnres_train.planning.timing import simulate_step, step_seconds
-from attnres_train.schema.load import load_config
 from ranks import run_ranks
 from small import SMALL, engine_for, metrics_of, noise, own_rows, random_batch, routers_of, small_config
 from tracing import traced

@@ -10,7 +10,7 @@ import pytest
 
 from attnres_train.commands.config_flags import config_from
 from attnres_train.commands.main import COMMANDS, parse
-from attnres_train.schema.load import load_config
+from attnres_train.loading import load_config
 from ranks import run_command
 
 ROOT = Path(__file__).parents[2]

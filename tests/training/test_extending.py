@@ -10,7 +10,7 @@ import torch
 import attnres_train
 from attnres_parallel.runtime.errors import InputError, RunError
 from attnres_train import Callback
-from attnres_train.schema.load import load_config
+from attnres_train.loading import load_config
 from ranks import run_command, run_ranks
 from small import SMALL, engine_for, gradients_of, metrics_of, random_batch, state_of, status_of
 

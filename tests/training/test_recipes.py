@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from attnres_train.checkpoint.storage import Manifest
 from attnres_train.commands.main import main
-from attnres_train.schema.load import load_config
+from attnres_train.loading import load_config
 from attnres_train.training.engine import Engine
 from faults import at_step, signal_self
 from ranks import exit_codes, outcome_of, run_command, run_ranks, started_command

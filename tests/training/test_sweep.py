@@ -10,7 +10,7 @@ import pytest
 from attnres_parallel.params.buffer import ParamAndGradBuffer
 from attnres_parallel.runtime.errors import InputError
 from attnres_train.commands.main import main
-from attnres_train.schema.load import load_sweep
+from attnres_train.loading import load_sweep
 from ranks import run_ranks
 from small import metrics_of, status_of
 

@@ -16,7 +16,7 @@ from attnres_parallel.runtime.errors import InputError
 from attnres_train.checkpoint.storage import Manifest
 from attnres_train.commands.main import main
 from attnres_train.data.corpus import Samples
-from attnres_train.schema.load import load_config
+from attnres_train.loading import load_config
 from attnres_train.training import engine
 from ranks import run_command, run_ranks, torchrun
 from small import metrics_of, status_of

@@ -7,8 +7,8 @@ import pytest
 
 from attnres_train.commands.main import main
 from attnres_train.config.typed import as_plain, flatten
+from attnres_train.loading import load_config
 from attnres_train.schema.keys import is_non_semantic
-from attnres_train.schema.load import load_config
 from attnres_train.schema.recipe import Recipe
 from ranks import exit_codes, run_command, started_command, wait_until
 from small import metrics_of

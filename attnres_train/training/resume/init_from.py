@@ -23,11 +23,11 @@ from attnres_train.data.corpus import Corpus
 from attnres_train.data.position import DataPosition, Splits
 from attnres_train.data.tokenizer_files import TokenizerArchive, read_folder
 from attnres_train.files.remote import AnyPath, any_path
+from attnres_train.huggingface.description import Description
+from attnres_train.huggingface.hub import keep_originals, locate
 from attnres_train.huggingface.importer import ModelFolder
 from attnres_train.huggingface.settings import as_overrides, block_size
 from attnres_train.model.mtp.spec import is_predictors
-from attnres_train.pretrained.description import Description
-from attnres_train.pretrained.hub import keep_originals, locate
 from attnres_train.residual.config import ResidualConfig
 from attnres_train.residual.scheme import scheme_for
 from attnres_train.residual.schemes.prenorm import PreNorm

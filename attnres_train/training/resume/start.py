@@ -15,7 +15,7 @@ from attnres_train.checkpoint.trained import Trained
 from attnres_train.config.typed import build
 from attnres_train.data.corpus import Corpus
 from attnres_train.files.remote import AnyPath, any_path
-from attnres_train.pretrained.hub import keep_originals
+from attnres_train.huggingface.hub import keep_originals
 from attnres_train.schema.config import Config
 from attnres_train.schema.cost import training_flops_per_token
 from attnres_train.schema.history import with_history

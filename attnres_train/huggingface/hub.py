@@ -4,11 +4,10 @@ import re
 from pathlib import Path
 
 from attnres_parallel.runtime.errors import InputError, require
-from attnres_train.data.tokenizer_files import CONFIG, PATTERNS, Files, read_folder, write_folder
+from attnres_train.data.tokenizer_files import CONFIG, KEPT, PATTERNS, Files, read_folder, write_folder
 from attnres_train.files.disk import replace_text, writing
 
-KEPT = "pretrained"  # the folder in `run.dir` with the settings and tokenizer of the model that the run began from
-_COPIES = ".copies"  # in that folder: the names of the files that the run has put there
+_COPIES = ".copies"  # in `KEPT`: the names of the files that the run has put there
 WEIGHTS = ("model*.safetensors", "model.safetensors.index.json")
 
 

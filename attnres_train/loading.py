@@ -9,16 +9,14 @@ from itertools import product
 from os.path import expanduser
 from typing import Any
 
-from omegaconf import OmegaConf
-
 from attnres_parallel.runtime.errors import require
 from attnres_train.config.compose import compose
 from attnres_train.config.layers import Layering
 from attnres_train.config.overrides import GROUPS, MOST_RUNS, swept_words
-from attnres_train.config.secrets import concealed, concealing_errors, escaped
-from attnres_train.config.typed import FrozenDict, as_plain, build
+from attnres_train.config.secrets import concealed, concealing_errors
+from attnres_train.config.typed import FrozenDict, build
 from attnres_train.files.remote import is_url
-from attnres_train.schema.auto import MARK, source_section
+from attnres_train.huggingface.auto import MARK, source_section
 from attnres_train.schema.config import Config
 from attnres_train.schema.history import without_stale_history
 from attnres_train.schema.recipe import ALTERNATIVES, Recipe
@@ -91,11 +89,6 @@ def load_sweep(overrides: Sequence[str], folders: Sequence[str], name: str | Non
         runs == 1, f"{runs} runs of the sweep would share run.dir={folder}. Give a plain folder, or distinct values."
     )
     return configs
-
-
-def to_yaml(config: Config) -> str:
-    """It loads back to the same configuration. Secrets appear as their `${oc.env:NAME}`."""
-    return OmegaConf.to_yaml(escaped(as_plain(config)))
 
 
 def _label(word: str) -> str:

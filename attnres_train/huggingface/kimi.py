@@ -4,10 +4,10 @@ from typing import Any
 
 from attnres_parallel.runtime.errors import require
 from attnres_train.files.settings import Settings
+from attnres_train.huggingface.layers import shortest_pattern
 from attnres_train.model.config import ATTENTION_KINDS
 from attnres_train.model.mlp.spec import DenseSpec
 from attnres_train.model.moe.spec import MoESpec
-from attnres_train.pretrained.layers import shortest_pattern
 
 # Features of Kimi's models that ours lack, each with the values that turn it off.
 _ALWAYS: dict[str, list[Any]] = {

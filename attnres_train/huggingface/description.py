@@ -10,11 +10,11 @@ from attnres_train.config.typed import flatten
 from attnres_train.data.tokenizer_files import CONFIG
 from attnres_train.files.disk import require_format
 from attnres_train.files.settings import Settings, read_object
+from attnres_train.huggingface.families import FAMILIES
+from attnres_train.huggingface.kimi import read_kimi
+from attnres_train.huggingface.layers import repeated
 from attnres_train.model.architecture import MOST_LAYERS
 from attnres_train.model.config import ModelConfig
-from attnres_train.pretrained.families import FAMILIES
-from attnres_train.pretrained.kimi import read_kimi
-from attnres_train.pretrained.layers import repeated
 
 FORMAT_VERSION = 1  # of an export
 VERSION_KEY = "attnres_format_version"

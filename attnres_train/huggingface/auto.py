@@ -12,8 +12,8 @@ from attnres_train.config.typed import as_plain, build
 from attnres_train.config.yaml_files import read_yaml
 from attnres_train.files.last_checkpoint import FOLDER, has_saved, last_saved
 from attnres_train.files.remote import AnyPath, Remote, any_path
-from attnres_train.pretrained.description import Description
-from attnres_train.pretrained.hub import locate
+from attnres_train.huggingface.description import Description
+from attnres_train.huggingface.hub import locate
 from attnres_train.schema.config import Config
 from attnres_train.schema.recipe import Recipe
 

@@ -3,9 +3,9 @@
 from typing import Any, ClassVar
 
 from attnres_train.files.settings import Settings
+from attnres_train.huggingface.layers import shortest_pattern
 from attnres_train.model.config import ModelConfig
 from attnres_train.model.rope import read_scaling, scaling_settings
-from attnres_train.pretrained.layers import shortest_pattern
 
 _LAYER_TYPES = {"full_attention": "gqa", "sliding_attention": "swa"}
 _NO_OWN_CODE: dict[str, list[Any]] = {"auto_map.AutoModelForCausalLM": [None]}  # which could compute anything
