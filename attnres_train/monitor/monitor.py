@@ -14,7 +14,6 @@ from attnres_train.files.disk import replace_text
 from attnres_train.files.last_checkpoint import saved_step
 from attnres_train.monitor.alerts import Alerts
 from attnres_train.monitor.console import Console
-from attnres_train.monitor.panels import panels
 from attnres_train.monitor.run_folder import RunFolder, task_scores, without_nan, write_status
 from attnres_train.monitor.tensorboard import TensorBoard
 from attnres_train.monitor.wandb_run import WandbRun
@@ -52,7 +51,7 @@ class Monitor:
             if layers:
                 self._folder.append("layers", {"step": step, **layers})
             write_status(self._folder.path, "running", step)
-        figures = panels(metrics, layers)
+        figures = _by_layer(layers) | metrics
         self._wandb.log(figures, self._depth)
         if self._tensorboard:
             self._tensorboard.log(step, figures)
@@ -117,6 +116,15 @@ class Monitor:
     def _warn(self, title: str, text: str) -> None:
         log.warning(f"warning: {text}")
         self._wandb.alert(title, text)
+
+
+def _by_layer(layers: dict[str, dict[str, float]]) -> dict[str, float]:
+    """Gives each figure of each layer a name. What stands before the first slash is a section in W&B."""
+    return {
+        f"{'depth' if name.endswith('_norm') else 'moe'}/{name}/{layer}": value
+        for name, values in layers.items()
+        for layer, value in values.items()
+    }
 
 
 @contextmanager

@@ -95,7 +95,7 @@ def test_a_row_sums_up_the_steps_since_the_last(train, corpus, tmp_path):
         f"model.layers=2 eval.every=0 data.paths=[] data.sources={{a:{corpus},b:{tmp_path}/other}} data.weights=[3,1]"
     )
     train(1, keys, "each")
-    train(4, f"{keys} parallel.pp=2 log.every=3 log.tensorboard=true")
+    train(4, f"{keys} parallel.pp=2 log.every=3 checkpoint.every=3 log.tensorboard=true")
     each, (_, _, last) = metrics_of(tmp_path / "each"), metrics_of(tmp_path / "run")
     assert last["train/mean_loss"] == pytest.approx(sum(row["loss"] for row in each[3:]) / 3, rel=1e-5)
     tokens = {name: last[f"data/tokens/{name}"] - each[2][f"data/tokens/{name}"] for name in "ab"}
@@ -108,7 +108,8 @@ def test_a_row_sums_up_the_steps_since_the_last(train, corpus, tmp_path):
 
     scalars = scalars_in(tmp_path / "run" / "tensorboard")
     by_layer = rows_in(tmp_path / "run" / "layers.jsonl")[-1]
-    assert scalars[6, "train/loss"] == scalars[6, "loss"] == pytest.approx(last["loss"])
+    assert {name for step, name in scalars if step == 6 and not name.startswith(("depth/", "moe/"))} == last.keys()
+    assert scalars[6, "loss"] == pytest.approx(last["loss"])
     assert scalars[6, "depth/grad_norm/layer_01"] == pytest.approx(by_layer["grad_norm"]["layer_01"])
 
 

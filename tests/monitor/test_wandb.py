@@ -9,9 +9,9 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from attnres_parallel.runtime.errors import RunError
 from attnres_train.monitor import wandb_run
 from attnres_train.training import trainer
+from attnres_train.training.bad_steps import TooManyBadStepsError
 from small import metrics_of, status_of
 from wandb_server import wandb_server
 
@@ -50,7 +50,7 @@ def crash_at(step, home):
 
     def crashing(loss, grad_norm, progress, *others):
         if progress.step + 1 == step:
-            raise RunError("a crash")
+            raise TooManyBadStepsError("a crash")  # after which nothing is saved
         return accept(loss, grad_norm, progress, *others)
 
     trainer.accept_step = crashing
@@ -77,11 +77,11 @@ def test_restarts_share_one_wandb_run_on_the_training_steps_axis(train, tmp_path
     ]
     assert [row["step"] for row in history if "loss" in row] == [1, 2, *range(1, 9), 6, 7, 8, 9]
     assert [row["step"] for row in history if any(key.startswith("depth/mixing") for key in row)] == [9]
-    assert {"train/loss", "perf/seconds_left", "moe/load_max/layer_01", "data/loss/text"} <= history[-1].keys()
+    assert {"perf/seconds_left", "moe/load_max/layer_01", "data/loss/text"} <= history[-1].keys()
     assert {(run.run_group, *run.tags, run.notes) for run in runs} == {("ours", "a", "b", "from the environment")}
     assert {record.alert.title for record in records if record.HasField("alert")} == {"A source is about to repeat"}
     for logged, row in zip((row for row in history if "loss" in row), metrics_of(tmp_path / "run"), strict=True):
-        assert {key: logged[key] for key in row} == row
+        assert {key: value for key, value in logged.items() if not key.startswith(("_", "depth/", "moe/"))} == row
 
     assert {run.project for run in runs} == {"from-the-environment"} and {run.display_name for run in runs} == {"mine"}
 
