@@ -6,24 +6,24 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from attnres_train.report.comparable import comparable
+from attnres_train.report.estimates import Difference, difference_of
 from attnres_train.report.experiments import Experiment, group_runs, prenorm_twin
 from attnres_train.report.runs import COSTS, TAIL_SHARE, Run
 from attnres_train.report.scaling import Scaling, fit_scaling
 from attnres_train.report.sweeps import Arm, Sweep, find_sweeps
+from attnres_train.report.verdicts import Verdict, find_verdicts
 
 FORMAT_VERSION = 1
 LOSSES = {"val_loss": "validation loss", "loss": "training loss"}
-TAIL = f"the mean of the rows in the last {TAIL_SHARE:.0%} of the steps"
+TAIL = f"the mean over the last {TAIL_SHARE:.0%} of the steps"
 _KEYS_THAT_DEFINE_THE_LOSS = ("data.", "eval.", "train.seq_len", "model.vocab_size")
 
 
 @dataclass(frozen=True)
-class Gap:
+class Gap(Difference):
     """An experiment's final loss less its PreNorm twin's."""
 
     baseline: int
-    difference: float
-    standard_error: float | None  # treats the two sets of seeds as independent
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,11 @@ class Comparison:
     scaling: Scaling
     notes: list[str]
     sweeps: list[Sweep]
+    verdicts: list[Verdict]
 
 
-def compare(runs: Sequence[Run]) -> Comparison:
+def compare(runs: Sequence[Run], flops: Sequence[float] = ()) -> Comparison:
+    """`flops` are the training FLOPs for which to predict the loss."""
     runs, notes = comparable(runs)
     experiments = group_runs(runs)
     metric = (
@@ -52,15 +54,22 @@ def compare(runs: Sequence[Run]) -> Comparison:
         if (gap := _gap(experiment, prenorm_twin(experiment, experiments), metric))
     }
     notes += [*_run_notes(runs, metric), *_experiment_notes(experiments)]
-    return Comparison(
-        experiments, metric, gaps, fit_scaling(experiments, metric), notes, find_sweeps(experiments, metric)
-    )
+    verdicts = find_verdicts(experiments, metric, LOSSES[metric])
+    judged = {verdict.ours.scheme for verdict in verdicts} | {verdict.baseline.scheme for verdict in verdicts}
+    schemes = dict.fromkeys(experiment.scheme for experiment in experiments)
+    if len(schemes) > 1 and (lacking := [scheme for scheme in schemes if scheme not in judged]):
+        notes.append(
+            f"No verdict on {'; '.join(lacking)}: that needs finished runs on the same model, data and tokens."
+        )
+    scaling = fit_scaling(experiments, metric, flops)
+    return Comparison(experiments, metric, gaps, scaling, notes, find_sweeps(experiments, metric), verdicts)
 
 
 def as_json(comparison: Comparison) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "metric": comparison.metric,
+        "verdicts": list(map(_verdict_json, comparison.verdicts)),
         "experiments": [
             _experiment_json(experiment, comparison.gaps.get(experiment)) for experiment in comparison.experiments
         ],
@@ -77,8 +86,22 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
             for fit in comparison.scaling.fits
         ],
         "multipliers": [asdict(multiplier) for multiplier in comparison.scaling.multipliers],
+        "predictions": list(map(asdict, comparison.scaling.predictions)),
         "sweeps": [{"key": sweep.key, "arms": list(map(_arm_json, sweep.arms))} for sweep in comparison.sweeps],
         "notes": comparison.notes + comparison.scaling.notes,
+    }
+
+
+def _verdict_json(verdict: Verdict) -> dict[str, Any]:
+    return {
+        "scheme": verdict.ours.scheme,
+        "baseline": verdict.baseline.scheme,
+        "size": verdict.size,
+        "experiment": verdict.ours.number,
+        "baseline_experiment": verdict.baseline.number,
+        **asdict(verdict.found),
+        "seeds_to_settle": None if verdict.found.is_shown else verdict.found.seeds_to_settle,
+        "sentence": verdict.sentence,
     }
 
 
@@ -104,11 +127,9 @@ def _experiment_json(experiment: Experiment, gap: Gap | None) -> dict[str, Any]:
 
 
 def _gap(experiment: Experiment, twin: Experiment | None, metric: str) -> Gap | None:
-    if not twin or not (ours := experiment.final(metric)) or not (theirs := twin.final(metric)):
+    if not twin or not (ours := experiment.by_seed(metric)) or not (theirs := twin.by_seed(metric)):
         return None
-    if ours.std is None or theirs.std is None:
-        return Gap(twin.number, ours.mean - theirs.mean, None)
-    return Gap(twin.number, ours.mean - theirs.mean, math.sqrt(ours.std**2 / ours.count + theirs.std**2 / theirs.count))
+    return Gap(**vars(difference_of(ours, theirs)), baseline=twin.number)
 
 
 def _run_notes(runs: Sequence[Run], metric: str) -> Iterator[str]:
@@ -149,6 +170,6 @@ def _experiment_notes(experiments: Sequence[Experiment]) -> Iterator[str]:
     if keys:
         yield f"The runs differ in {', '.join(sorted(keys))}, so their losses may not measure the same thing."
     for experiment in experiments:
-        seeds = [str(run.config.get("run.seed")) for run in experiment.finished]
+        seeds = [run.seed for run in experiment.finished]
         if len(set(seeds)) < len(seeds):
             yield f"Runs of {experiment.title} share a seed, so their spread understates that between seeds."

@@ -2,10 +2,15 @@
 
 import json
 import math
+import re
 import statistics
+import zlib
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, TypeVar
+
+import numpy as np
 
 from attnres_train.config.typed import flatten
 from attnres_train.report.runs import Run
@@ -16,6 +21,9 @@ K = TypeVar("K", bound=Hashable)
 Settings = tuple[tuple[str, str], ...]  # dotted keys, with their values as text
 
 _NAME, _BLOCK_SIZE = "residual.name", "residual.block_size"
+_INIT_FROM, _FORK_FROM = "checkpoint.init_from", "checkpoint.fork_from"
+_FIRST = itemgetter(0)
+_QUERY_RATE = "residual.query_lr_multiplier"  # a setting of a scheme, and no other scheme
 _MOST_KEYS_IN_A_LABEL = 4
 
 
@@ -54,6 +62,23 @@ class Experiment:
     def finished(self) -> list[Run]:
         return [run for run in self.runs if run.finished]
 
+    @property
+    def budget(self) -> tuple[float, Settings]:
+        """Its tokens, and what they are. Only experiments that agree in these are settings of one another."""
+        tokens = self.final("tokens")
+        planned = self.runs[0].config.get("train.tokens")  # which each size of batch rounds up in its own way
+        data = tuple(item for item in self.settings if item[0].startswith(("data.", "train.seq_len", _INIT_FROM)))
+        return planned or (tokens.mean if tokens else 0), data
+
+    def by_seed(self, metric: str) -> dict[str, float]:
+        """Returns the finite final values. Runs that share a seed count as one."""
+        finals = [(run.seed, value) for run in self.finished if math.isfinite(value := run.final(metric) or math.nan)]
+        return {seed: statistics.fmean(value for _, value in runs) for seed, runs in grouped(finals, _FIRST).items()}
+
+    def failures(self, metric: str) -> int:
+        """Returns the number of its runs that have diverged."""
+        return sum(run.diverged or (run.finished and math.isnan(run.final(metric) or 0)) for run in self.runs)
+
     def final(self, metric: str) -> Spread | None:
         values = [value for run in self.finished if (value := run.final(metric)) is not None and math.isfinite(value)]
         if not values:
@@ -63,7 +88,7 @@ class Experiment:
 
 def group_runs(runs: Sequence[Run]) -> list[Experiment]:
     """In order of size, with PreNorm first at each."""
-    relevant = {run: _relevant(run.config) for run in runs}
+    relevant = {run: _relevant(run.config) | _origin(run) for run in runs}
     values = grouped((item for settings in relevant.values() for item in settings.items()), lambda item: item[0])
     # A key that older runs lack splits nothing, unless the runs that have it disagree.
     keys = [_NAME, *(key for key, items in values.items() if len(set(items)) > 1 and key != _NAME)]
@@ -72,6 +97,24 @@ def group_runs(runs: Sequence[Run]) -> list[Experiment]:
     labels = labels_of(order)
     schemes = _schemes(order)
     return [Experiment(i, labels[s], schemes[s], s, seeds[s]) for i, s in enumerate(order, start=1)]
+
+
+def best_of(experiments: Sequence[Experiment], metric: str) -> Experiment:
+    """Returns the one with the lowest loss, after those that never diverged. Each must have a final loss.
+
+    They may have different seeds, so each loss is fitted as its experiment's part plus its seed's.
+    """
+    finals = [(index, *item) for index, rival in enumerate(experiments) for item in rival.by_seed(metric).items()]
+    seeds = sorted({seed for _, seed, _ in finals})
+    design = np.zeros((len(finals), len(experiments) + len(seeds)))
+    for row, (index, seed, _) in enumerate(finals):
+        design[row, [index, len(experiments) + seeds.index(seed)]] = 1
+    # Where no seed links two experiments, this weak pull on the seeds' parts makes their means decide.
+    prior = 1e-3 * np.eye(design.shape[1])[len(experiments) :]
+    losses = [*(loss for _, _, loss in finals), *[0.0] * len(seeds)]
+    parts = np.linalg.lstsq(np.vstack([design, prior]), losses, rcond=None)[0]
+    ranks = [(rival.failures(metric) > 0, parts[index]) for index, rival in enumerate(experiments)]
+    return experiments[ranks.index(min(ranks))]
 
 
 def prenorm_twin(experiment: Experiment, experiments: Sequence[Experiment]) -> Experiment | None:
@@ -104,12 +147,26 @@ def _relevant(config: dict[str, Any]) -> dict[str, str]:
     settings = {k: _text(v) for k, v in config.items() if k not in ignored and not is_non_semantic(k) and v != {}}
     if earlier := config.get("history.earlier"):
         changes = (
-            f"{key}={_text(value)} until step {experiment['until_step']}"
-            for experiment in earlier
-            for key, value in flatten(experiment["keys"]).items()
+            f"{key}={_text(value)} until step {period['until_step']}"
+            for period in earlier
+            for key, value in flatten(period["keys"]).items()
         )
         settings["history.earlier"] = "; ".join(changes)
     return settings
+
+
+def _origin(run: Run) -> dict[str, str]:
+    """Names the run that this one began from without its path, where each seed and scheme has a parent of its own."""
+    if origin := run.config.get(_FORK_FROM):  # a fork has its parent's seed and model, and `history` has the rest
+        step = None if run.config.get("history.earlier") else re.search(r"step_0*(\d+)/?$", str(origin))
+        return {_FORK_FROM: f"step {step[1]} of its own run" if step else "its own run"}
+    if run.parent and str(run.parent.get("run.seed")) == run.seed:
+        settings = [
+            item for item in _relevant(run.parent).items() if not item[0].startswith(("residual.", "checkpoint."))
+        ]
+        step = re.search(r"step_\d+(?=/?$)", str(run.config[_INIT_FROM]))
+        return {_INIT_FROM: f"its own run {zlib.crc32(repr(settings).encode()):08x}{f', {step[0]}' if step else ''}"}
+    return {}
 
 
 def _text(value: Any) -> str:
@@ -153,7 +210,9 @@ def labels_of(all_settings: Sequence[Settings]) -> dict[Settings, str]:
 
 def _schemes(all_settings: Sequence[Settings]) -> dict[Settings, str]:
     def options(settings: Settings) -> Settings:
-        return tuple(item for item in settings if item[0].startswith("residual.") and item[0] != _BLOCK_SIZE)
+        return tuple(
+            item for item in settings if item[0].startswith("residual.") and item[0] not in (_BLOCK_SIZE, _QUERY_RATE)
+        )
 
     families = grouped(all_settings, options)
     schemes: dict[Settings, str] = {}

@@ -1,6 +1,6 @@
 """Draws loss curves, final losses and the scaling fit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,10 +12,12 @@ from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, StrMethod
 
 from attnres_train.monitor.drawing import Floats, add_legend, colour, literal, wrapped
 from attnres_train.report.comparison import LOSSES, Comparison
+from attnres_train.report.estimates import difference_of
 from attnres_train.report.experiments import Experiment, grouped, prenorm_twin
 from attnres_train.report.runs import Run
 
 _AXES = {"tokens": "tokens", "flops": "training FLOPs", "seconds": "training time, seconds"}
+_MOST_MARKS = 12
 _EARLY_SHARE = 0.15  # of a curve. Its first fall may leave the plot, or the gaps at the end would be too small to see.
 
 
@@ -70,6 +72,7 @@ def loss_curves(styles: dict[Experiment, Style], metric: str) -> Figure | None:
                 ends += [curve.x[-1]] if dashes == "-" else []
         if ends and 0 < 5 * min(ends) < max(ends):
             axes.set(xscale="log", xlim=(_EARLY_SHARE / 2 * min(ends), 1.2 * max(ends)))
+        mark_stages(axes, styles, name)
         axes.set_xlabel(_AXES[name])
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:.3g}") if name == "flops" else EngFormatter(sep=""))
         axes.locator_params(axis="x", **({"nbins": 5} if axes.get_xscale() == "linear" else {"numticks": 6}))
@@ -98,6 +101,7 @@ def gap_curves(styles: dict[Experiment, Style], metric: str) -> Figure | None:
     axes = figure.subplots()
     for experiment, gap in gaps.items():
         draw_curve(axes, gap, styles[experiment].colour, "-")
+    mark_stages(axes, gaps, "tokens")
     axes.axhline(0, color="black", linewidth=0.8)
     axes.set(xlabel="tokens", ylabel=f"{LOSSES[metric]} less PreNorm's, nats")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -108,14 +112,36 @@ def gap_curves(styles: dict[Experiment, Style], metric: str) -> Figure | None:
 
 
 def _gap(experiment: Experiment, twin: Experiment | None, metric: str) -> Curve | None:
-    ours, theirs = (_curve(arm.finished, "tokens", metric) if arm else None for arm in (experiment, twin))
-    if not ours or not theirs:
+    """Its `std` is the standard error. It has only the tokens that all runs logged, since the gap is so small."""
+    if not twin:
         return None
-    # Only where both were logged: the error of interpolating could exceed the gap.
-    x, i, j = np.intersect1d(ours.x, theirs.x, return_indices=True)
-    error = np.sqrt(ours.std[i] ** 2 / ours.runs + theirs.std[j] ** 2 / theirs.runs)
-    has_spread = min(ours.runs, theirs.runs) > 1
-    return Curve(x, ours.mean[i] - theirs.mean[j], error * has_spread, ours.runs) if len(x) else None
+    sides = [{run.seed: _by_tokens(run, metric) for run in arm.finished} for arm in (experiment, twin)]
+    sides = [{seed: losses for seed, losses in side.items() if losses} for side in sides]
+    if not all(sides):
+        return None
+    tokens = sorted(set.intersection(*(set(losses) for side in sides for losses in side.values())))
+    found = [difference_of(*({seed: side[seed][count] for seed in side} for side in sides)) for count in tokens]
+    means, errors = [gap.difference for gap in found], [gap.standard_error or 0 for gap in found]
+    return Curve(np.array(tokens), np.array(means), np.array(errors), len(sides[0])) if tokens else None
+
+
+def _by_tokens(run: Run, metric: str) -> dict[float, float]:
+    tokens = run.metrics.get("tokens", {})
+    losses = run.metrics.get(metric, {})
+    return {tokens[step]: loss for step, loss in losses.items() if step in tokens and np.isfinite(loss)}
+
+
+def mark_stages(axes: Axes, experiments: Iterable[Experiment], name: str) -> None:
+    """Draws a line where a stage of a recipe or a fork begins, on an axis of the metric `name`."""
+    marks: dict[tuple[str, float], float] = {}
+    for run in (run for experiment in experiments for run in experiment.runs if name in run.metrics):
+        steps, values = zip(*run.metrics[name].items(), strict=True)
+        for stage, step in run.stages.items():
+            marks.setdefault((stage, step), float(np.interp(step, steps, values)))
+    for (stage, _), place in list(marks.items())[:_MOST_MARKS]:
+        axes.axvline(place, color="grey", linestyle=":", linewidth=1)
+        where = {"xycoords": axes.get_xaxis_transform(), "ha": "right", "va": "top", "rotation": 90}
+        axes.annotate(literal(stage), (place, 0.98), color="grey", fontsize=8, **where)  # type: ignore[arg-type]
 
 
 def _curve(runs: Sequence[Run], name: str, metric: str) -> Curve | None:

@@ -9,7 +9,7 @@ from matplotlib.ticker import EngFormatter, NullLocator
 from attnres_train.monitor.drawing import add_legend, colour, literal, wrapped
 from attnres_train.report.comparison import LOSSES
 from attnres_train.report.experiments import Experiment
-from attnres_train.report.loss_plots import Style, curves_of, draw_curve
+from attnres_train.report.loss_plots import Style, curves_of, draw_curve, mark_stages
 from attnres_train.report.sweeps import Sweep
 
 _COLUMNS = 3
@@ -64,6 +64,7 @@ def over_time(styles: dict[Experiment, Style], beginnings: Sequence[str], scale:
         axes = figure.add_subplot(rows, columns, place)
         for style, curve, dashes in drawn:
             draw_curve(axes, curve, style.colour, dashes)
+        mark_stages(axes, styles, "tokens")
         axes.set(title=literal(wrapped(name, 45)), xlabel="tokens", yscale=scale)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.locator_params(axis="x", nbins=5)

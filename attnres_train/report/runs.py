@@ -4,10 +4,11 @@ import json
 import math
 import os
 import re
+import statistics
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ _METRICS = (
     "flops",
     "seconds",
     "loss",
+    "train/mean_loss",
     "val_loss",
     "val_set",
     "val_data",
@@ -56,6 +58,13 @@ class Run:
     diagnostics: dict[str, Floats]  # of that step
     has_unknown_past: bool = False  # it began from weights whose cost is not in its metrics
     has_other_validation: bool = False  # than the report's, so its `val_loss` has been taken out
+    logs_means: bool = False  # its `loss` is that of all steps since the row before. Release 0.1 logged one step's
+    parent: dict[str, Any] | None = None  # the configuration of `checkpoint.init_from`, if that is a run here
+    stages: dict[str, float] = field(default_factory=dict)  # the step after which each began, by name
+
+    @property
+    def seed(self) -> str:
+        return str(self.config.get("run.seed"))
 
     @property
     def finished(self) -> bool:
@@ -79,7 +88,12 @@ class Run:
         last = max(values)
         if name != "loss" or math.isnan(values[last]):
             return values[last]
-        return float(np.nanmean([value for step, value in values.items() if last - step <= TAIL_SHARE * last]))
+        # A row's loss is the mean since the row before it, so it weighs as many steps.
+        spans = dict(zip(values, np.diff(list(values), prepend=0), strict=True))
+        tail = [step for step, value in values.items() if last - step <= TAIL_SHARE * last and not math.isnan(value)]
+        return statistics.fmean(
+            [values[step] for step in tail], [spans[step] if self.logs_means else 1 for step in tail]
+        )
 
 
 def load_runs(paths: Sequence[Path]) -> list[Run]:
@@ -130,6 +144,9 @@ def _load_run(folder: Path, name: str) -> Run:
     names = [*_METRICS, *sorted({key for row in rows for key in row if key.startswith(FAMILIES)})]
     metrics = {key: {row["step"]: _number(row, key, path) for row in rows if key in row} for key in names}
     metrics["val_set"] |= metrics.pop("val_data")  # the held-out tokens, which release 0.2 logged as `val_set`
+    means = metrics.pop("train/mean_loss")
+    metrics["loss"] = {at: loss if math.isnan(loss) else means.get(at, loss) for at, loss in metrics["loss"].items()}
+    stages = _stages(config, metrics["tokens"])
     for scored_step, scores in _read_scores(folder / "evals.jsonl", step).items():
         for key, score in scores.items():
             metrics[key] = dict(sorted((metrics.get(key, {}) | {scored_step: score}).items()))
@@ -140,7 +157,41 @@ def _load_run(folder: Path, name: str) -> Run:
         if key in logged:
             logged[key] = {step: value + cost for step, value in logged[key].items()}
     diagnostics = _read_diagnostics(folder / "diagnostics.jsonl", step)
-    return Run(name, config, state, step, logged, *diagnostics, has_unknown_past=inherited is None)
+    return Run(
+        name,
+        config,
+        state,
+        step,
+        logged,
+        *diagnostics,
+        has_unknown_past=inherited is None,
+        logs_means=bool(means),
+        parent=_parent_config(config),
+        stages={stage: start for stage, start in stages.items() if 0 < start < step},
+    )
+
+
+def _stages(config: dict[str, Any], tokens: dict[int, float]) -> dict[str, float]:
+    """Returns the step after which each stage begins, and each change of keys at a resume or a fork."""
+    starts: dict[str, float] = {}
+    with suppress(TypeError, KeyError, ValueError):  # the marks are not worth a report
+        for key, value in config.items():
+            if value and (found := re.fullmatch(r"stages\.([^.]+)\.(first_step|after_tokens)", key)):
+                is_step = found[2] == "first_step"
+                starts[found[1]] = value - 1 if is_step else float(np.interp(value, [*tokens.values()], [*tokens]))
+        for period in config.get("history.earlier") or ():
+            starts[f"other keys from step {period['until_step'] + 1}"] = period["until_step"]
+    return starts
+
+
+def _parent_folder(origin: str) -> Path:
+    return Path(origin).parents[1] if re.fullmatch(r"step_\d+", Path(origin).name) else Path(origin)
+
+
+def _parent_config(config: dict[str, Any]) -> dict[str, Any] | None:
+    with suppress(InputError, IndexError, TypeError, KeyError):
+        return _read_config(_parent_folder(config["checkpoint.init_from"]) / "config.yaml")
+    return None
 
 
 def _inherited(folder: Path, config: dict[str, Any], depth: int = 0) -> dict[str, float] | None:
@@ -152,7 +203,7 @@ def _inherited(folder: Path, config: dict[str, Any], depth: int = 0) -> dict[str
         return dict.fromkeys(COSTS, 0)
     with suppress(InputError, OSError, IndexError, KeyError, TypeError):
         checkpoint = re.fullmatch(r"step_(\d+)", Path(origin).name)
-        parent = Path(origin).parents[1] if checkpoint else Path(origin)
+        parent = _parent_folder(origin)
         rows = _read_log(parent / "metrics.jsonl", _used_of)
         rows = [row for row in rows if not checkpoint or row["step"] == int(checkpoint[1])]
         before = _inherited(parent, _read_config(parent / "config.yaml"), depth + 1) if depth < 16 else None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from attnres_train.report.experiments import Experiment, Settings, Spread, grouped, labels_of
+from attnres_train.report.experiments import Experiment, Settings, Spread, best_of, grouped, labels_of
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,12 @@ class Arm:
     label: str
     trials: list[Trial]  # by rising value
     values: list[float]  # also those that diverged
+    metric: str
 
     @property
     def best(self) -> Trial:
-        return min(self.trials, key=lambda trial: trial.loss.mean)
+        best = best_of([trial.experiment for trial in self.trials], self.metric)
+        return next(trial for trial in self.trials if trial.experiment is best)
 
     @property
     def flags(self) -> list[str]:
@@ -77,7 +79,9 @@ def _arms(experiments: Sequence[Experiment], key: str, metric: str) -> list[Arm]
         ]
         if trials:
             trials.sort(key=lambda trial: -math.inf if trial.value is None else trial.value)
-            arms.append(Arm(labels[settings], trials, [value for value in values.values() if value is not None]))
+            arms.append(
+                Arm(labels[settings], trials, [value for value in values.values() if value is not None], metric)
+            )
     return arms
 
 

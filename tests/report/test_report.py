@@ -11,21 +11,16 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
-import yaml
 
 from attnres_train.commands.main import main
 from attnres_train.monitor.depth_plots import depth_figures
 from attnres_train.monitor.drawing import as_png
-from attnres_train.report.comparison import as_json, compare
+from attnres_train.report.comparison import compare
 from attnres_train.report.loss_plots import gap_curves, loss_curves, styles_of
 from attnres_train.report.runs import load_runs
+from made_up_runs import PFLOPS_DAY, lines, row
 
-PFLOPS_DAY = 8.64e19
 PAPER_FITS = {"prenorm": (1.891, 0.057), "block": (1.870, 0.058), "full": (1.865, 0.057)}
-
-
-def row(step, loss, **others):
-    return {"step": step, "tokens": 100 * step, "flops": 1e9 * step, "seconds": step / 2, "loss": loss} | others
 
 
 def diagnostics(step, sublayers=4):
@@ -39,39 +34,6 @@ def diagnostics(step, sublayers=4):
         "depth_weights": [[1.0], [0.1, 0.9], [0.2, 0.8], [0.3, 0.3, 0.4], [0.5, 0.25, 0.25]],
         "entropy": [0.0, 0.3, 0.5, 1.1, 1.0],
     }
-
-
-def lines(rows):
-    return "".join(json.dumps(each) + "\n" for each in rows)
-
-
-@pytest.fixture
-def make_run(tmp_path):
-    """Writes a finished run of 100 steps under `tmp_path / "runs"`."""
-
-    def make(name, settings="", loss=2.0, compute=1.0, rows=None, status=("finished", 100)):
-        config = {}
-        common = "model.layers=2 residual.name=block residual.block_size=2 optim.lr=0.1 train.steps=100 run.seed=0"
-        for word in f"{common} {settings}".split():
-            section, key, value = re.split("[.=]", word, maxsplit=2)
-            config.setdefault(section, {})[key] = yaml.safe_load(value)
-        last = row(100, loss + 0.5, val_loss=loss, flops=compute * PFLOPS_DAY, tokens=100 * config["train"]["steps"])
-        folder = tmp_path / "runs" / name
-        folder.mkdir(parents=True)
-        (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
-        (folder / "metrics.jsonl").write_text(
-            lines([row(1, 9), row(50, 5, val_loss=4), last] if rows is None else rows)
-        )
-        if status:
-            (folder / "status.json").write_text(json.dumps({"state": status[0], "step": status[1]}))
-        return folder
-
-    return make
-
-
-@pytest.fixture
-def summary(tmp_path):
-    return lambda: as_json(compare(load_runs([tmp_path / "runs"])))
 
 
 @pytest.fixture
@@ -149,8 +111,8 @@ def test_seeds_are_grouped_across_layouts_and_releases(make_run, summary, tmp_pa
     prenorm, block = summary()["experiments"]
     assert (prenorm["label"], block["label"]) == ("prenorm", "block")
     assert block["val_loss"] == pytest.approx({"mean": 2.1, "std": math.sqrt(0.02), "count": 2})
-    expected = {"baseline": 1, "difference": -0.5, "standard_error": math.sqrt(0.01 + 0.04)}
-    assert block["against_prenorm"] == pytest.approx(expected)
+    expected = {"baseline": 1, "difference": -0.5, "standard_error": 0.1, "pairs": 2}  # from -0.4 and -0.6
+    assert {key: block["against_prenorm"][key] for key in expected} == pytest.approx(expected)
 
     runs = load_runs([tmp_path / "runs", tmp_path / "runs" / "a"])
     styles = styles_of(compare(runs).experiments)
