@@ -12,7 +12,7 @@ INSTALL_CHECK_DIR ?= runs/install-check
 # Only what gets imported is compiled, and only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test docs install-check gpu-check gpu-queue gpu-kit
+.PHONY: train test test-slow docs install-check gpu-check gpu-queue gpu-kit
 
 # More keys go in ARGS: make train ARGS="residual=prenorm run.dir=runs/prenorm"
 train: .venv/installed runs/data/stdlib.idx
@@ -25,6 +25,9 @@ test: .venv/installed-dev | .venv/seaweedfs
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
+
+test-slow: .venv/installed-dev | .venv/seaweedfs
+	$(BIN)/pytest --numprocesses 2 -m slow $(ARGS)
 
 docs: .venv/installed
 	$(BIN)/python -m attnres_train.schema.reference > docs/keys.md

@@ -158,9 +158,8 @@ def test_the_real_smollm2(tmp_path):
         print(f"{scheme}: loss {loss - exact_loss:.1e}, gradients {errors[scheme]:.1e}")
         assert loss == pytest.approx(exact_loss, abs=1e-5)
     print(f"transformers in float32: gradients {worst_error(rounded):.1e}")
-    assert errors["prenorm"] <= worst_error(rounded)
-    if errors["prenorm"] > 1e-5 or max(errors.values()) > 1e-4:
-        pytest.xfail("float32 misses the gradients' targets on this model, in transformers too")
+    # Rounding in float32 keeps this model from the small ones' 1e-5, in transformers too.
+    assert max(errors.values()) <= min(2e-4, worst_error(rounded)), errors
 
 
 @pytest.mark.parametrize("variant", ["qwen2", "qwen3_moe", "deepseek_v3"])

@@ -15,7 +15,6 @@ from tensorboardX.proto.event_pb2 import Event
 import reference
 from attnres_train.commands.main import main
 from attnres_train.data.samples import Samples
-from attnres_train.loading import load_config
 from attnres_train.model.objective import Objective
 from attnres_train.monitor.alerts import Alerts, RankTimes
 from attnres_train.training import engine
@@ -24,7 +23,7 @@ from attnres_train.training.callbacks.layers import LayerProbe, layer_of
 from ranks import run_ranks
 from small import engine_for, gradients_of, metrics_of, random_batch, rows_in, small_config, state_of
 
-RESULTS = Path(__file__).parents[2] / "benchmarks" / "results" / "residuals"
+TUNING = Path(__file__).parents[2] / "benchmarks" / "results" / "residuals-tuning"
 
 
 def probed_step(config, largest_whole_span):
@@ -154,16 +153,17 @@ def warnings_of(check):
     return texts
 
 
-def test_the_depth_warning_tells_the_arm_without_a_gain_from_that_with_one():
-    def warns(run):
-        row = rows_in(run / "diagnostics.jsonl")[-1]
-        return bool(warnings_of(lambda alerts: alerts.check_depth(1, row["depth_weights"], small_config())))
+def test_the_depth_warning_spares_the_runs_that_tuned_the_queries():
+    """They have another seed than the runs that chose the threshold, and both beat PreNorm."""
+    for name in ("queries0.03", "queries0.2"):
+        weights = rows_in(TUNING / name / "diagnostics.jsonl")[-1]["depth_weights"]
+        assert not warnings_of(partial(Alerts.check_depth, step=1, weights=weights, config=small_config()))
 
-    found = {}
-    for run in RESULTS.glob("block*"):
-        multiplier = load_config(name=str(run / "config.yaml")).residual.query_lr_multiplier
-        found.setdefault(multiplier, []).append(warns(run))
-    assert found == {1: [True] * 3, 0.2: [False] * 3}
+
+def test_queries_that_learn_far_too_fast_raise_the_depth_warning(train):
+    keys = "eval.every=0 diagnostics.every=3 residual.query_lr_multiplier"
+    assert "collapsed onto" not in train(1, f"{keys}=1", "calm").stdout
+    assert "Try residual.query_lr_multiplier=60." in train(1, f"{keys}=300").stdout
 
 
 def test_uneven_stages_and_one_slow_row_are_no_stragglers():

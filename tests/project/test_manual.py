@@ -3,14 +3,19 @@
 import re
 import shlex
 import sys
+from dataclasses import fields
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
+from typing import Literal, get_args, get_origin
 
 import pytest
 
 from attnres_train.commands.config_flags import config_from
 from attnres_train.commands.main import COMMANDS, parse
+from attnres_train.config.typed import key_types
 from attnres_train.loading import load_config
+from attnres_train.schema.config import Config
 from ranks import run_command
 
 ROOT = Path(__file__).parents[2]
@@ -18,7 +23,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 LAUNCH = re.compile(r"(?:\battnres|attnres_train) (?=[a-z]+ )|(torchrun\.sh|slurm\.sbatch) ")
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+on_every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def prose_of(page):
@@ -27,6 +32,12 @@ def prose_of(page):
 
 def examples_in(page, language):
     return [body for kind, body in FENCE.findall(page.read_text()) if kind == language]
+
+
+def commands_in(page):
+    """Leaves out those that need a new scheme or the Hub, which are tested elsewhere."""
+    lines = "".join(examples_in(page, "sh")).replace("\\\n", "").splitlines()
+    return [line for line in lines if LAUNCH.search(line) and not re.search("=shortcut|model=auto", line)]
 
 
 def anchors_in(page):
@@ -58,7 +69,7 @@ def users_folder(tmp_path, monkeypatch):
         Path(name).write_text("{}")
 
 
-@each_page
+@on_every_page
 def test_relative_links_and_anchors_resolve(page):
     for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose_of(page)):
         path, _, anchor = link.partition("#")
@@ -67,7 +78,9 @@ def test_relative_links_and_anchors_resolve(page):
         assert not anchor or anchor in anchors_in(target), link
 
 
-@each_page
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if commands_in(page) or examples_in(page, "yaml")], ids=lambda page: page.name
+)
 @pytest.mark.usefixtures("users_folder")
 def test_examples_are_accepted(page):
     for text in examples_in(page, "yaml"):
@@ -80,8 +93,25 @@ def test_examples_are_accepted(page):
                 load_config([f"{path.parent.name}={path.stem}"], [path.parts[0]])
             else:
                 load_config(name=str(path))
-    lines = "".join(examples_in(page, "sh")).replace("\\\n", "").splitlines()
-    check_commands(line for line in lines if not re.search("=shortcut|model=auto", line))  # tested elsewhere
+    check_commands(commands_in(page))
+
+
+@on_every_page
+def test_the_keys_choices_targets_and_modules_that_a_page_names_exist(page):
+    code = "\n".join([*re.findall(r"`([^`]+)`", prose_of(page)), *examples_in(page, "sh")])
+    kinds = key_types(Config)
+    sections = "|".join(field.name for field in fields(Config))
+    keys = re.findall(rf"(?<![\w./-])((?:{sections})\.[\w.]*\w)(?![\w{{])(?:=([a-z0-9_]+))?", code)
+    for key, value in keys:
+        is_key = any(f"{name}.".startswith(f"{key}.") or key.startswith(f"{name}.") for name in kinds)
+        assert is_key or key.endswith((".json", ".jsonl", ".yaml", ".safetensors")), key
+        if value and get_origin(kinds.get(key)) is Literal:
+            assert value in get_args(kinds[key]), key
+    targets = re.findall(r"^make ([a-z-]+)", code, re.MULTILINE)
+    assert set(targets) <= set(re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
+    modules = re.findall(r"-m ((?:benchmarks|attnres_train)[\w.]*)", code)
+    assert all(map(find_spec, modules)), modules
+    assert keys or targets or modules
 
 
 @pytest.mark.parametrize("name", COMMANDS)
