@@ -17,26 +17,27 @@ _OWNER_IN_VERSION_1 = "run_dir"  # which held only the folder's path
 
 @dataclass(frozen=True)
 class Owner:
-    """A run folder, told from its copies by the file system's own facts about its `run.json`."""
+    """A run folder, told from its copies by the file system's own facts."""
 
     store: str
     run_dir: str
     id: str
-    inode: int
-    changed_ns: int
+    inode: int  # of the folder, since a copy made of links shares those of the files
+    changed_ns: int | None  # of `run.json`, unless that is so shared
 
     @classmethod
     def of(cls, run_dir: Path, store: AnyPath) -> "Owner":
         path = run_dir / "run.json"
-        facts = path.stat()
+        facts = path.lstat()
+        changed_ns = facts.st_ctime_ns if facts.st_nlink == 1 else None
         run_id = json.loads(path.read_bytes())["id"]
-        return cls(str(_resolved(store)), str(run_dir.absolute()), run_id, facts.st_ino, facts.st_ctime_ns)
+        return cls(str(_resolved(store)), str(run_dir.absolute()), run_id, run_dir.stat().st_ino, changed_ns)
 
     def is_same_run(self, other: "Owner") -> bool:
         # A copy differs in both. `chown` changes only the time, and some file systems number their files anew.
-        is_same_file = self.inode == other.inode or self.changed_ns == other.changed_ns
+        is_same_folder = self.inode == other.inode or bool(self.changed_ns and self.changed_ns == other.changed_ns)
         is_copied_store = self.store != other.store
-        return self.id == other.id and (is_same_file or is_copied_store)
+        return self.id == other.id and (is_same_folder or is_copied_store)
 
 
 def require_owner(store: AnyPath, run_dir: Path) -> None:

@@ -89,12 +89,20 @@ def record_failure(folder: Path, reason: str) -> None:
 
 def append_row(folder: Path, rows: Rows, row: dict[str, Any]) -> None:
     path = folder / f"{rows}.jsonl"
+    _unshare(path)
     with writing(path), path.open("ab", buffering=0) as file:
         line = (json.dumps(without_nan(row), default=str) + "\n").encode()
         end = file.seek(0, os.SEEK_END)
         if file.write(line) != len(line):
             file.truncate(end)  # or the next row would join the torn one
             raise OSError("the disk is full")
+
+
+def _unshare(path: Path) -> None:
+    """After `cp -al`, a change in place would also change the other folder's file."""
+    with writing(path):
+        if path.exists() and path.stat().st_nlink > 1:
+            replace_bytes(path, path.read_bytes())
 
 
 def task_scores(row: Mapping[str, Any]) -> dict[str, float]:
@@ -117,6 +125,7 @@ class RunFolder:
             self.run_id = identify(path)
             for rows in (path / f"{name}.jsonl" for name in get_args(Rows)):
                 if rows.exists():
+                    _unshare(rows)
                     os.truncate(rows, rows.read_bytes().rfind(b"\n") + 1)  # drops a torn line
             self._abandon_scores_after(step)
             self._keep_edited_config(config_yaml)

@@ -1,5 +1,6 @@
 """Draws a simulated step."""
 
+import io
 from pathlib import Path
 
 from matplotlib.colors import to_rgba
@@ -7,13 +8,15 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from attnres_parallel.pipeline.orders import Pass
-from attnres_train.files.disk import writing
+from attnres_parallel.runtime.errors import require
+from attnres_train.files.disk import replace_bytes, writing
 from attnres_train.monitor.console import describe_layout
 from attnres_train.planning.setup import Setup
 from attnres_train.planning.timing import SimulatedStep
 
 _COLOURS = {Pass.FORWARD: "#4c9be8", Pass.BACKWARD: "#f0a04b", Pass.WEIGHTS: "#62b97a"}
 _MOST_NUMBERED_PASSES = 100  # on one rank
+_TITLE = "Drawn by attnres plan"  # in the metadata, by which a later plan knows the file as one that it may replace
 
 
 def draw_timeline(setup: Setup, step: SimulatedStep, path: Path) -> None:
@@ -56,6 +59,11 @@ def draw_timeline(setup: Setup, step: SimulatedStep, path: Path) -> None:
         xlabel="simulated milliseconds (numbers are microbatches; a rank's later stages are paler)",
         title=f"Simulated step. {describe_layout(setup.layout)}",
     )
+    figure.savefig(drawn := io.BytesIO(), format=path.suffix[1:].lower(), dpi=110, metadata={"Title": _TITLE})
     with writing(path):
+        require(
+            not path.exists() or (path.is_file() and _TITLE.encode() in path.read_bytes()),
+            f"--timeline {path} is not from an earlier plan, and would be overwritten. Choose another name.",
+        )
         path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path, dpi=110)
+    replace_bytes(path, drawn.getvalue())

@@ -90,6 +90,17 @@ def test_a_copy_of_a_run_does_not_get_its_store_and_a_moved_run_does(train, tmp_
     train(1, keys, "moved", code=2)
 
 
+def test_a_copy_made_of_links_gets_neither_the_store_nor_the_logs(train, tmp_path):
+    run, copy = tmp_path / "run", tmp_path / "copy"
+    keys = f"{QUICK} checkpoint.dir={tmp_path / 'store'}"
+    train(1, f"{keys} train.stop_at=2")
+    shutil.copytree(run, copy, copy_function=os.link)
+    logged = (copy / "metrics.jsonl").read_bytes()
+    assert "after step 2" in train(1, f"{keys} train.stop_at=3").stdout
+    assert (copy / "metrics.jsonl").read_bytes() == logged
+    assert "belongs to the run in" in train(1, keys, "copy", code=2).stderr
+
+
 def without_locks_and_with_a_rival(words):
     def unsupported(*_):
         raise OSError(errno.ENOSYS, "Function not implemented")
@@ -204,6 +215,15 @@ def test_prepare_replaces_only_its_own_dataset(tmp_path, capsys, name):
     assert theirs.read_text() == "theirs"
     theirs.unlink()
     assert main(words) == main(words) == 0
+
+
+@pytest.mark.parametrize("name", ["step.png", "step.svg", "step.PDF"])
+def test_a_timeline_replaces_only_an_earlier_one(tmp_path, capsys, name):
+    words = ["plan", "--world", "1", "--timeline", str(tmp_path / name)]
+    assert [main(words), main(words)] == [0, 0]
+    (tmp_path / name).write_text("mine")
+    assert main(words) == 2 and "would be overwritten" in capsys.readouterr().err
+    assert (tmp_path / name).read_text() == "mine"
 
 
 def test_a_folder_in_the_place_of_the_drafts_is_not_cleared(tmp_path):
