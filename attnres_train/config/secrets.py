@@ -14,9 +14,9 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from attnres_parallel.runtime.errors import InputError, require
+from attnres_parallel.runtime.errors import InputError
 
-_REFERENCE = re.compile(r"\$\{oc\.env:(\w+)(?:,'[^']*')?\}")
+_REFERENCE = re.compile(r"\$\{oc\.env:([\w.-]+)(?:,'[^']*')?\}")
 _DECODED = re.compile(r"\$\{oc\.decode:.*\}")
 _CREDENTIAL = re.compile(r"(?i)secret|passw(or)?d|credential|webhook|(token|key|auth|_pass|_pat)_?\d*$")
 _PASSWORD_IN_URL = re.compile(r"://[^/]*:[^/]*@|://.*\?\w+=")
@@ -45,8 +45,7 @@ def resolved(values: Mapping[str, Any], is_argument: Callable[[str], bool]) -> d
             return {child: settle(item, written, child, f"{key}.{child}") for child, item in value.items()}
         if isinstance(value, list):
             return [settle(item, written, number, f"{key}.{number}") for number, item in enumerate(value)]
-        # A shell has already put the value of $MY_TOKEN in its place.
-        return concealed(value) if isinstance(value, str) and is_argument(key) else value
+        return _typed(key, value, is_argument(key)) if isinstance(value, str) else value
 
     return {name: settle(value, shadow, name, str(name)) for name, value in real.items()}
 
@@ -59,14 +58,27 @@ def _settled(key: str, value: Any, written: str, names: list[str], is_argument: 
         return written
     if credentials and key.startswith("wandb."):
         return written
-    require(
-        not credentials and not (is_set and _PASSWORD_IN_URL.search(str(value))),
-        f"{key} takes a credential from ${(credentials or names)[0]}, and a run stores this key in its files. Give a "
-        "store its credentials through its own variables, such as AWS_* or FSSPEC_*. If this is no secret, use a "
-        "variable with another name.",
-    )
+    if credentials or (is_set and _PASSWORD_IN_URL.search(str(value))):
+        raise _would_be_stored(key, (credentials or names)[0])
     _public.update(name for name in names if name in os.environ and not is_argument)
     return value
+
+
+def _typed(key: str, text: str, is_argument: bool) -> Any:
+    """For a text without a reference, in which a shell may have put the value of $MY_TOKEN."""
+    if is_argument or key.startswith("wandb."):
+        return concealed(text)
+    if _PASSWORD_IN_URL.search(text) and (names := _REFERENCE.findall(concealed(text))):
+        raise _would_be_stored(key, names[0])
+    return text
+
+
+def _would_be_stored(key: str, variable: str) -> InputError:
+    return InputError(
+        f"{key} takes a credential from ${variable}, and a run stores this key in its files. Give a store its "
+        "credentials through its own variables, such as AWS_* or FSSPEC_*. If this is no secret, use a variable with "
+        "another name."
+    )
 
 
 def has_reference(values: Any) -> bool:
@@ -84,7 +96,7 @@ def revealed(values: Any) -> Any:
             return _evaluated(text)
         return _REFERENCE.sub(lambda found: str(_evaluated(found[0])), text)
 
-    return _map_text(values, reveal)
+    return _map_text(values, reveal, with_names=True)
 
 
 def _evaluated(text: str) -> Any:
@@ -106,7 +118,7 @@ def concealed(values: Any) -> Any:
     def reference(found: re.Match[str]) -> str:
         return f"${{oc.env:{by_value[found[0]]}}}" if found[0] in by_value else found[0]
 
-    return _map_text(values, lambda text: pattern.sub(reference, text))
+    return _map_text(values, lambda text: pattern.sub(reference, text), with_names=True)
 
 
 def _is_credential(name: str) -> bool:
@@ -140,15 +152,20 @@ def escaped(values: Any) -> Any:
     return _map_text(values, escape)
 
 
-def _map_text(values: Any, change: Callable[[str], Any]) -> Any:
+def _map_text(values: Any, change: Callable[[str], Any], with_names: bool = False) -> Any:
     if isinstance(values, Mapping):
-        return {name: _map_text(value, change) for name, value in values.items()}
+        return {
+            _map_text(name, change) if with_names else name: _map_text(value, change, with_names)
+            for name, value in values.items()
+        }
     if isinstance(values, list | tuple):
-        return [_map_text(value, change) for value in values]
+        return [_map_text(value, change, with_names) for value in values]
     return change(values) if isinstance(values, str) else values
 
 
 def _env_reference(name: str, *default: Any) -> str:
+    if has_reference(default):  # of a chain of variables, the one that is used stays
+        return f"${{oc.env:{name}}}" if name in os.environ else str(default[0])
     return f"${{oc.env:{name}" + "".join(f",'{fallback}'" for fallback in default) + "}"
 
 

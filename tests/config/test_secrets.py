@@ -34,7 +34,7 @@ class Notify(Callback):
             raise ConnectionError(f"refused: /hooks/{self.token}")
 
     def state_dict(self):
-        return {"last": f"/hooks/{self.token}"}
+        return {"last": f"/hooks/{self.token}", "calls": {self.token: 1}}
 
     def load_state_dict(self, state):
         assert state == self.state_dict()
@@ -49,6 +49,9 @@ class Notify(Callback):
         ("${oc.decode:${oc.env:CHAT_HOOK}}", SECRET),
         ("\n        - a: ${oc.env:CHAT_HOOK}", [{"a": SECRET}]),
         ("${.other}\n    other: ${oc.env:CHAT_HOOK}", SECRET),
+        ("${oc.env:UNSET_HOOK,${oc.env:CHAT_HOOK}}", SECRET),
+        ("${oc.env:CHAT_HOOK,${oc.env:UNSET_HOOK,none}}", SECRET),
+        ("${oc.env:UNSET_HOOK,${oc.env:UNSET_TOO,none}}", "none"),
         ("${oc.env:UNSET_HOOK,none}", "none"),
         ("${oc.env:UNSET_HOOK,null}", None),
         ("\\${no.reference}", "${no.reference}"),
@@ -74,6 +77,7 @@ def test_a_reference_stays_in_the_configuration_and_the_class_gets_its_value(
         "optim._target_=a.B optim.token=${oc.env:MY_TOKEN}",
         "optim._target_=a.B stages.a.first_step=2 stages.a.optim.arguments.token=${oc.env:MY_TOKEN}",
         "wandb.notes=${oc.env:MY_TOKEN}",
+        f"wandb.notes={SECRET}",
         f"{NOTIFY} callbacks.notify.token={SECRET}",  # as a shell expands $MY_TOKEN
     ],
 )
@@ -88,6 +92,7 @@ def test_other_places_keep_a_secret_too(monkeypatch, words):
     [
         "run.dir=runs/${oc.env:MY_TOKEN}",
         "checkpoint.dir=sftp://me:${oc.env:WORD}@localhost/run",
+        f"checkpoint.dir=sftp://me:{SECRET}@localhost/run",
         "train.steps=${oc.env:MY_TOKEN}",
         "optim.tokn=${oc.env:WORD}",
         f"calbacks.a.token={SECRET}",
