@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="leave this key of chats or of their messages out, instead of stopping; may be repeated",
     )
     parser.add_argument(
-        "--join-splits", action="store_true", help="let one INPUT hold a training split and held-out ones"
+        "--join-splits", action="store_true", help="let the inputs hold a training split and held-out ones"
     )
     parser.add_argument(
         "--workers",

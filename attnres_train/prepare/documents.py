@@ -19,6 +19,7 @@ from attnres_train.files.text import as_text
 from attnres_train.prepare.inputs import InputFile
 from attnres_train.prepare.progress import Skipped
 from attnres_train.prepare.records import TEXT_KEY, RecordFormat, has_answers
+from attnres_train.prepare.splits import SPLIT_KEY, SplitLabels
 
 # Not the `zstandard` package, whose reader takes a cut archive for a whole one.
 if sys.version_info >= (3, 14):
@@ -63,7 +64,9 @@ class DocumentReader:
         skip_bad_records: bool = False,
         tokenizer: Tokenizer | None = None,
         ignored_keys: Collection[str] = (),
+        join_splits: bool = False,
     ) -> None:
+        self._splits = None if join_splits else SplitLabels()
         self.format = RecordFormat(tokenizer or load_tokenizer("bytes"), text_key, ignored_keys)
         self._skip_bad_records = skip_bad_records
         self._files = files
@@ -162,15 +165,17 @@ class DocumentReader:
         return self._record(place, record)
 
     def _columns(self, path: Path, columns: dict[str, bool]) -> list[str]:
-        """Chooses what to read of a table, from whether each column is nested. Plain text needs only one."""
+        """Chooses what to read of a table, from whether each column is nested. Plain text needs few."""
         names = [name for name in columns if name not in self.format.ignored_keys]
         is_text = self._text_key in columns and not columns[self._text_key]
         if is_text and (self._text_key != TEXT_KEY or not has_answers(names)):
-            return [self._text_key]
+            return [name for name in columns if name in (self._text_key, SPLIT_KEY)]
         require(self._text_key in names or has_answers(names), _missing_key(str(path), self._text_key, columns))
         return names
 
     def _record(self, place: str, record: dict[str, Any]) -> list[Document]:
+        if self._splits:
+            self._splits.check(place, record)
         try:
             answered = self.format.answered(record)
         except (ValueError, RecursionError) as error:

@@ -28,7 +28,6 @@ def find_files(inputs: Sequence[str], prefix: str, skipped: Skipped, join_splits
     try:
         for given in inputs:
             require(given, "an INPUT is empty. Give a file, a folder or a glob.")
-            earlier = len(files)
             for path, named in _expand(Path(given), skipped):
                 real_path = os.path.realpath(path)
                 if not named and _is_prepared(path):
@@ -43,8 +42,8 @@ def find_files(inputs: Sequence[str], prefix: str, skipped: Skipped, join_splits
                     size = path.stat().st_size
                     require(path.is_file(), f"{path} is a pipe or a device. Save its content to a file first.")
                     files[real_path] = InputFile(path, size, named)
-            if not join_splits and len(files) > earlier + 1:
-                require_one_split(given, [file.path for file in list(files.values())[earlier:]])
+        if not join_splits:  # over all inputs, since a shell makes several of one pattern
+            require_one_split(inputs[0] if len(inputs) == 1 else "the input", [file.path for file in files.values()])
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
     return list(files.values())

@@ -31,7 +31,7 @@ def prepare(
     skipped = Skipped()
     files = find_files(inputs, prefix, skipped, join_splits)
     tokenizer = load_tokenizer(tokenizer_name)
-    reader = DocumentReader(files, text_key, skipped, skip_bad_records, tokenizer, ignored_keys)
+    reader = DocumentReader(files, text_key, skipped, skip_bad_records, tokenizer, ignored_keys, join_splits)
 
     with (
         open_dataset(prefix, tokenizer) as writer,

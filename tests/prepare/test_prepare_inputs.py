@@ -164,7 +164,20 @@ def test_one_input_does_not_join_a_training_split_with_a_held_out_one(names, giv
     paths = [save(f"set/{name}", "") for name in names]
     with pytest.raises(InputError, match=r"several splits: .*train \(set/.*--join-splits"):
         find_files([given], "out", Skipped())
-    assert len(find_files([given], "out", Skipped(), join_splits=True)) == len(find_files(paths, "out", Skipped())) == 2
+    with pytest.raises(InputError, match="several splits"):  # as a shell expands a pattern
+        find_files([paths[0], str(Path(paths[1]).absolute())], "out", Skipped())
+    assert len(find_files([given], "out", Skipped(), join_splits=True)) == 2
+
+
+@pytest.mark.parametrize("name", ["all.jsonl", "all.parquet"])
+def test_records_that_name_their_splits_stay_apart(name):
+    from datasets import Dataset
+
+    rows = Dataset.from_dict({"text": ["a", "b"], "split": ["train", "test"]})
+    (rows.to_json if name.endswith("jsonl") else rows.to_parquet)(name)
+    with pytest.raises(InputError, match=r"'split' holds several splits: train \(.* 1\), test \(.* 2\)"):
+        run(name, workers=1, skip_bad_records=True)
+    assert run(name, workers=1, join_splits=True).documents == 2
 
 
 def test_source_files_are_no_splits():
