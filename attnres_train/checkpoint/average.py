@@ -31,7 +31,7 @@ FILE_BYTES = 2**31
 
 def write_average(checkpoints: Sequence[Trained], out: Path) -> None:
     """The result has the step and configuration of the latest."""
-    latest = max(checkpoints, key=lambda checkpoint: checkpoint.manifest.progress.step)
+    latest = max(checkpoints, key=_tokens_behind)
     for checkpoint in checkpoints:
         _require_alike(checkpoint, latest)
         require_related(checkpoint, latest)
@@ -56,6 +56,12 @@ def write_average(checkpoints: Sequence[Trained], out: Path) -> None:
         )
         sync(draft)
         draft.replace(out)
+
+
+def _tokens_behind(checkpoint: Trained) -> float:
+    """Steps would not do, since `checkpoint.init_from` counts them from 0 again."""
+    progress = checkpoint.manifest.progress
+    return progress.tokens + (progress.inherited or {}).get("tokens", 0)
 
 
 def _require_alike(one: Trained, other: Trained) -> None:

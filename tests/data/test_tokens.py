@@ -264,11 +264,21 @@ def test_chats_are_validated_apart_in_a_stage_that_does_not_train_on_them(train,
 
 
 def test_a_run_from_anothers_weights_goes_on_in_its_epoch(train_words, folder, tmp_path):
-    trained, start = [], ""
-    for name, length in [("first", 16), ("second", 16), ("third", 8)]:
-        keys = f"{TINY} eval.every=0 data.paths=[{folder}/one] train.steps=4 train.seq_len={length} {start}"
+    by_run, start = {}, ""
+    runs = [("first", "one", 16), ("second", "one", 16), ("aside", "chats", 16), ("third", "one", 8)]
+    common = f"{TINY} model.vocab_size=40000 eval.every=0"
+    for name, source, length in runs:
+        keys = f"{common} data.paths=[{folder}/{source}] train.steps=4 train.seq_len={length} {start}"
         ((outcome, labels, _),) = run_ranks(1, labels_of, train_words(keys, name))
-        assert outcome.code == 0 and labels, outcome
-        trained += labels
+        assert outcome.code == 0 and labels and "starts anew" not in outcome.stdout + outcome.stderr, outcome
+        by_run[name] = labels
         start = f"checkpoint.init_from={tmp_path / name}"
+    trained = [label for labels in by_run.values() for label in labels]
     assert len(set(trained)) == len(trained)
+    keys = f"{common} data.paths=[{folder}/one] train.steps=1 train.seq_len=8 data.val_fraction=0.5 {start}"
+    (outcome,) = run_command(1, *train_words(keys, "shorter"))
+    assert "starts anew, since it has other files, or holds out" in outcome.stdout + outcome.stderr, outcome
+    assert run_command(1, "average", tmp_path / "first", tmp_path / "second", "--out", tmp_path / "mean")[0].code == 0
+    keys = f"{common} data.paths=[{folder}/one] train.steps=1 checkpoint.init_from={tmp_path / 'mean'}"
+    ((_, labels, _),) = run_ranks(1, labels_of, train_words(keys, "after_mean"))
+    assert labels and set(labels).isdisjoint(by_run["first"] + by_run["second"])

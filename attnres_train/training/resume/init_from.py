@@ -190,21 +190,31 @@ def _take_checkpoint(engine: Engine, corpus: Corpus, path: AnyPath) -> Progress:
 
 
 def _position_after(manifest: Manifest, corpus: Corpus, seed: int) -> DataPosition:
-    """Each source goes on in that run's epoch, unless another seed or longer samples call for another order."""
-    inherited = {}
+    """Each source goes on in that run's epoch, unless another seed or longer samples call for another order.
+
+    The places in sources that this run lacks are kept too, for a restart or a later run that brings them back.
+    """
+    progress = manifest.progress
+    inherited = dict(progress.data.orders) if seed == manifest.config["run"]["seed"] else {}
     for source in corpus.sources:
-        if not (orders := manifest.progress.data.orders.get(source.key)):
-            continue
-        has_room = all(length <= orders[-1].block for length in corpus.lengths)
-        if has_room and seed == manifest.config["run"]["seed"]:
-            inherited[source.key] = orders
-            log.info(f"  {source.entry} goes on where that run had got to")
+        splits = (progress.splits.get(corpus.identities[file]) for file in source.files)
+        if orders := inherited.get(source.key):
+            if all(length <= orders[-1].block for length in corpus.lengths):
+                log.info(f"  {source.entry} goes on where that run had got to")
+                continue
+            del inherited[source.key]
+            cause = "its samples are longer"
+        elif source.key in progress.data.orders:
+            cause = "run.seed is another"
+        elif any(split and split.trained for split in splits):
+            cause = "it has other files, or holds out another part"
         else:
-            log.warning(
-                f"  {source.entry} starts anew, in the order of {'this run.seed' if has_room else 'longer samples'}, "
-                "though that run has trained on it. checkpoint.fork_from repeats nothing.",
-                extra=ON_ALL_RANKS,
-            )
+            continue
+        log.warning(
+            f"warning: these weights have been trained on {source.entry}, and it starts anew, since {cause}. "
+            "checkpoint.fork_from repeats nothing.",
+            extra=ON_ALL_RANKS,
+        )
     return DataPosition(orders=inherited)
 
 
