@@ -7,7 +7,7 @@ Hydra finds the files and their order, and `layers.py` says how each one wins.
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -31,6 +31,13 @@ SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 _DEFAULTS, _PRIMARY = "attnres_defaults", "attnres_primary"  # in Hydra's store
 
 
+class Composed(NamedTuple):
+    """The merged layers."""
+
+    values: dict[str, Any]
+    last_set: dict[str, int]  # for each key that a layer gives, the number of the last one. A stage's count as plain
+
+
 def compose(
     layering: Layering,
     overrides: Sequence[str],
@@ -38,7 +45,7 @@ def compose(
     name: str | Mapping[str, Any] | None,
     is_trusted: bool = True,
     base: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
+) -> Composed:
     """`folders` are searched for groups ahead of the shipped ones. `name` is the user's own file, or its content.
 
     The modules that a trusted configuration names may be imported from then on. `base` replaces defaults of the schema.
@@ -54,8 +61,11 @@ def compose(
     choices, values = parse_overrides(overrides, groups, known)
     user_values = _read_own_file(own_file) if own_file else dict(name) if isinstance(name, Mapping) else {}
     try:
-        tree = _merge_groups(layering, search, user_values, choices, base or {})
+        tree, layers = _merge_groups(layering, search, user_values, choices, base or {})
+        if "history" in user_values or (own_file and own_file.with_name("run.json").exists()):
+            layers = []  # a saved configuration has every key, whether or not the user gave it
         for key, value in values:
+            layers = [*layers, {key: value}]
             tree = layering.assign(tree, key.replace("[", ".").replace("]", "").split("."), value)
         plain = secrets.resolved(tree, layering.is_argument)
     except MissingConfigException as error:
@@ -69,7 +79,14 @@ def compose(
         raise InputError(f"Cannot compose the configuration from {', '.join(map(str, search))}: {error}") from None
     for section in TARGETED:
         _gather_arguments(plain[section], {name.split(".")[1] for name in known if name.startswith(f"{section}.")})
-    targets.allow(targets.modules_in(plain) if is_trusted else (), search[:-1])
+    named = flatten(plain).get("run.import_paths")
+    targets.allow(
+        targets.modules_in(plain) if is_trusted else (),
+        [
+            *search[:-1],
+            *(Path(str(name)).expanduser().resolve() for name in (named if isinstance(named, list) else ())),
+        ],
+    )
     for key, value in flatten(plain).items():
         require(value != LEFT_OPEN, f"Your file leaves {key} open with ???. Add {key}=... to the command.")
     require(
@@ -77,7 +94,8 @@ def compose(
         "An experiment is chosen with experiment=NAME or in a `defaults` list, and the first line of its file "
         "must be `# @package _global_`.",
     )
-    return plain
+    numbered = ((key, number) for number, layer in enumerate(layers) for key in flatten(layer))
+    return Composed(plain, {layering.plain(key): number for key, number in numbered})
 
 
 def _gather_arguments(section: Any, known: set[str]) -> None:
@@ -132,7 +150,8 @@ def _merge_groups(
     user_values: dict[str, Any],
     choices: dict[str, str],
     base: Mapping[str, Any],
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """Returns the merged files, and each of them in order."""
     Plugins.instance().register(YamlFolder)
     ConfigStore.instance().store(_DEFAULTS, {})
     # Hydra lets a file win over every group. One that spells out the whole model, as a run's config.yaml does,
@@ -156,7 +175,7 @@ def _merge_groups(
         if "history" not in layer:  # a saved configuration has every key, also those that others override
             layering.require_one_alternative(layer, file)
         tree = layering.apply(tree, layer)
-    return tree
+    return tree, [layer for _, layer in [*layers, *on_top]]
 
 
 def _is_whole(values: Mapping[str, Any], schema: type) -> bool:

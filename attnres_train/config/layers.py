@@ -50,7 +50,7 @@ class Layering:
         return {**values, name: self.assign(values.get(name), rest, value, f"{prefix}{name}.")}
 
     def require_one_alternative(self, layer: Mapping[str, Any], file: str, prefix: str = "") -> None:
-        given = {self._plain(f"{prefix}{name}"): f"{prefix}{name}" for name in layer if layer[name] is not None}
+        given = {self.plain(f"{prefix}{name}"): f"{prefix}{name}" for name in layer if layer[name] is not None}
         for group in self.alternatives:
             both = [given[key] for key in group if key in given]
             require(len(both) < 2, f"{file} sets {' and '.join(both)}, which say one thing in two ways. Keep one.")
@@ -60,11 +60,11 @@ class Layering:
 
     def is_argument(self, key: str) -> bool:
         """Whether the key is for a user's class, or unknown, and so none of ours."""
-        plain = self._plain(key)
+        plain = self.plain(key)
         kinds = [kind for name, kind in self.known.items() if f"{plain}.".startswith(f"{name}.")]
         return not key.endswith(targets.KEY) and all(_holds_arguments(kind) for kind in kinds)
 
-    def _plain(self, key: str) -> str:
+    def plain(self, key: str) -> str:
         """A stage, and an entry of the history, hold ordinary keys."""
         parts = key.split(".")
         if parts[0] == "stages" and len(parts) > 3:
@@ -75,7 +75,7 @@ class Layering:
         """The keys of the same section that would otherwise count in the place of this one."""
         if value is None:
             return set()
-        plain, name = self._plain(key), key.rpartition(".")[2]
+        plain, name = self.plain(key), key.rpartition(".")[2]
         rivals = [rival for group in self.alternatives if plain in group for rival in group[group.index(plain) + 1 :]]
         if key.startswith("stages.") and name in STARTS:
             rivals += STARTS
@@ -84,7 +84,7 @@ class Layering:
         return {rival.rpartition(".")[2] for rival in rivals} & section.keys() - {name}
 
     def _is_merged(self, key: str, value: Mapping[str, Any], old: Mapping[str, Any]) -> bool:
-        kind = self.known.get(self._plain(key))
+        kind = self.known.get(self.plain(key))
         return kind is None or any(_amends(kind, entry, name in old) for name, entry in value.items())
 
 

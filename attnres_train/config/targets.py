@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 from importlib import import_module
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,21 @@ from attnres_train.config.secrets import revealed
 KEY = "_target_"
 CUSTOM = "custom"  # the `name` of a section that has a `_target_`
 _allowed: set[str] = set()
+_folders: list[str] = []  # in which `allow` has let Python look
 
 
 def allow(modules: Iterable[str], folders: Iterable[Path] = ()) -> None:
     """They may be installed, or lie in one of `folders` or in the current one."""
     for module in modules:
         _allowed.add(module)
-        sys.path += [name for name in map(str, [*folders, Path.cwd()]) if name not in sys.path]
+        _folders.extend(name for name in map(str, [*folders, Path.cwd()]) if name not in _folders)
+        sys.path += [name for name in _folders if name not in sys.path]
+
+
+def folders_of(values: Mapping[str, Any]) -> list[str]:
+    """Those in which the modules of a nested configuration were found, unless they are installed."""
+    packages = {module.partition(".")[0] for module in modules_in(values)}
+    return [folder for folder in _folders if any(PathFinder.find_spec(name, [folder]) for name in packages)]
 
 
 def modules_in(values: Mapping[str, Any]) -> set[str]:

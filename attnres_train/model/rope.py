@@ -9,7 +9,7 @@ from attnres_train.config.typed import Count, Positive, Range, build
 from attnres_train.files.settings import Settings
 
 _STRETCH = ("factor", "original_max_position_embeddings")
-_KEYS = {
+SCALING_KEYS = {
     "default": (),
     "linear": ("factor",),
     "llama3": (*_STRETCH, "low_freq_factor", "high_freq_factor"),
@@ -107,7 +107,7 @@ class Rope(NamedTuple):
 
 def scaling_settings(scaling: RopeScaling) -> dict[str, Any] | None:
     """As config.json has them: only the keys that its type takes."""
-    keys = ("rope_type", *_KEYS[scaling.rope_type])
+    keys = ("rope_type", *SCALING_KEYS[scaling.rope_type])
     return (
         {key: value for key, value in vars(scaling).items() if key in keys and value is not None} if keys[1:] else None
     )
@@ -118,12 +118,12 @@ def read_scaling(settings: Settings, section: str, length: int | None = None) ->
     given = settings.section(section)
     type_key = "rope_type" if "rope_type" in given else "type"
     kind = given.get(type_key, "default")
-    settings.require_supported(f"{section}.{type_key}", kind in list(_KEYS), f"one of {', '.join(_KEYS)}")
+    settings.require_supported(f"{section}.{type_key}", kind in list(SCALING_KEYS), f"one of {', '.join(SCALING_KEYS)}")
     for key, value in given.items():
         is_idle = key in ("rope_type", "type", "rope_theta") or (key, value) == ("partial_rotary_factor", 1)
-        settings.require_supported(f"{section}.{key}", is_idle or key in _KEYS[kind], f"no such key with {kind}")
-    values = {key: given[key] for key in _KEYS[kind] if given.get(key) or given.get(key) is False}
-    if "original_max_position_embeddings" in _KEYS[kind]:
+        settings.require_supported(f"{section}.{key}", is_idle or key in SCALING_KEYS[kind], f"no such key with {kind}")
+    values = {key: given[key] for key in SCALING_KEYS[kind] if given.get(key) or given.get(key) is False}
+    if "original_max_position_embeddings" in SCALING_KEYS[kind]:
         values.setdefault("original_max_position_embeddings", length)
     if kind != "default":
         values["factor"] = settings.number(f"{section}.factor", kind=float)

@@ -104,6 +104,9 @@ class RunConfig:
     slow_timeout_seconds: Positive = 3600.0
     """The time limit, in place of `run.timeout_seconds`, for the start with its first step, for validation and for
     saving."""
+    import_paths: tuple[str, ...] = ()
+    """Further folders in which to look for [your classes](api.md#extending-the-trainer). `tune` adds those that it has
+    used."""
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from attnres_parallel.runtime.control import Control
 from attnres_parallel.runtime.errors import InputError, RunError
 from attnres_parallel.runtime.watchdog import Watchdog
 from attnres_parallel.runtime.world import joined, node_ranks, world_size
+from attnres_train.config import targets
 from attnres_train.config.typed import as_plain, build
 from attnres_train.monitor.console import describe_model, start_logging
 from attnres_train.planning.measured import Measured, StepFit
@@ -23,6 +24,7 @@ from attnres_train.planning.setup import Cluster
 from attnres_train.planning.stage_keys import PlannedPeriod, periods_of, with_flat_keys
 from attnres_train.schema.config import Config, to_yaml
 from attnres_train.schema.recipe import Recipe
+from attnres_train.training.early_checks import next_step
 from attnres_train.training.sources import checked_against_data
 from attnres_train.training.stopping import StopRequests
 from attnres_train.tuning.bench import Bench, Clock, OutOfTimeError
@@ -73,14 +75,17 @@ def _lead(config: Config, checked: Config, options: Options, supervisor: Supervi
     log.info(f"{describe_model(config)}\n{options.clock} Measuring GEMMs, memory and links on {world_size()} rank(s)")
     measured, fixed = _measure(checked, supervisor, folder)
     log.info(_describe(measured))
-    periods = periods_of(Recipe(checked))
+    periods = _periods_to_come(checked)
     given = Setting.given(checked, periods, measured.device)
     bench = Bench(checked, measured, supervisor, folder, options.clock)
     speeds = _FittedSpeeds(measured, fixed, bench, max(periods, key=lambda period: period.flops))
+    # The written file does not lie beside the user's modules, as theirs does.
+    import_paths = tuple(dict.fromkeys([*config.run.import_paths, *targets.folders_of(as_plain(config))]))
+    # A phase that brings in chats adds a stage.
+    whole = replace(config, run=replace(config.run, import_paths=import_paths), stages=checked.stages)
 
     def write(setting: Setting) -> None:
-        with_all_stages = replace(config, stages=checked.stages)  # a phase that brings in chats adds one
-        folder.write("config.yaml", to_yaml(setting.applied_to(with_all_stages)))
+        folder.write("config.yaml", to_yaml(setting.applied_to(whole)))
         folder.write("cluster.json", speeds.measured().as_json() + "\n")
 
     search = Search(
@@ -96,6 +101,16 @@ def _lead(config: Config, checked: Config, options: Options, supervisor: Supervi
     if not is_complete:
         log.info("The time ended before the search did. The same command again goes on from here.")
     log.info(f"Train with the same launcher and: train -cn {shlex.quote(str(options.out / 'config.yaml'))}")
+
+
+def _periods_to_come(config: Config) -> list[PlannedPeriod]:
+    """A stage that the run has finished keeps its keys: a change there would have no effect, and be refused."""
+    periods = periods_of(Recipe(config))
+    step = next_step(config)
+    coming = [period for period in periods if period.step_ranges[-1].last >= step] or periods
+    if len(coming) < len(periods):
+        log.info(f"The run in {config.run.dir} has saved step {step - 1}, so the search begins at {coming[0].place}")
+    return coming
 
 
 def _identity(config: Config) -> dict[str, Any]:

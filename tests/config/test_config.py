@@ -8,7 +8,7 @@ from attnres_parallel.runtime.errors import InputError
 from attnres_train.config.compose import SHIPPED
 from attnres_train.config.traits import Affects, MayChange
 from attnres_train.config.typed import key_types
-from attnres_train.loading import load_config
+from attnres_train.loading import load_config, load_sweep
 from attnres_train.schema.config import Config, to_yaml
 from attnres_train.schema.keys import is_non_semantic, may_change, traits_of
 from attnres_train.schema.reference import reference
@@ -263,6 +263,41 @@ def test_a_folder_of_data_or_a_run_is_no_group(tmp_path):
     for key, meant in {"steps": "train.steps", "seed": "run.seed"}.items():
         with pytest.raises(InputError, match=f"Did you mean {meant}"):
             load_config([f"{key}=5"], name=write(tmp_path / "a.yaml", "{}"))
+
+
+@pytest.mark.parametrize(
+    ("word", "on", "off"),
+    [
+        ("optim.decay_fraction=0.5", "optim.schedule=wsd", "optim.schedule=cosine"),
+        ("stages.a.optim.decay_shape=sqrt", "stages.a.optim.schedule=wsd", "optim.schedule=linear"),
+        ("optim.momentum=0.5", "optim.name=muon", "optim.name=adamw"),
+        ("optim.eps=0.1", "optim.name=adamw", "optim._target_=a.B"),
+        (
+            "model.rope_scaling.beta_fast=8.5",
+            "model.rope_scaling.rope_type=yarn",
+            "model.rope_scaling.rope_type=llama3",
+        ),
+        ("model.swa.window=8", "model.attention=[gqa,swa]", "model.attention=[gqa]"),
+        ("model.mtp_weight=0.1", "model.mtp_layers=1", "model.mtp_layers=0"),
+    ],
+)
+def test_a_key_of_another_mode_is_refused_unless_a_later_layer_has_switched_it_off(word, on, off):
+    common = ["stages.a.first_step=5", *["model.rope_scaling.original_max_position_embeddings=8"] * ("rope" in word)]
+    with pytest.raises(InputError, match=f"{word.removeprefix('stages.a.')} would have no effect"):
+        load_config([*common, off, word])
+    load_config([*common, on, word])
+    load_config([*common, word, off])
+
+
+def test_a_key_of_another_mode_is_refused_in_a_file_but_not_in_a_saved_one_or_if_a_sweep_uses_it(tmp_path):
+    own = write(tmp_path / "a.yaml", "optim: {decay_fraction: 0.5, schedule: linear}")
+    with pytest.raises(InputError, match=r"Set optim\.schedule=wsd"):
+        load_config(name=own)
+    saved = to_yaml(load_config(["optim.schedule=constant"], name=own))
+    assert load_config(name=write(tmp_path / "saved.yaml", saved)).optim.decay_fraction == 0.5
+    assert len(load_sweep(["optim.schedule=cosine,wsd", "optim.decay_fraction=0.5"], [], None)) == 2
+    with pytest.raises(InputError, match="no effect"):
+        load_sweep(["optim.schedule=cosine,linear", "optim.decay_fraction=0.5"], [], None)
 
 
 FULL = "defaults: [{experiment: paper_48b_full}]\n"

@@ -98,6 +98,19 @@ def test_an_interrupted_search_goes_on_and_its_configuration_learns_the_same(tun
     assert (out / "config.yaml").read_text() == "# mine"
 
 
+def test_a_run_with_its_own_class_is_tuned_in_its_second_stage_and_resumes(train_words, tmp_path):
+    (tmp_path / "conf").mkdir()
+    (tmp_path / "conf" / "beside.py").write_text("from attnres_train import Callback\nclass Mine(Callback): ...")
+    (tmp_path / "conf" / "mine.yaml").write_text("callbacks: {mine: {_target_: beside.Mine}}")
+    keys = "model.layers=1 train.micro_batch=1 stages.b.first_step=2 stages.b.train.micro_batch=2"
+    words = ["-cn", tmp_path / "conf" / "mine.yaml", *train_words(keys)[1:]]
+    assert run_command(1, "train", *words, "train.stop_at=2")[0].code == 0
+    (outcome,) = run_command(1, "tune", *words, "--out", tmp_path / "tuned", "--minutes", "0.001")
+    assert outcome.code == 0 and {trial["stage"] for trial in trials_in(tmp_path / "tuned")} == {"b"}, outcome
+    (outcome,) = run_command(1, "train", "-cn", tmp_path / "tuned" / "config.yaml")
+    assert outcome.code == 0 and "after step 2" in outcome.stdout, outcome
+
+
 def test_a_stage_that_cannot_run_ends_the_search_and_is_named(tune_words, tmp_path):
     keys = "+residual._target_=planted.Faulty +residual.faults={killed:20}"
     (outcome,) = run_command(1, *tune_words(f"{keys} stages.long.first_step=6 stages.long.train.seq_len=20"))

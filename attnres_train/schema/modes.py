@@ -1,0 +1,62 @@
+"""Keys that count only under some value of another key, and that a user would otherwise set in vain."""
+
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
+from typing import NamedTuple
+
+from attnres_train.config.typed import defaults, flatten
+from attnres_train.model.rope import SCALING_KEYS
+from attnres_train.schema.config import Config
+
+
+class _Mode(NamedTuple):
+    """What a key depends on."""
+
+    switches: tuple[str, ...]  # the keys that turn it on or off
+    is_on: Callable[[Config], object]
+    advice: str
+
+
+def _by_value(switch: str, values: Sequence[str]) -> _Mode:
+    return _Mode((switch,), lambda config: attrgetter(switch)(config) in values, f"Set {switch}={' or '.join(values)}")
+
+
+def _of_optimizers(key: str, names: Sequence[str]) -> _Mode:
+    return _Mode(
+        ("optim.name", "optim._target_"),
+        lambda config: config.optim.name in names,
+        f"Set optim={' or '.join(names)}, give it to a class of your own as optim.arguments.{key}",
+    )
+
+
+_MODES = {
+    **{f"optim.{key}": _by_value("optim.schedule", ["wsd"]) for key in ("decay_fraction", "decay_shape")},
+    "optim.momentum": _of_optimizers("momentum", ["muon"]),
+    **{f"optim.{key}": _of_optimizers(key, ["muon", "adamw"]) for key in ("beta1", "beta2", "eps")},
+    **{
+        f"model.rope_scaling.{key}": _by_value(
+            "model.rope_scaling.rope_type", [kind for kind, keys in SCALING_KEYS.items() if key in keys]
+        )
+        for keys in SCALING_KEYS.values()
+        for key in keys
+    },
+    "model.swa.window": _Mode(
+        ("model.attention", "model.last_attention", "model.layers"),
+        lambda config: "swa" in config.model.kinds,
+        "Put swa into model.attention",
+    ),
+    "model.mtp_weight": _Mode(("model.mtp_layers",), lambda config: config.model.mtp_layers, "Set model.mtp_layers=1"),
+}
+
+
+def idle_keys(stages: Sequence[Config], last_set: Mapping[str, int]) -> dict[str, str]:
+    """Returns a complaint for each given key that counts in no stage, unless a later layer has switched it off."""
+    usual = flatten(defaults(Config))
+    complaints = {}
+    for key, mode in _MODES.items():
+        if key not in last_set or any(last_set.get(switch, -1) > last_set[key] for switch in mode.switches):
+            continue
+        values = [value for value in map(attrgetter(key), stages) if value != usual[key]]
+        if values and not any(map(mode.is_on, stages)):
+            complaints[key] = f"{key}={values[0]} would have no effect. {mode.advice}, or leave it out."
+    return complaints
