@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from attnres_parallel.runtime.errors import InputError, require
+from attnres_train.data.chat import CHAT_KEYS
 from attnres_train.data.load_tokenizer import load_tokenizer
 from attnres_train.data.tokenizer import Answers, Tokenizer
 from attnres_train.files.text import as_text
@@ -168,7 +169,7 @@ class DocumentReader:
         """Chooses what to read of a table, from whether each column is nested. Plain text needs few."""
         names = [name for name in columns if name not in self.format.ignored_keys]
         is_text = self._text_key in columns and not columns[self._text_key]
-        if is_text and (self._text_key != TEXT_KEY or not has_answers(names)):
+        if is_text and (self._text_key not in (TEXT_KEY, *CHAT_KEYS) or not has_answers(names)):
             return [name for name in columns if name in (self._text_key, SPLIT_KEY)]
         require(self._text_key in names or has_answers(names), _missing_key(str(path), self._text_key, columns))
         return names

@@ -30,9 +30,11 @@ class RecordFormat:
     def answered(self, record: Mapping[str, Any]) -> list[Answered] | None:
         """Returns None for a record that is plain text."""
         fields = {key: value for key, value in record.items() if key not in self.ignored_keys and value is not None}
-        if isinstance(fields.get(self.text_key), str) and self.text_key != TEXT_KEY:
+        chosen = fields.get(self.text_key)
+        is_chat = _is_list_of_objects(parsed(chosen) if self.text_key in CHAT_KEYS else chosen)
+        if isinstance(chosen, str) and self.text_key != TEXT_KEY and not is_chat:
             return None
-        keys = [self.text_key] if _is_list_of_objects(fields.get(self.text_key)) else CHAT_KEYS
+        keys = [self.text_key] if is_chat else CHAT_KEYS
         if key := next((key for key in keys if not is_empty(fields.get(key))), None):
             return self._chat(fields.pop(key), fields, first_scored=0)
         key = next((key for key in ANSWER_KEYS if not is_empty(fields.get(key))), None)

@@ -180,6 +180,14 @@ def test_records_that_name_their_splits_stay_apart(name):
     assert run(name, workers=1, join_splits=True).documents == 2
 
 
+def test_a_chat_that_is_stored_as_json_stays_one_when_its_column_is_named():
+    chat = '[{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]'
+    table = pyarrow.table({"messages": [chat, "plain"], "system": ["s", None]})
+    pyarrow.parquet.write_table(table, "chats.parquet")
+    reader = DocumentReader(find_files(["chats.parquet"], "out", Skipped()), "messages", Skipped())
+    assert [document.utf8 for document in reader] == [b"system: s\nuser: q\nassistant: a\n", b"plain"]
+
+
 def test_source_files_are_no_splits():
     assert read(*(save(f"code/{name}", name) for name in ("train.py", "test.py")), "code") == ["train.py", "test.py"]
 
