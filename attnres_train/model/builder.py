@@ -11,7 +11,8 @@ from attnres_parallel.runtime.groups import Groups
 from attnres_train.kernels.fast_paths import FastPaths
 from attnres_train.model.architecture import Architecture, Recompute
 from attnres_train.model.backend.plain import Backend
-from attnres_train.model.draws import normal
+from attnres_train.model.draws import normal, scaled
+from attnres_train.model.parametrisation import Parametrisation
 from attnres_train.model.shapes import ParameterSpec
 
 
@@ -26,6 +27,7 @@ class Builder:
     stage: int
     fast_paths: FastPaths = frozenset()
     qk_clip: float | None = None
+    parametrisation: Parametrisation = Parametrisation()  # noqa: RUF009
 
     @property
     def groups(self) -> Groups:
@@ -38,7 +40,8 @@ class Builder:
 
     def parameter(self, owners: Sequence[str], spec: ParameterSpec) -> nn.Parameter:
         """Each owner is a prefix of the tensors' global names. Experts have one each, and others one in all."""
-        initializer = spec.initializer or normal(self.model.init_std)
+        scales = self.parametrisation.scales(spec, self.model)
+        initializer = scaled(spec.initializer or normal(self.model.init_std), scales.initial)
         parts = [
             LogicalTensor(f"{owner}.{name}", shape, initializer, spec.split_axis)
             for owner in owners
@@ -47,5 +50,5 @@ class Builder:
         experts = len(owners) if spec.experts else 0
         allows_fp8 = spec.allows_fp8 and spec.role is Role.MATRIX
         return self.store.declare(
-            parts, spec.role, self.stage, experts=experts, flops=spec.flops, allows_fp8=allows_fp8
+            parts, spec.role, self.stage, experts=experts, flops=spec.flops, allows_fp8=allows_fp8, lr_scale=scales.rate
         )

@@ -20,3 +20,7 @@ def uniform(low: float, high: float) -> Initializer:
 
 def constant(values: float | Sequence[float]) -> Initializer:
     return lambda noise: noise.new_tensor(values).expand_as(noise)
+
+
+def scaled(initializer: Initializer, factor: float) -> Initializer:
+    return lambda noise: initializer(noise) * factor

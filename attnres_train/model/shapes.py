@@ -25,6 +25,7 @@ class ParameterSpec:
     experts: int = 0  # each routed expert has these tensors
     top_k: int = 1  # and a token takes this many experts
     allows_fp8: bool = True  # if it is a matrix
+    feeds: Literal["residual", "head"] | None = None  # for muP: if it makes a sublayer's output, or the head's input
 
     @property
     def size(self) -> int:

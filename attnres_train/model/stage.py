@@ -1,6 +1,7 @@
 """One pipeline stage of the decoder: a run of sublayers, with the embedding or the head at the ends."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, cast
 
@@ -134,4 +135,6 @@ class DecoderStage(nn.Module):
 
 def _declare_for_scheme(model: ModelConfig, build: Builder, read: int, name: str, weight: Weight) -> nn.Parameter:
     parameter = ParameterSpec({name: weight.shape}, role=weight.role, initializer=weight.initializer, allows_fp8=False)
+    if (read, name) == (model.sublayers, "norm"):
+        parameter = replace(parameter, feeds="head")
     return build.parameter([model.read_name(read)], parameter)

@@ -38,7 +38,7 @@ class AdamW:
             beta1=config.beta1,
             beta2=config.beta2,
             lr=lr,
-            weight_decay=config.weight_decay if owned.role.decays else 0.0,
+            weight_decay=owned.weight_decay(config.weight_decay),
             eps=config.eps,
             maximize=False,
         )

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from attnres_parallel.runtime.errors import require
 from attnres_train.config.traits import MayChange
-from attnres_train.config.typed import BelowOne, Fraction, FrozenDict, Natural, NonNegative, Positive
+from attnres_train.config.typed import BelowOne, Count, Fraction, FrozenDict, Natural, NonNegative, Positive, Width
 
 MUON_ITERATIONS = 5
 MUON_BATCH_ELEMENTS = 2**26  # of the matrices that are orthogonalised at once; bounds the scratch memory
@@ -42,6 +42,11 @@ class OptimConfig:
     """The attention logit above which [QK-clip](model.md#qk-clip) acts; 100 is usual."""
     embedding_lr_multiplier: NonNegative = 1.0
     """A factor on the learning rate of the embedding, and so of a tied head."""
+    mup_width: Annotated[Width | None, MayChange.IN_NEW_RUN] = None
+    """Turns on [muP for the width](recipes.md#rates-that-transfer): a matrix with this many inputs gets `optim.lr` and
+    `model.init_std`, and others get scaled ones."""
+    mup_layers: Annotated[Count | None, MayChange.IN_NEW_RUN] = None
+    """Turns it on for the depth: each sublayer's last matrix is scaled by this over `model.layers`."""
     schedule: Literal["cosine", "linear", "wsd", "constant", "inverse_sqrt"] = "cosine"
     """The learning-rate [schedule](recipes.md#the-learning-rate) after the warm-up. `wsd` is warm-up, stable, decay."""
     warmup_steps: Natural = 20

@@ -63,7 +63,7 @@ class CustomUpdate:
     def __init__(self, owned: OptimizerShard, config: OptimConfig, device: torch.device) -> None:
         self.owned = owned
         self._rule = custom_rule(config)
-        self._decay = config.weight_decay if owned.role.decays else 0.0
+        self._decay = owned.weight_decay(config.weight_decay)
         self._matrices = owned.whole_matrices(MUON_BATCH_ELEMENTS) if owned.role is Role.MATRIX else None
         self._device = device
         self.state = {name: torch.zeros_like(owned.master) for name in self._rule.state_names}

@@ -33,9 +33,10 @@ class Muon:
         config = self._config
         master = self.owned.master
         gradients = self.owned.owned_gradients
+        decay = self.owned.weight_decay(config.weight_decay)
         flat = master, self.state["muon_momentum"], gradients
         for weights, momentum, direction in zip(*(tensor.split(MUON_BATCH_ELEMENTS) for tensor in flat), strict=True):
-            _decay_and_look_ahead(weights, momentum, direction, lr, clip_divisor, config.weight_decay, config.momentum)
+            _decay_and_look_ahead(weights, momentum, direction, lr, clip_divisor, decay, config.momentum)
         for runs, updates in self._matrices.map(orthogonalise, self._directions):
             sizes = [span.stop - span.start for span, _ in runs]
             for (span, shape), part in zip(runs, updates.to(master.device).split(sizes) if sizes else (), strict=True):

@@ -44,7 +44,8 @@ class Optimizer:
         """Changes the master weights, by the step's `step_numbers`. `all_gather_params` must follow."""
         for rule in self._rules:
             lr, query_lr, clip_divisor, earlier_updates = numbers.to(rule.owned.master.device)
-            rule.step(query_lr if rule.owned.role is Role.QUERY else lr, clip_divisor, earlier_updates)
+            role_lr = query_lr if rule.owned.role is Role.QUERY else lr
+            rule.step(role_lr * rule.owned.lr_scale, clip_divisor, earlier_updates)
 
     def scale_rows(self, scales: dict[str, Tensor]) -> None:
         """Multiplies the rows of the named master matrices and biases."""

@@ -1,5 +1,6 @@
 """One rank's share of the model and optimizer, and the steps that all ranks take together."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from attnres_parallel.deepspeed.runner import ZeroRunner
-from attnres_parallel.params.gradients import gradient_norm
+from attnres_parallel.params.gradients import squared_gradient_norm
 from attnres_parallel.params.initialise import initialise
 from attnres_parallel.params.sharding import ParameterStore, Shard
 from attnres_parallel.pipeline.executor import StageFunction
@@ -26,6 +27,7 @@ from attnres_train.kernels.documents import Documents
 from attnres_train.model.backend.choice import make_backend
 from attnres_train.model.builder import Builder
 from attnres_train.model.objective import Objective, Targets, make_targets
+from attnres_train.model.parametrisation import Parametrisation
 from attnres_train.model.sublayer import Sequences
 from attnres_train.model.transformer import Transformer
 from attnres_train.optim.optimizer import Optimizer
@@ -58,7 +60,9 @@ class Engine:
         fast_paths = config.fast_paths_on(groups.device.type)
         store = ParameterStore(groups, self.dtype)
         backend = make_backend(config.model, fast_paths, layout.overlaps)
-        build = Builder(config.model, config.train.recompute, store, backend, 0, fast_paths, config.optim.qk_clip)
+        optim = config.optim
+        scaling = Parametrisation(optim.mup_width, optim.mup_layers, is_muon=optim.name == "muon")
+        build = Builder(config.model, config.train.recompute, store, backend, 0, fast_paths, optim.qk_clip, scaling)
         plan = self.pipeline.plan
         stages = {stage.index: stage.sublayers for stage in plan.stages_on(groups.pp.rank())}
         self.model = Transformer(config.model, config.residual, stages, plan.stages[-1].index, build)
@@ -103,7 +107,10 @@ class Engine:
             "head": objective.head_terms(),
             "added": objective.added_terms(),
             "flag": flags(),
-            "sent": {"bytes": self.runner.bytes_sent - bytes_before},
+            "step": {
+                "bytes": self.runner.bytes_sent - bytes_before,
+                "squared norm": squared_gradient_norm(self.optimizer_shards, self.groups.device),
+            },
         }
         sums = self._sum_over_ranks(shares)
         extremes = self._extremes(self.model.reduce())
@@ -114,8 +121,8 @@ class Engine:
         return StepResult(
             loss=loss,
             metrics=sums["head"] | sums["added"] | extremes,
-            grad_norm=gradient_norm(self.optimizer_shards, self.groups),
-            pipeline_bytes=int(sums["sent"]["bytes"]),
+            grad_norm=math.sqrt(sums["step"]["squared norm"]),
+            pipeline_bytes=int(sums["step"]["bytes"]),
             flags=frozenset(name for name, ranks in sums["flag"].items() if ranks),
             row_losses=objective.nats.tolist(),
         )

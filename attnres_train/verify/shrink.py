@@ -35,6 +35,7 @@ def shrink(config: Config, layout: Layout) -> Config:
             vocab_size=88 * parallel.tp,
             **options,
         ),
+        optim=replace(config.optim, mup_width=config.optim.mup_width and hidden // 2),
         parallel=replace(parallel, cuts=tuple(pipeline.plan.cuts)),
         train=replace(
             train,

@@ -69,7 +69,8 @@ class Counter(TorchDispatchMode):
         on_device = any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in tree_leaves(args))
         if on_device and (name in _WAITING or kwargs.get("device") == torch.device("cpu")):
             self.waits += 1
-            return 1.0 if name == "_local_scalar_dense" else torch.ones(args[0].shape, dtype=args[0].dtype)
+            made_up = torch.arange(args[0].numel(), dtype=args[0].dtype).view(args[0].shape)  # a leading flag is down
+            return 1.0 if name == "_local_scalar_dense" else made_up
         result = operator(*args, **kwargs)
         if not (operator.is_view or name.startswith(_NO_KERNEL)):
             read = [result, *args[1:]] if name in _ROW_LOOKUPS else args[name in _OVERWRITING or "like" in name :]

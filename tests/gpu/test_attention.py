@@ -36,7 +36,7 @@ def test_bf16_equals_float64(device, kind, sequences, separate):
     inputs = {"q": draw(HEADS, key_width), "k": draw(key_heads, key_width), "v": draw(key_heads, value_width)}
     documents = documents_of(sequences, positions, device) if separate else None
     window = positions // 3 if kind == "swa" else positions
-    layer = SimpleNamespace(config=SimpleNamespace(swa=SWAConfig(window)))
+    layer = SimpleNamespace(options=SWAConfig(window))
     kernel = partial(SWA.attend, layer) if kind == "swa" else attend
 
     def exact(q, k, v):

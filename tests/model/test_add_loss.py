@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from attnres_parallel.params import buckets
+from attnres_parallel.runtime.named_values import NamedAllReduce
 from attnres_train.config import targets
 from attnres_train.extend import AuxOutputs
 from ranks import run_command, run_ranks
@@ -62,6 +63,18 @@ def test_every_layout_equals_one_process(one_process, world, layout):
     for result, found, _, _ in run_ranks(world, second_step, layout):
         assert result.metrics == pytest.approx(expected.metrics, rel=1e-6)
         assert_close(found, gradients, 5e-5)
+
+
+def sums_with_a_late_name():
+    with engine_for(small_config()) as engine:
+        total, rank = NamedAllReduce(engine.groups), engine.groups.rank
+        return [
+            total({"a": torch.tensor(1.0)} | ({"late": 5.0} if (step, rank) == (1, 1) else {})) for step in range(3)
+        ]
+
+
+def test_a_name_that_one_rank_gives_in_a_later_step_reaches_all():
+    assert run_ranks(2, sums_with_a_late_name) == [[{"a": 2}, {"a": 2, "late": 5}, {"a": 2, "late": 0}]] * 2
 
 
 def test_a_run_logs_them_and_leaves_them_out_of_its_losses(train, tmp_path):

@@ -133,7 +133,8 @@ def favour_two_experts_in_layer_2():
 
     def biased(own):
         initialise(own)
-        own.model.stage(0).sublayer(5).router.bias[:2] += 1
+        for shard in own.model.buffer_shards():
+            shard.values[:2] += shard.name.startswith("buffer/layers.2.")
 
     engine.Engine.initialise = biased
 

@@ -159,7 +159,8 @@ def warmed_up_step(config, warms_up):
             action()
         compiled = set(chains)
         chains.clear()
-        return {(each.post.communicator, each.post.ranks) for each in trace.posted}, compiled
+        posts = {(each.post.communicator, each.post.ranks) for each in trace.posted}
+        return {post for post in posts if post[0] != engine.groups.control.group.group_name}, compiled  # not NCCL's
 
     with engine_for(config) as engine:
         fusion.set_compiler(compiler)

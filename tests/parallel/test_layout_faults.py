@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import reference
-from attnres_parallel.params.gradients import gradient_norm
+from attnres_parallel.params.gradients import squared_gradient_norm
+from attnres_parallel.runtime.collectives import all_reduce
 from attnres_train.checkpoint.folder import Checkpoints, load
 from attnres_train.checkpoint.progress import Progress
 from attnres_train.checkpoint.storage import Manifest
@@ -70,7 +71,11 @@ def norm_of(config, values):
     with engine_for(config) as engine:
         for shard in gradient_shards(engine):
             shard.values.fill_(values.get(shard.name, values["otherwise"]))
-        return gradient_norm(engine.optimizer_shards, engine.groups)
+        return (
+            all_reduce(squared_gradient_norm(engine.optimizer_shards, engine.groups.device), engine.groups.world)
+            .sqrt()
+            .item()
+        )
 
 
 def test_the_norm_counts_the_experts_of_all_ranks():

@@ -27,7 +27,7 @@ class DenseSpec(SublayerSpec):
 
     def parameters(self) -> dict[str, ParameterSpec]:
         gate_up, down = swiglu_shapes(self.model.hidden, self.model.mlp_hidden)
-        return {"gate_up": ParameterSpec(gate_up, COLUMN), "down": ParameterSpec(down, ROW)}
+        return {"gate_up": ParameterSpec(gate_up, COLUMN), "down": ParameterSpec(down, ROW, feeds="residual")}
 
     def gemm_sides(self) -> dict[str, int]:
         return {"mlp_hidden": self.model.mlp_hidden}

@@ -45,9 +45,10 @@ class MoESpec(SublayerSpec):
         routed = swiglu_shapes(hidden, moe.expert_hidden)
         shared = swiglu_shapes(hidden, moe.shared_experts * moe.expert_hidden, "shared.")
         for name, shapes, shared_shapes in zip(("gate_up", "down"), routed, shared, strict=True):
-            parameters[name] = ParameterSpec(shapes, experts=moe.experts, top_k=moe.top_k)
+            whole = ParameterSpec(shared_shapes, feeds="residual" if name == "down" else None)
+            parameters[name] = replace(whole, shapes=shapes, experts=moe.experts, top_k=moe.top_k)
             if moe.shared_experts:
-                parameters[f"shared_{name}"] = ParameterSpec(shared_shapes)
+                parameters[f"shared_{name}"] = whole
         return parameters
 
     def buffers(self) -> dict[str, Shape]:

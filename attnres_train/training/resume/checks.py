@@ -24,6 +24,7 @@ _WHY_FIXED = {
     "run": _REORDERS,
     "train": f"{_REORDERS} (a new entry in `stages` can change it)",
     "optim": "one optimizer cannot use the other's state",
+    **dict.fromkeys(["optim.mup_width", "optim.mup_layers"], "its weights were scaled for that value"),
 }
 _SCHEDULING = ("optim.", "train.steps", "train.tokens", "stages")
 _NEW_RUN = "start a new run in another run.dir, from these weights with checkpoint.init_from"
@@ -69,7 +70,7 @@ def check_resumable(manifest: Manifest, config: Config, checkpoint: str) -> None
     progress = manifest.progress
     _require_same_model(manifest, config, checkpoint, MayChange.ON_RESUME)
     for key, (old, new) in changed_keys(manifest, config).items():
-        reason = _WHY_FIXED.get(key.partition(".")[0])
+        reason = _WHY_FIXED.get(key) or _WHY_FIXED.get(key.partition(".")[0])
         require(
             may_change(key, MayChange.ON_RESUME) or not reason,
             f"{key}={new}, but {checkpoint} has {key}={old}, and {reason}. Set it back, or {_NEW_RUN}.",

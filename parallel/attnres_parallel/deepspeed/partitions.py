@@ -29,6 +29,7 @@ class Partition(OptimizerShard):
         groups: Groups,
     ) -> None:
         self.role = members[0].role
+        self.lr_scale = members[0].lr_scale
         self.is_copy = False
         self.master = master.detach()
         self._groups = groups

@@ -73,10 +73,10 @@ def _by_role(store: ParameterStore) -> list[list[nn.Parameter]]:
 
     Stage 3 joins the roles too, and a lone rank computes on that very memory. So matrices come first.
     """
-    alike: dict[Role, list[nn.Parameter]] = {Role.MATRIX: [], Role.TABLE: []}
+    alike: dict[Role, dict[float, list[nn.Parameter]]] = {Role.MATRIX: {}, Role.TABLE: {}}
     for declared in sorted(store.declared, key=lambda sharded: -math.gcd(sharded.parameter.numel(), ALIGNMENT)):
-        alike.setdefault(declared.role, []).append(declared.parameter)
-    return [parameters for parameters in alike.values() if parameters]
+        alike.setdefault(declared.role, {}).setdefault(declared.lr_scale, []).append(declared.parameter)
+    return [parameters for by_rate in alike.values() for parameters in by_rate.values()]
 
 
 def _settings(store: ParameterStore, config: ParallelConfig) -> dict[str, Any]:

@@ -66,6 +66,7 @@ class ParamAndGradBuffer(OptimizerShard):
         self.members = members
         self._store = store
         self.role = members[0].role
+        self.lr_scale = members[0].lr_scale
         self.replicas = members[0].replicas
         self.by_node = store.groups.by_node.get(self.replicas) if store.dtype == torch.bfloat16 else None
         self.tied = members[0].tied
@@ -141,7 +142,7 @@ class ParamAndGradBuffer(OptimizerShard):
 def make_buffers(store: ParameterStore) -> list[ParamAndGradBuffer]:
     alike = defaultdict(list)
     for declared in store.declared:
-        alike[declared.role, declared.tied, declared.replicas].append(declared)
+        alike[declared.role, declared.tied, declared.replicas, declared.lr_scale].append(declared)
     return [ParamAndGradBuffer(members, store) for members in alike.values()]
 
 

@@ -147,14 +147,14 @@ class GradientReducer:
                 all_reduce(buffer.owned_gradients, self._groups.embedding)
 
 
-def gradient_norm(optimizer_shards: Sequence[OptimizerShard], groups: Groups) -> float:
-    """The L2 norm of the whole model's gradient: the same number on every rank."""
-    total = torch.zeros((), dtype=torch.float64, device=groups.device)
+def squared_gradient_norm(optimizer_shards: Sequence[OptimizerShard], device: torch.device) -> Tensor:
+    """Returns this rank's share. The sum over all ranks counts each of the model's gradients once."""
+    total = torch.zeros((), dtype=torch.float64, device=device)
     for owned in optimizer_shards:
         if not owned.is_copy:
             for chunk in owned.owned_gradients.split(_NORM_ELEMENTS):
-                total += _sum_of_squares(chunk.to(groups.device))
-    return all_reduce(total, groups.world).sqrt().item()
+                total += _sum_of_squares(chunk.to(device))
+    return total
 
 
 @fusable()

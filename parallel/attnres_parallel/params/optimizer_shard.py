@@ -33,6 +33,7 @@ class OptimizerShard(ABC):
     """The master weights and reduced gradients that this rank updates."""
 
     role: Role
+    lr_scale: float
     is_copy: bool  # another rank counts and saves the same values
     pieces: list[Piece]  # of `master`; the rest of it is padding
     master: Tensor  # float32
@@ -45,6 +46,10 @@ class OptimizerShard(ABC):
     @abstractmethod
     def whole_matrices(self, elements: int) -> WholeMatrices:
         """All owned matrices. A batch gives each rank about `elements` to work on."""
+
+    def weight_decay(self, configured: float) -> float:
+        """Returns the coefficient for its scaled rate, with which a step shrinks all weights by the same share."""
+        return configured / self.lr_scale if self.role.decays else 0.0
 
     def shards(self, owned_values: Tensor, prefix: str = "") -> list[Shard]:
         return [piece.shard(owned_values, prefix) for piece in self.pieces]

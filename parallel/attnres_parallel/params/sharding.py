@@ -54,6 +54,7 @@ class ShardedParameter:
     stage: int
     flops: int  # of its gradient's GEMM, for one token
     allows_fp8: bool
+    lr_scale: float  # a factor on its learning rate
 
 
 class ParameterStore:
@@ -75,6 +76,7 @@ class ParameterStore:
         tied: bool = False,
         flops: int = 0,
         allows_fp8: bool = False,
+        lr_scale: float = 1,
     ) -> nn.Parameter:
         """The parts are joined along their first axis, then folded into `experts` equal slices if given."""
         existing = self._by_name.get(parts[0].name)
@@ -92,7 +94,7 @@ class ParameterStore:
         else:
             replicas = self.groups.tp_cp_dp if parts[0].split_axis is None else self.groups.dp_cp
         declared = ShardedParameter(
-            nn.Parameter(placeholder), tuple(parts), role, replicas, tied, stage, flops, allows_fp8
+            nn.Parameter(placeholder), tuple(parts), role, replicas, tied, stage, flops, allows_fp8, lr_scale
         )
         for part in parts:
             if self._by_name.setdefault(part.name, declared) is not declared:

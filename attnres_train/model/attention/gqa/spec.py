@@ -36,12 +36,12 @@ class GQASpec(SoftmaxSpec):
         model = self.model
         rows = {"q": model.channels, **dict.fromkeys("kv", model.key_heads * model.head_dim)}
         qkv_bias = ParameterSpec({f"{name}_bias": (rows[name],) for name in rows}, COLUMN, Role.SMALL, constant(0.0))
-        out_bias = ParameterSpec({"out_bias": (model.hidden,)}, None, Role.SMALL, constant(0.0))
+        out_bias = ParameterSpec({"out_bias": (model.hidden,)}, None, Role.SMALL, constant(0.0), feeds="residual")
         return {
             "qkv": ParameterSpec({name: (rows[name], model.hidden) for name in rows}, COLUMN),
             **({"qkv_bias": qkv_bias} if model.qkv_bias else {}),
             **{name: gain(name, model.head_dim) for name in ("q_norm", "k_norm") if model.qk_norm},
-            "out": ParameterSpec({"out": (model.hidden, model.channels)}, ROW),
+            "out": ParameterSpec({"out": (model.hidden, model.channels)}, ROW, feeds="residual"),
             **({"out_bias": out_bias} if model.out_bias else {}),
         }
 

@@ -64,7 +64,7 @@ class KDASpec(AttentionSpec):
             "log_rate": ParameterSpec({"decay_log_rate": (model.heads,)}, COLUMN, Role.SMALL, _draw_log_rate),
             "gate_up": ParameterSpec({"gate_up": (channels, width)}, COLUMN),
             "out_norm": gain("out_norm", width),
-            "out": ParameterSpec({"out": (hidden, channels)}, ROW),
+            "out": ParameterSpec({"out": (hidden, channels)}, ROW, feeds="residual"),
         }
 
     def check_sharding(self, parallel: ParallelConfig) -> None:

@@ -64,7 +64,7 @@ class MLASpec(SoftmaxSpec):
             "down": ParameterSpec(down),
             "latent_norm": gain("kv_norm", rank),
             "up": ParameterSpec({"k_up": (channels, rank), "v_up": (channels, rank)}, COLUMN),
-            "out": ParameterSpec({"out": (hidden, channels)}, ROW),
+            "out": ParameterSpec({"out": (hidden, channels)}, ROW, feeds="residual"),
         }
 
     def keys(self) -> tuple[int, int]:
