@@ -3,7 +3,7 @@
 #
 #   NNODES=4 MASTER_ADDR=node0 launch/torchrun.sh parallel.pp=4 'data.paths=[data/corpus]' run.dir=runs/first
 #
-# With `tune` as the first argument, it runs `attnres tune` on the same ranks.
+# With `tune` or `study` as the first argument, it runs that command on the same ranks.
 #
 # Exits 0 when the run has finished or stopped, 2 on bad input and 1 otherwise. See docs/launching.md.
 set -uo pipefail
@@ -152,11 +152,12 @@ trap 'signal=USR1 told=()' USR1
 
 check_settings
 [[ -z $KERNEL_CACHE ]] || use_kernel_cache
-if [[ ${1:-} == tune ]]; then # it has no status.json, and itself outlives the crashes of its trials
+if [[ ${1:-} == @(tune|study) ]]; then # these have no status.json, and go on when they are started again
     MAX_RESTARTS=0 run_dir=/dev/null
     start_torchrun "$@"
-    supervise || exit 1
-    exit 0
+    supervise && exit 0
+    [[ $signal == @(TERM|USR1) ]] && exit "${RETRY_EXIT_CODE:-1}"
+    exit 1
 fi
 # torchrun would turn bad input into exit code 1, and try it again.
 run_dir=$(WORLD_SIZE=$((NNODES * NPROC_PER_NODE)) exec_deaf "$PYTHON" -m attnres_train train --check "$@") || exit

@@ -9,13 +9,14 @@ from collections.abc import Sequence
 
 from attnres_parallel.runtime.driver import give_streams_their_own_queues
 from attnres_parallel.runtime.errors import InputError, RunError, is_out_of_memory
-from attnres_train.commands import average, eval, export, generate, plan, prepare, report, train, tune, verify
+from attnres_train.commands import average, eval, export, generate, plan, prepare, report, study, train, tune, verify
 from attnres_train.config import targets
 from attnres_train.version import __version__
 
 COMMANDS = {
     "prepare": prepare,
     "train": train,
+    "study": study,
     "plan": plan,
     "tune": tune,
     "verify": verify,

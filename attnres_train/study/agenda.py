@@ -1,0 +1,86 @@
+"""Which runs a study needs next. It follows from the results so far, so every job that works on the study agrees."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+TUNING_SEED = 1000  # none of those that are compared, or a tuned arm's best luck would count
+BASELINE = "prenorm"
+_LR_FACTOR, _QUERY_FACTOR = 2, 4  # between neighbours on a grid
+_MOST_ON_A_GRID = 7
+
+
+class StudyRun(NamedTuple):
+    """One run of a study. Equal ones share a folder, so none is trained twice."""
+
+    width: int
+    scheme: str
+    lr: float
+    query_lr_multiplier: float | None  # None in a scheme without queries
+    seed: int
+
+    @property
+    def folder(self) -> str:
+        queries = "" if self.query_lr_multiplier is None else f"-queries{self.query_lr_multiplier:g}"
+        group = "tuning" if self.seed == TUNING_SEED else "ladder"
+        return f"{group}/width{self.width}-{self.scheme}-lr{self.lr:g}{queries}-seed{self.seed}"
+
+
+# A run's final validation loss, which is infinite if it diverged. None if it has not ended.
+LossOf = Callable[[StudyRun], float | None]
+
+
+class Agenda:
+    """Tunes the baseline's rate, then each other scheme's queries and rate, and then climbs the ladder."""
+
+    def __init__(
+        self, widths: Sequence[int], schemes: Mapping[str, bool], seeds: int, first_lr: float, loss_of: LossOf
+    ) -> None:
+        """`schemes` says of each scheme but the baseline whether it has queries."""
+        self._loss_of = loss_of
+        self.pending: list[StudyRun] = []
+        self.notes: list[str] = []
+        self.best: dict[str, StudyRun] = {}  # by scheme, once it is tuned
+        baseline = self._best_on_grid(StudyRun(widths[0], BASELINE, first_lr, None, TUNING_SEED), "lr", _LR_FACTOR)
+        if not baseline:
+            return
+        self.best[BASELINE] = baseline
+        for scheme, has_queries in schemes.items():
+            run: StudyRun | None = baseline._replace(scheme=scheme)
+            if run and has_queries:
+                start = run._replace(query_lr_multiplier=1 / _QUERY_FACTOR)
+                run = self._best_on_grid(start, "query_lr_multiplier", _QUERY_FACTOR)
+            if run and (run := self._best_on_grid(run, "lr", _LR_FACTOR)):
+                self.best[scheme] = run
+        # Pairs finish together, and small sizes first, so that an unfinished study already says something.
+        ladder = [
+            best._replace(width=width, seed=seed)
+            for width in widths
+            for seed in range(seeds)
+            for best in self.best.values()
+        ]
+        self.pending += [run for run in ladder if loss_of(run) is None]
+
+    def _best_on_grid(self, start: StudyRun, field: str, factor: int) -> StudyRun | None:
+        """The grid grows while its best value is at an edge. Returns None while it waits for runs."""
+        low, high = -1, 1
+        while True:
+            grid = [
+                start._replace(**{field: float(f"{getattr(start, field) * factor**power:.6g}")})  # type: ignore[arg-type]
+                for power in range(low, high + 1)
+            ]
+            losses = {run: loss for run in grid if (loss := self._loss_of(run)) is not None}
+            if len(losses) < len(grid):
+                self.pending += [run for run in grid if run not in losses]
+                return None
+            best = min(grid, key=losses.__getitem__)  # if all have diverged, that is the lowest
+            if best not in (grid[0], grid[-1]):
+                return best
+            if len(grid) == _MOST_ON_A_GRID:
+                self.notes.append(f"The best {field} of {start.scheme} is at the edge of its grid, so may lie beyond.")
+                return best
+            low, high = (low - 1, high) if best == grid[0] else (low, high + 1)
+
+
+def most_tuning_runs(schemes: Mapping[str, bool]) -> int:
+    """A scheme's two grids share one run."""
+    return _MOST_ON_A_GRID * (1 + len(schemes)) + (_MOST_ON_A_GRID - 1) * sum(schemes.values())

@@ -1,0 +1,86 @@
+"""What a study prints at its start and at its end."""
+
+from tabulate import tabulate
+
+from attnres_train.report.comparison import compare
+from attnres_train.report.output import write_report
+from attnres_train.report.runs import load_runs
+from attnres_train.report.scaling import PFLOPS_DAY
+from attnres_train.schema.cost import training_flops_per_token
+from attnres_train.schema.recipe import Recipe
+from attnres_train.study.agenda import BASELINE, TUNING_SEED, Agenda, most_tuning_runs
+from attnres_train.study.ladder import mup_width
+from attnres_train.study.study import Study
+
+
+def plan_as_text(study: Study) -> str:
+    ladder, request, length = study.ladder, study.request, study.target.train.seq_len
+    runs, tuning = (1 + len(study.schemes)) * request.seeds, most_tuning_runs(study.schemes)
+    counts = [
+        (f"at most {tuning}, for tuning", tuning, ladder.rungs[0]),
+        *((runs, runs, rung) for rung in ladder.rungs),
+    ]
+    rows = [
+        [
+            rung.width,
+            f"{rung.active_parameters:,}",
+            f"{rung.steps:,}",
+            f"{rung.steps * ladder.batch * length:,}",
+            label,
+            f"{count * rung.flops:.2e}",
+        ]
+        for label, count, rung in counts
+    ]
+    table = tabulate(
+        rows, ["width", "active parameters", "steps", "tokens", "runs", "FLOPs"], "plain", disable_numparse=True
+    )
+    cost = sum(count * rung.flops for _, count, rung in counts)
+    return (
+        f"A study of {', '.join(study.schemes)} against {BASELINE}, on {request.seeds} paired seeds. Every run has "
+        f"{study.target.model.layers} layers, and batches of {ladder.batch} x {length} tokens.\n\n{table}\n\n"
+        f"It costs at most {cost:.3g} FLOPs of the budget's {request.budget:.3g}, which is "
+        f"{cost / _target_flops(study):.2g} times the large run."
+    )
+
+
+def conclude(study: Study, agenda: Agenda) -> str:
+    """Writes the reports, and returns the verdicts and the keys for the large run."""
+    write_report(compare(load_runs([study.folder / "tuning"])), study.folder / "report" / "tuning")
+    comparison = compare(load_runs([study.folder / "ladder"]), [_target_flops(study)])
+    page = write_report(comparison, study.folder / "report")
+    lines = [verdict.sentence for verdict in comparison.verdicts]
+    for found in {found.scheme: found for found in comparison.scaling.multipliers}.values():
+        interval = " (95% interval {:.2f} to {:.2f})".format(*found.interval) if found.interval else ""
+        lines.append(
+            f"At {found.compute * PFLOPS_DAY:.2g} FLOPs, {found.baseline} needs {found.multiplier:.2f} times the "
+            f"compute of {found.scheme}{interval}."
+        )
+    lines += [f"Note: {note}" for note in agenda.notes]
+
+    largest = study.ladder.rungs[-1].width
+    winners = [
+        verdict
+        for verdict in comparison.verdicts
+        if verdict.ours.runs[0].config["model.hidden"] == largest
+        and verdict.found.is_shown
+        and verdict.found.difference < 0
+    ]
+    winner = min(winners, key=lambda verdict: verdict.found.difference, default=None)
+    advice = f"{winner.ours.scheme} wins" if winner else f"no scheme is shown to beat {BASELINE}"
+    lines.append(f"\nAt the largest size, {advice}. The keys for the large run, as tuned on seed {TUNING_SEED}:")
+    for scheme, best in agenda.best.items():
+        keys = [
+            f"residual.name={scheme}",
+            f"optim.lr={best.lr:g}",
+            f"optim.mup_width={mup_width(study.target, study.ladder)}",
+        ]
+        if best.query_lr_multiplier is not None:
+            keys.append(f"residual.query_lr_multiplier={best.query_lr_multiplier:g}")
+        lines.append(f"  {' '.join(keys)}")
+    lines.append("The rates carry over to its width. A much larger batch or a much longer run can move them.")
+    return "\n".join([*lines, f"Wrote {page}"])
+
+
+def _target_flops(study: Study) -> float:
+    ranges = Recipe(study.target).step_ranges
+    return float(sum(part.steps * part.step_tokens * training_flops_per_token(part.config) for part in ranges))

@@ -1,0 +1,145 @@
+"""`attnres study`: its ladder and its grids on formulas, and the whole command on real ranks."""
+
+import json
+import math
+import re
+from contextlib import ExitStack
+
+import pytest
+
+from attnres_train.commands.main import main
+from attnres_train.loading import load_config
+from attnres_train.schema.cost import training_flops_per_token
+from attnres_train.study import job
+from attnres_train.study.agenda import TUNING_SEED, Agenda, most_tuning_runs
+from attnres_train.study.ladder import plan_ladder, small_run
+from ranks import exit_codes, run_command, started_command, wait_until
+from small import status_of
+
+
+@pytest.mark.parametrize(
+    ("keys", "budget", "ranks"),
+    [("experiment=paper_48b", 1e21, 8), ("model=moonlight_16b train.steps=1e6", 1e19, 3), ("", 3e11, 1)],
+)
+def test_the_ladder_copies_the_model_and_stays_within_the_budget(keys, budget, ranks):
+    target = load_config(keys.split())
+    ladder = plan_ladder(target, budget, sizes=3, runs_a_size=6, tuning_runs=20, ranks=ranks)
+    runs = [small_run(target, ladder, rung, ranks) for rung in ladder.rungs]
+    flops = [
+        run.train.steps * run.train.global_batch * run.train.seq_len * training_flops_per_token(run) for run in runs
+    ]
+    assert budget / 4 < 20 * flops[0] + 6 * sum(flops) <= budget
+    assert runs[0].model.hidden < runs[1].model.hidden < runs[2].model.hidden < target.model.hidden
+    for run in runs:
+        assert run.layout(ranks).dp == ranks and run.optim.mup_width == runs[0].model.hidden
+        assert (run.model.kinds, run.model.layers) == (target.model.kinds, target.model.layers)
+        assert (run.residual, run.data) == (target.residual, target.data)
+
+
+def played(loss):
+    """Trains whatever is pending, on a formula, until nothing is."""
+    trained, schemes = {}, {"block": True, "rezero": False}
+    while (agenda := Agenda([8, 16], schemes, 2, 0.001, trained.get)).pending:
+        assert not trained.keys() & set(agenda.pending) and len(set(agenda.pending)) == len(agenda.pending)
+        trained |= {run: loss(run) for run in agenda.pending}
+    assert len({run.folder for run in trained}) == len(trained)
+    assert sum(run.seed == TUNING_SEED for run in trained) <= most_tuning_runs(schemes)
+    return agenda, trained
+
+
+def test_grids_grow_past_their_edges_and_the_ladder_takes_the_best_rates():
+    def loss(run):
+        best = {"prenorm": 0.008, "block": 0.016, "rezero": 0.002}[run.scheme]
+        diverges = run.scheme == "rezero" and run.lr > 0.003
+        return (
+            math.inf if diverges else math.log(run.lr / best) ** 2 + math.log(64 * (run.query_lr_multiplier or 1)) ** 2
+        )
+
+    agenda, trained = played(loss)
+    best = {("prenorm", 0.008, None), ("block", 0.016, 1 / 64), ("rezero", 0.002, None)}
+    ladder = {run for run in trained if run.seed != TUNING_SEED}
+    assert ladder == {(width, *rates, seed) for width in (8, 16) for rates in best for seed in (0, 1)}
+    assert not agenda.notes and {run.width for run in trained.keys() - ladder} == {8}
+
+
+def test_a_grid_that_finds_no_bottom_ends_and_says_so():
+    agenda, _ = played(lambda run: -run.lr - (run.query_lr_multiplier or 0))
+    assert len(agenda.notes) == 4 and "edge of its grid" in agenda.notes[0]
+
+
+@pytest.fixture
+def study_words(corpus, tmp_path):
+    keys = (
+        "model.layers=1 model.hidden=32 model.head_dim=8 model.mlp_hidden=32 model.moe.experts=0 residual.block_size=1 "
+        "train.seq_len=8 train.global_batch=2 train.micro_batch=1 train.steps=50 optim=adamw optim.lr=0.03 "
+        f"data.paths=[{corpus}] run.dir={tmp_path / 'large'} run.device=cpu wandb.mode=disabled log.by_layer=false"
+    )
+    return [
+        "study",
+        *keys.split(),
+        "--out",
+        str(tmp_path / "study"),
+        "--budget",
+        "1e10",
+        "--seeds",
+        "2",
+        "--sizes",
+        "1",
+    ]
+
+
+def poll_often():
+    job.POLL_SECONDS = 0.1
+
+
+def test_two_jobs_share_a_study_that_was_stopped_and_it_ends_with_keys(study_words, tmp_path):
+    folder = tmp_path / "study"
+    with started_command(2, study_words, tmp_path) as ranks:
+        wait_until(lambda: len(list(folder.glob("tuning/*/status.json"))) > 1)
+        ranks[1].terminate()
+        assert exit_codes(ranks) == [1, 1]
+    first_log = (tmp_path / "0.log").read_text()
+    assert first_log.index("It costs at most") < first_log.index("Tuning prenorm") < first_log.index("has stopped")
+
+    with ExitStack() as members:
+        jobs = []
+        for member in "01":
+            (tmp_path / member).mkdir()
+            words = [*study_words, "--member", member]
+            jobs += members.enter_context(started_command(1, words, tmp_path / member, poll_often))
+        assert exit_codes(jobs, timeout=240) == [0, 0]
+    logs = [(tmp_path / member / "0.log").read_text() for member in "01"]
+    begun = re.findall(r"Starting a new run in (.*)", "".join([first_log, *logs]))
+    assert all("Starting a new run" in log for log in logs) and len(set(begun)) == len(begun)
+    assert [status_of(run)["state"] for run in folder.glob("ladder/*")] == ["finished"] * 4
+    assert not (tmp_path / "large").exists()
+
+    (verdict,) = json.loads((folder / "report" / "report.json").read_text())["verdicts"]
+    assert verdict["pairs"] == 2 and verdict["sentence"] in logs[0]
+    advised = load_config(re.search(r"  (residual.name=block.*)", logs[0])[1].split())
+    trained = load_config(name=str(next(folder.glob("ladder/*block*")) / "config.yaml"))
+    assert (advised.optim.lr, advised.optim.mup_width) == (trained.optim.lr, trained.optim.mup_width)
+    assert advised.residual.query_lr_multiplier == trained.residual.query_lr_multiplier
+    assert "another optim.beta1" in run_command(1, *study_words, "optim.beta1=0.5")[0].stderr
+
+
+def test_check_prints_the_plan_and_a_small_budget_is_told_the_least(study_words, tmp_path, capsys):
+    assert main([*study_words, "--budget", "1000"]) == 2
+    least = re.search(r"needs (\S+) FLOPs", capsys.readouterr().err)[1]
+    assert main([*study_words, "--budget", least, "--check"]) == 0
+    assert "It costs at most" in capsys.readouterr().out and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        ("--budget nan", "--budget nan"),
+        ("--seeds 1", "--seeds 1"),
+        ("--sizes 8", "no 8 narrower copies"),
+        ("--scheme blok", "blok must be one of"),
+        ("data.val_fraction=0", "holds nothing out"),
+    ],
+)
+def test_bad_input_leaves_nothing_behind(study_words, tmp_path, capsys, words, complaint):
+    assert main([*study_words, *words.split()]) == 2
+    assert complaint in capsys.readouterr().err and not list(tmp_path.iterdir())
