@@ -5,6 +5,7 @@ Hydra would apply them itself, but for an unknown key it advises `+key`, which a
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -69,6 +70,7 @@ def _value(key: str, text: str, kind: Any) -> Any:
     return override.value()
 
 
+@cache  # the runs of a sweep repeat most words, and Hydra takes milliseconds for each
 def _parse(text: str) -> Override | None:
     try:
         return OverridesParser.create().parse_override(f"key={text}")

@@ -30,9 +30,8 @@ _public: set[str] = set()
 def resolved(values: Mapping[str, Any], is_argument: Callable[[str], bool]) -> dict[str, Any]:
     """Resolves interpolations, except that the keys for which `is_argument` holds keep their references."""
     real: Any = OmegaConf.to_container(OmegaConf.create(dict(values)), resolve=True, throw_on_missing=True)
-    shadow = OmegaConf.create(
-        _map_text(values, lambda text: re.sub(r"\$\{\s*oc\.(env|decode)\s*:", r"${attnres.\1:", text))
-    )
+    marked = _map_text(values, lambda text: re.sub(r"\$\{\s*oc\.(env|decode)\s*:", r"${attnres.\1:", text))
+    shadow = OmegaConf.create(marked) if "${" in repr(values) else real  # which is slow to create
 
     def settle(value: Any, parent: Any, name: Any, key: str) -> Any:
         written = None
