@@ -43,6 +43,8 @@ def train_words(corpus, tmp_path):
 
     def words(overrides="", name="run"):
         common = f"{SMALL} train.steps=6 optim.warmup_steps=2 log.every=1 eval.every=3 eval.batches=2"
+        if "_batch" not in overrides:  # at this size, a step's time goes by the number of its microbatches
+            common += " train.micro_batch=2"
         return ["train", *common.split(), f"data.paths=[{corpus}]", f"run.dir={tmp_path / name}", *overrides.split()]
 
     return words

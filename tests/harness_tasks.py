@@ -3,6 +3,7 @@
 import json
 import os
 
+import huggingface_hub.constants
 import torch
 import yaml
 
@@ -48,4 +49,5 @@ def write_task(folder, name, kind, **keys):
 
 def keep_to(folder):
     os.environ.update(HF_HOME=str(folder / "cache"), HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
+    huggingface_hub.constants.HF_HUB_OFFLINE = True  # it has read the variable already
     torch.utils.collect_env.get_pretty_env_info = str  # it runs pip, for a field that nobody reads

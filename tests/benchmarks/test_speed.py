@@ -120,7 +120,7 @@ def test_chosen_steps_and_ranks_are_traced_and_train_as_ever(train, tmp_path):
     (path,) = (tmp_path / "run" / "traces").iterdir()
     assert path.name == "step_00000002_rank_00001.json.gz"
     names = {event["name"] for event in json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]}
-    assert names >= {"gradients", "update", "head", "sublayer 5: MoE", "backward: stage 1, microbatch 3"}
+    assert names >= {"gradients", "update", "head", "sublayer 5: MoE", "backward: stage 1, microbatch 1"}
     losses = [[row["loss"] for row in metrics_of(tmp_path / name)] for name in ("run", "plain")]
     assert losses[0] == losses[1]
 

@@ -271,25 +271,29 @@ def flip_last_byte(path):
     path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
 
 
-@pytest.mark.parametrize(
-    ("file", "spoil"),
-    [
-        ("rank_00001.safetensors", lambda path: path.write_bytes(path.read_bytes()[:-100])),
-        ("rank_00001.safetensors", flip_last_byte),
-        ("rank_00000.safetensors", Path.unlink),
-        ("manifest.json", lambda path: path.write_text(path.read_text().replace('"samples": 16', '"samples": 17'))),
-        ("manifest.json", Path.unlink),
-    ],
-)
-def test_a_damaged_checkpoint_is_passed_over_aloud(train, tmp_path, file, spoil):
+DAMAGES = [
+    ("rank_00001.safetensors", lambda path: path.write_bytes(path.read_bytes()[:-100])),
+    ("rank_00001.safetensors", flip_last_byte),
+    ("rank_00000.safetensors", Path.unlink),
+    ("manifest.json", lambda path: path.write_text(path.read_text().replace('"samples": 16', '"samples": 17'))),
+    ("manifest.json", Path.unlink),
+]
+
+
+def test_a_damaged_checkpoint_is_passed_over_aloud(train, tmp_path):
+    run = tmp_path / "run"
     train(2, name="unbroken")
     train(2, "checkpoint.every=2 train.stop_at=4")
-    spoil(tmp_path / "run" / "checkpoints" / "step_00000004" / file)
-    output = train(2, "checkpoint.every=2").stdout
-    assert "Passed over step_00000004" in output
-    assert file in output
-    assert "after step 2" in output
-    assert_same_run(tmp_path / "run", tmp_path / "unbroken", 6)
+    whole = run.rename(tmp_path / "whole")
+    for file, spoil in DAMAGES:
+        shutil.copytree(whole, run)
+        spoil(run / "checkpoints" / "step_00000004" / file)
+        output = train(2, "checkpoint.every=2").stdout
+        assert "Passed over step_00000004" in output
+        assert file in output
+        assert "after step 2" in output
+        assert_same_run(run, tmp_path / "unbroken", 6)
+        shutil.rmtree(run)
 
 
 def test_a_run_without_a_whole_checkpoint_never_starts_afresh(train, tmp_path):

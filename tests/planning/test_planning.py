@@ -93,7 +93,7 @@ def test_a_longer_warm_up_leaves_only_the_messages_that_fill_and_drain_the_pipel
     ],
 )
 def test_planned_bytes_equal_the_measured_ones(plan, train, tmp_path, world, overrides):
-    train(world, f"{overrides} train.steps=1")
+    train(world, f"train.micro_batch=1 {overrides} train.steps=1")
     (row,) = metrics_of(tmp_path / "run")
     planned = plan(f"--world {world} {SMALL} {overrides}")
     assert sum(planned["pipeline_bytes"]) == row["pipeline_bytes"] > 0

@@ -94,7 +94,9 @@ def test_a_stage_changes_the_layout_and_the_rotary_scaling_as_a_restart_would(tr
 
 def samples_of(words):
     batches, compute = [], Engine.compute_gradients
-    Engine.compute_gradients = lambda engine, batch: (batches.append(batch.tokens), compute(engine, batch))[1]
+    Engine.compute_gradients = lambda engine, batch, *flags: (
+        batches.append(batch.tokens) or compute(engine, batch, *flags)
+    )
     assert outcome_of(words).code == 0
     return batches
 
@@ -121,7 +123,7 @@ def test_a_new_source_leaves_named_validation_sets_alone(train, sources, tmp_pat
 
 def test_the_saved_configuration_repeats_a_run_whose_keys_changed_at_restarts(train, tmp_path):
     train(1, f"{QUIET} train.stop_at=2")
-    train(1, f"{QUIET} train.stop_at=4 optim.lr=0.01 train.global_batch=2")
+    train(1, f"{QUIET} train.stop_at=4 optim.lr=0.01 train.global_batch=2 train.micro_batch=2")
     train(1, f"{QUIET} train.steps=7 optim.lr=0.01 model.moe.balance_weight=0.5")
     saved = tmp_path / "run" / "config.yaml"
     succeed(1, "train", "-cn", saved, f"run.dir={tmp_path / 'again'}")
@@ -231,7 +233,8 @@ def test_eval_tokens_scores_the_same_samples_at_any_batch(train, tmp_path):
 def test_what_would_have_no_effect_is_named(train, tmp_path):
     keys = f"{QUIET} stages={{a:{{first_step:2,optim:{{lr:0.001}}}},b:{{first_step:99}}}}"
     assert "ends before stages.b begins" in train(1, f"{keys} train.stop_at=3").stdout
-    assert "Set stages.a.optim.lr" in train(1, f"{keys} train.stop_at=4 optim.lr=0.5").stdout
+    assert "change stages.a.optim.lr" in train(1, f"{keys} train.stop_at=4 optim.lr=0.5", code=2).stderr
+    train(1, f"{keys} train.stop_at=4")
     fork = f"{keys} checkpoint.fork_from={tmp_path / 'run'}"
     assert "train.stop_at=null" in train(1, f"{fork} train.stop_at=4", "fork", code=2).stderr
     assert "the learning rate goes from" in train(1, f"{fork} optim.schedule=constant", "fork").stdout

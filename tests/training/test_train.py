@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from attnres_parallel.params.gradients import GradientReducer
+from attnres_parallel.pipeline import runner
 from attnres_parallel.runtime.errors import InputError
 from attnres_train.checkpoint.storage import Manifest
 from attnres_train.commands.main import main
@@ -111,7 +111,7 @@ def run_out_of_memory(words):
     def fail(_):
         raise MemoryError("no room for the weights")
 
-    engine.make_buffers = fail
+    runner.make_buffers = fail
     with pytest.raises(MemoryError):
         main(words)
 
@@ -127,15 +127,15 @@ def test_a_failure_while_building_is_in_the_status(train, train_words, tmp_path)
 
 
 def poison_one_rank(steps):
-    norm, calls = GradientReducer.norm, []
+    norm, calls = engine.squared_gradient_norm, []
 
-    def poisoned(self):
+    def poisoned(shards, device):
         calls.append(None)
         if len(calls) in steps and dist.get_rank() == 1:
-            next(buffer for buffer in reversed(self._buffers) if buffer.pieces).owned_gradients[0] = torch.nan
-        return norm(self)
+            next(shard for shard in reversed(shards) if shard.pieces).owned_gradients[0] = torch.nan
+        return norm(shards, device)
 
-    GradientReducer.norm = poisoned
+    engine.squared_gradient_norm = poisoned
 
 
 def test_a_non_finite_gradient_is_skipped_by_all_ranks(train, tmp_path):
@@ -170,8 +170,8 @@ def test_a_streak_of_them_ends_the_run_without_another_checkpoint(train, tmp_pat
 def raise_the_loss(steps):
     compute, calls = engine.Engine.compute_gradients, []
 
-    def spiking(self, batch):
-        calls.append(result := compute(self, batch))
+    def spiking(*arguments):
+        calls.append(result := compute(*arguments))
         return replace(result, loss=result.loss * (3 if len(calls) in steps else 1))
 
     engine.Engine.compute_gradients = spiking

@@ -1,7 +1,9 @@
 """`attnres tune` on real ranks and workers. Which setting wins depends on the clock, so nothing here asks that."""
 
 import json
+import os
 import signal
+from functools import partial
 
 import pytest
 
@@ -26,6 +28,11 @@ def tune_words(train_words, tmp_path):
     return lambda words="": ["tune", *train_words(words)[1:], "--out", str(tmp_path / "tuned")]
 
 
+def set_variable(name, value):
+    """Runs inside a rank, since the server that forks the ranks keeps the environment of its own start."""
+    os.environ[name] = value
+
+
 def trials_in(folder):
     return json.loads((folder / "trials.json").read_text())["trials"]
 
@@ -39,7 +46,7 @@ def test_each_fault_is_recorded_with_its_cause_and_the_search_goes_on(tune_words
     keys += " +residual.password=${oc.env:MINE}"
     # A hang waits this long, and so may a slow machine's step.
     words = tune_words(f"{keys} {stage} run.timeout_seconds=8 {ONLY_MICROBATCHES}")
-    first, second = run_command(2, *words, timeout=280)
+    first, second = run_command(2, *words, before=partial(set_variable, "MINE", "not-for-files"), timeout=280)
     assert (first.code, second) == (0, (0, "", "")), first
 
     trials = {(each["stage"], each["keys"]["train.micro_batch"]): each for each in trials_in(tmp_path / "tuned")}
@@ -70,7 +77,7 @@ def test_an_interrupted_search_goes_on_and_its_configuration_learns_the_same(tun
     kept = trials_in(out)
     assert [each["status"] for each in kept[:2]] == ["ok", "ok"]
 
-    first, _ = run_command(2, *words, timeout=280)
+    first, _ = run_command(2, *words, before=partial(set_variable, "MINE", "not-for-files"), timeout=280)
     assert first.code == 0 and first.stdout.count("from the earlier start") == len(kept), first
     trials = trials_in(out)
     assert [each["timed_steps"] for each in trials[: len(kept)]] == [each["timed_steps"] for each in kept]
@@ -112,7 +119,7 @@ def test_a_run_with_its_own_class_is_tuned_in_its_second_stage_and_resumes(train
 
 
 def test_a_stage_that_cannot_run_ends_the_search_and_is_named(tune_words, tmp_path):
-    keys = "+residual._target_=planted.Faulty +residual.faults={killed:20}"
+    keys = "+residual._target_=planted.Faulty +residual.faults={killed:20} train.micro_batch=1"
     (outcome,) = run_command(1, *tune_words(f"{keys} stages.long.first_step=6 stages.long.train.seq_len=20"))
     assert outcome.code == 1 and "in stages.long" in outcome.stderr and "out of memory" in outcome.stderr
     assert trials_in(tmp_path / "tuned")[-1]["status"] == "out of memory"
