@@ -357,7 +357,7 @@ def test_a_keys_traits_are_its_own_or_else_its_sections():
     keys = key_types(Config)
     resumable = {key for key in keys if may_change(key, MayChange.ON_RESUME)}
     fixed = {key for key in keys.keys() - resumable if not key.startswith(("model.", "residual."))}
-    assert fixed == {"run.seed", "train.seq_len", "optim.name", "optim._target_"}
+    assert fixed == {"run.seed", "train.seq_len", "optim.name", "optim._target_", "optim.mup_width", "optim.mup_layers"}
     assert set(filter(is_non_semantic, keys)) <= resumable
     assert not any(Affects.FUNCTION in traits_of(key) for key in resumable)
     by_stage = ["parallel.tp", "parallel.engine", "data.weights.web", "model.rope_scaling.factor", "model.layers"]

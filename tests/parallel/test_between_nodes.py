@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -195,7 +196,7 @@ def test_kernels_are_cached_outside_the_temporary_folder_unless_the_user_chose_o
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     environment = {"XDG_CACHE_HOME": str(tmp_path), "TORCHINDUCTOR_CACHE_DIR": default_cache_dir()}
-    monkeypatch.setattr(os, "environ", environment)
+    monkeypatch.setattr(fusion, "os", SimpleNamespace(environ=environment, path=os.path))
     fusion.keep_compiled_kernels()
     assert all(environment[name].startswith(str(tmp_path)) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"))
     environment.update(TORCHINDUCTOR_CACHE_DIR="mine", TRITON_CACHE_DIR="mine too")
