@@ -181,7 +181,7 @@ NOTHING = SimpleNamespace(wait=lambda: None)
 
 def forget_to_reduce_queries():
     reduce = Bucket.reduce
-    Bucket.reduce = lambda self: NOTHING if self.buffer.role is Role.QUERY else reduce(self)
+    Bucket.reduce = lambda self: NOTHING.wait if self.buffer.role is Role.QUERY else reduce(self)
 
 
 def forget_to_publish():

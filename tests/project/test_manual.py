@@ -52,7 +52,8 @@ def check_commands(lines):
     for line in lines:
         if launch := LAUNCH.search(line):
             words = shlex.split(line[launch.end() :].partition(" > ")[0], comments=True)
-            name, args = parse(["train"] * bool(launch[1]) + [word for word in words if word != "..."])
+            is_train = bool(launch[1]) and words[0] not in ("tune", "study")  # as the launchers decide
+            name, args = parse(["train"] * is_train + [word for word in words if word != "..."])
             if "overrides" in args and "--multirun" not in words:  # a sweep's many runs would take seconds
                 config_from(args)
             names.append(name)
