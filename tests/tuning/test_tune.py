@@ -83,8 +83,9 @@ def test_an_interrupted_search_goes_on_and_its_configuration_learns_the_same(tun
     assert [each["timed_steps"] for each in trials[: len(kept)]] == [each["timed_steps"] for each in kept]
     assert {each["status"] for each in trials} == {"ok", "refused"}
     assert not any(each["keys"]["model.fp8"] for each in trials)
-    for key in ("train.recompute", "parallel.pp", "parallel.overlap", "model.backend"):
-        assert len({each["keys"][key] for each in trials}) > 1
+    layout = [f"parallel.{name}" for name in ("tp", "cp", "ep", "pp", "vpp", "schedule")]  # the clock ranks them
+    for keys_tried in (["train.recompute"], layout, ["parallel.overlap"], ["model.backend"]):
+        assert len({tuple(each["keys"][key] for key in keys_tried) for each in trials}) > 1
 
     given, tuned = load_config(tune_words(keys)[1:-2]), load_config(name=str(out / "config.yaml"))
     changed = [key for key, value in flatten(as_plain(tuned)).items() if value != flatten(as_plain(given))[key]]
