@@ -7,7 +7,7 @@ from typing import Literal
 
 from attnres_parallel.runtime.errors import ON_ALL_RANKS, RunError
 from attnres_train.evaluation.during_training import TaskScorer
-from attnres_train.study.agenda import BASELINE, TUNING_SEED, StudyRun
+from attnres_train.study.agenda import BASELINE, TUNING_SEED, Agenda, StudyRun
 from attnres_train.study.study import Study
 from attnres_train.study.summary import conclude, plan_as_text
 from attnres_train.training.bad_steps import TooManyBadStepsError
@@ -56,7 +56,7 @@ def _next_order(study: Study, claim: ExitStack) -> StudyRun | Literal["wait", "d
         with ExitStack() as attempt:
             if attempt.enter_context(study.claim(run.folder)) and study.loss_of(run) is None:
                 claim.push(attempt.pop_all())
-                log.info(f"\n{_progress(study, run)}: {run.folder}")
+                log.info(f"\n{_progress(study, agenda, run)}: {run.folder}")
                 return run
     if agenda.pending:
         return "wait"
@@ -66,16 +66,12 @@ def _next_order(study: Study, claim: ExitStack) -> StudyRun | Literal["wait", "d
     return "done" if is_mine else "wait"
 
 
-def _progress(study: Study, run: StudyRun) -> str:
+def _progress(study: Study, agenda: Agenda, run: StudyRun) -> str:
     if run.seed == TUNING_SEED:
         return f"Tuning {run.scheme}"
-    runs = len(study.ladder.rungs) * (1 + len(study.schemes)) * study.request.seeds
-    ended = sum(
-        study.loss_of(best._replace(width=rung.width, seed=seed)) is not None
-        for best in study.agenda().best.values()
-        for rung in study.ladder.rungs
-        for seed in range(study.request.seeds)
-    )
+    runs_an_arm = len(study.ladder.rungs) * study.request.seeds
+    runs = runs_an_arm * (1 + len(study.schemes))
+    ended = runs_an_arm * len(agenda.best) - sum(pending.seed != TUNING_SEED for pending in agenda.pending)
     return f"Run {ended + 1} of the ladder's {runs}"
 
 
