@@ -13,9 +13,13 @@ def rms_norm(x, gain, eps):
     return x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * gain
 
 
-def swiglu(x, w, name):
-    gate = x @ w[f"{name}.gate"].T
-    return (gate * gate.sigmoid() * (x @ w[f"{name}.up"].T)) @ w[f"{name}.down"].T
+def feed_forward(x, w, name, model):
+    gate, up = x @ w[f"{name}.gate"].T, x @ w[f"{name}.up"].T
+    if model.activation == "swiglu":
+        return (gate * gate.sigmoid() * up) @ w[f"{name}.down"].T
+    first, second = model.situ_beta, model.situ_linear_beta
+    linear = second * torch.tanh(up / second) if second else up
+    return (first * torch.tanh(gate / first) * gate.sigmoid() * linear) @ w[f"{name}.down"].T
 
 
 def rotate(x, base):
@@ -54,9 +58,12 @@ def mla(x, w, name, model, documents, logits):
     width = model.head_dim
     turn = (lambda part: rotate(part, model.rope_base)) if model.mla.rope else (lambda part: part)
     latent, shared = rms_norm(x @ w[f"{name}.kv_down"].T, w[f"{name}.kv_norm"], 1e-6), x @ w[f"{name}.k_shared"].T
-    q = [torch.cat([h[..., :width], turn(h[..., width:])], -1) for h in (x @ w[f"{name}.q"].T).chunk(model.heads, -1)]
+    asking = rms_norm(x @ w[f"{name}.q_down"].T, w[f"{name}.q_norm"], 1e-6) if model.mla.q_rank else x
+    q = (asking @ w[f"{name}.q"].T).chunk(model.heads, -1)
+    q = [torch.cat([head[..., :width], turn(head[..., width:])], -1) for head in q]
     k = [torch.cat([head, turn(shared)], -1) for head in (latent @ w[f"{name}.k_up"].T).split(width, -1)]
-    return softmax_heads(q, k, (latent @ w[f"{name}.v_up"].T).split(width, -1), documents, logits)
+    mixed = softmax_heads(q, k, (latent @ w[f"{name}.v_up"].T).split(width, -1), documents, logits)
+    return (x @ w[f"{name}.gate"].T).sigmoid() * mixed if model.mla.output_gate else mixed
 
 
 def convolve(x, weight, documents):
@@ -89,14 +96,17 @@ def kda(x, w, name, model, documents, _):
         return tensor.unflatten(-1, (model.heads, -1))
 
     q, k, v = (heads(convolve(x @ w[f"{name}.{p}"].T, w[f"{name}.{p}_conv"], documents)) for p in "qkv")
-    decay, gate = (x @ w[f"{name}.{part}_down"].T @ w[f"{name}.{part}_up"].T for part in ("decay", "gate"))
-    log_decay = -w[f"{name}.decay_log_rate"].exp()[:, None] * heads((decay + w[f"{name}.decay_bias"]).exp().log1p())
+    gate = x @ (w[f"{name}.gate"] if model.kda.full_rank_gate else w[f"{name}.gate_up"] @ w[f"{name}.gate_down"]).T
+    z = heads(x @ w[f"{name}.decay_down"].T @ w[f"{name}.decay_up"].T + w[f"{name}.decay_bias"])
+    rate, bound = w[f"{name}.decay_log_rate"].exp()[:, None], model.kda.decay_lower_bound
+    log_decay = bound * (rate * z).sigmoid() if bound else -rate * z.exp().log1p()
     mixed = delta_rule(q, k, v, log_decay, (x @ w[f"{name}.beta"].T).sigmoid(), documents)
     return (rms_norm(mixed, w[f"{name}.out_norm"], model.norm_eps) * heads(gate).sigmoid()).flatten(2)
 
 
-def mixture(x, w, name, moe):
-    """DeepSeek-V3's equations 12 to 20. Returns the output, the balance loss and each expert's count."""
+def mixture(x, w, name, model):
+    """DeepSeek-V3's equations 12 to 20, and LatentMoE. Returns the output, the balance loss and each expert's count."""
+    moe = model.moe
 
     def top_k_mask(values):
         return values >= values.sort(descending=True).values[..., moe.top_k - 1, None]
@@ -104,12 +114,24 @@ def mixture(x, w, name, moe):
     scores = (x @ w[f"{name}.router"].T).sigmoid()
     chosen = top_k_mask(scores + w[f"{name}.router_bias"])
     gates = moe.route_scale * scores * chosen / (scores * chosen).sum(-1, keepdim=True)
-    output = sum(gates[..., e, None] * swiglu(x, w, f"{name}.experts.{e}") for e in range(moe.experts))
+    rows = x @ w[f"{name}.latent_down"].T if moe.latent_dim else x
+    output = sum(gates[..., e, None] * feed_forward(rows, w, f"{name}.experts.{e}", model) for e in range(moe.experts))
+    if moe.latent_dim:
+        output = rms_norm(output, w[f"{name}.latent_norm"], model.norm_eps) if moe.latent_norm else output
+        output = output @ w[f"{name}.latent_up"].T
     if moe.shared_experts:
-        output = output + swiglu(x, w, f"{name}.shared")
+        output = output + feed_forward(x, w, f"{name}.shared", model)
     frequency = top_k_mask(scores).double().mean(1) * moe.experts / moe.top_k
     probability = (scores / scores.sum(-1, keepdim=True)).mean(1)
     return output, (frequency * probability).sum(-1).mean(), chosen.sum((0, 1))
+
+
+def quantile_bias(scores, bias, top_k):
+    """Quantile Balancing's next bias, by sorting the scores [tokens, experts] of the whole batch."""
+    tokens, experts = scores.shape
+    cutoffs = (scores + bias).sort(descending=True).values[:, top_k, None]
+    next_bias = -(scores - cutoffs).sort(0, descending=True).values[tokens * top_k // experts]
+    return next_bias - next_bias.mean()
 
 
 def depth_attention(embedding, outputs, w, name, config):
@@ -186,8 +208,9 @@ def sublayer(x, w, name, layer, seen, config):
         mix = {"gqa": gqa, "swa": swa, "mla": mla, "kda": kda}[kind]
         return mix(x, w, name, model, seen.documents, seen.largest_logits.setdefault(name, [])) @ w[f"{name}.out"].T
     if not model.moe.experts or layer < model.moe.dense_layers:
-        return swiglu(x, w, name)
-    output, aux_loss, seen.counts[f"{name}.router"] = mixture(x, w, name, model.moe)
+        return feed_forward(x, w, name, model)
+    output, aux_loss, seen.counts[f"{name}.router"] = mixture(x, w, name, model)
+    seen.scores[name] = (x @ w[f"{name}.router"].T).sigmoid().flatten(0, 1)
     seen.aux_loss = seen.aux_loss + aux_loss
     seen.router_z_loss = seen.router_z_loss + (x @ w[f"{name}.router"].T).logsumexp(-1).square().mean()
     return output
@@ -195,7 +218,7 @@ def sublayer(x, w, name, layer, seen, config):
 
 def forward(w, batch, config):
     model, embedding = config.model, w["embedding"][batch.tokens]
-    seen = SimpleNamespace(embedding=embedding, reads=[], outputs=[], counts={}, largest_logits={})
+    seen = SimpleNamespace(embedding=embedding, reads=[], outputs=[], counts={}, scores={}, largest_logits={})
     seen.aux_loss = seen.router_z_loss = 0
     seen.documents = batch.starts.cumsum(1) * bool(config.data.separate_documents)
     for number, name in enumerate(read_names(config)):
@@ -265,7 +288,14 @@ def newton_schulz(matrix):
     return left * values @ right
 
 
-def updates(state, gradients, optim, lr, number):
+def head_rows(name, shape, model):
+    """The rows of a matrix that per-head Muon takes at a time."""
+    if name.endswith("attention.q"):
+        return shape[0] // model.heads
+    return model.head_dim if name.endswith(("attention.k", "attention.v", ".k_up", ".v_up")) else shape[0]
+
+
+def updates(state, gradients, optim, lr, number, model=None):
     """What update `number`, from 1, adds to each weight: clip, then momentum, then orthogonalise."""
     norm = torch.stack([gradient.double().norm() for gradient in gradients.values()]).norm()
     changes = {}
@@ -274,7 +304,9 @@ def updates(state, gradients, optim, lr, number):
         decays = weight.dim() == 2 and not name.endswith("_conv")
         if optim.name == "muon" and decays and not name.endswith(("embedding", "head", "router", "mhc_projection")):
             momentum = optim.momentum * state[f"muon_momentum/{name}"].double() + gradient
-            direction = newton_schulz(gradient + optim.momentum * momentum) * 0.2 * math.sqrt(max(weight.shape))
+            rows = head_rows(name, weight.shape, model) if optim.muon_per_head else len(weight)
+            blocks = (gradient + optim.momentum * momentum).split(rows)
+            direction = torch.cat([newton_schulz(block) * 0.2 * math.sqrt(max(block.shape)) for block in blocks])
         else:
             mean = optim.beta1 * state[f"adam_mean/{name}"].double() + (1 - optim.beta1) * gradient
             square = optim.beta2 * state[f"adam_square/{name}"].double() + (1 - optim.beta2) * gradient**2

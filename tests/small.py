@@ -24,6 +24,12 @@ SMALL = (
     "run.device=cpu wandb.mode=disabled"
 )
 HYBRID = "model.attention=[kda,mla,gqa] model.mla.kv_rank=12 model.mla.shared_key_dim=6"
+# Every part of Kimi K3. The activation's bounds are low enough to bend these small values.
+K3 = (
+    "model=tiny_k3 model.attention=[kda,mla] model.last_attention=null model.mla.kv_rank=12 model.mla.shared_key_dim=6 "
+    "model.mla.q_rank=20 model.moe.latent_dim=16 model.situ_beta=0.7 model.situ_linear_beta=1.1"
+)
+K3_METHODS = "model.moe.balancing=quantile optim.muon_per_head=true optim.qk_clip=0.5"
 OTHER_SCHEMES = [
     *(f"residual={name}" for name in ("denseformer", "mhc", "rezero", "layerscale", "highway")),
     *(f"residual=full_{name}" for name in ("input_query", "static", "sigmoid", "no_key_norm")),

@@ -1,11 +1,13 @@
 """KDA's short convolution and its scan: fla-core's kernels for bf16 on CUDA, and a chunked PyTorch form.
 
 A head's state M [D, D] follows  M <- diag(exp(g)) M;  M <- M + beta k (v - M^T k)^T;  output M^T q / sqrt(D),
-with q and k of unit length and g = -exp(log_rate) softplus(decay + bias).
+with q and k of unit length and g = -exp(log_rate) softplus(decay + bias), or with a lower bound
+g = lower_bound sigmoid(exp(log_rate) (decay + bias)).
 Shapes: B sequences, S positions, N heads, D head width, C positions in a chunk.
 """
 
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -30,12 +32,15 @@ class DeltaRule(NamedTuple):
     step: Callable[..., tuple[Tensor, Tensor]]
 
 
-def choose_delta_rule(device: torch.device, dtype: torch.dtype) -> DeltaRule:
+def choose_delta_rule(device: torch.device, dtype: torch.dtype, lower_bound: float | None = None) -> DeltaRule:
+    def bounded(*kernels: Callable[..., Any]) -> list[Callable[..., Any]]:
+        return [partial(kernel, lower_bound=lower_bound) for kernel in kernels]
+
     # fla-core multiplies float32 as TF32, and `train.dtype=float32` promises float32 everywhere.
     if device.type != "cuda" or dtype == torch.float32:
-        return DeltaRule("torch", convolve, scan, resume, step)
+        return DeltaRule("torch", convolve, *bounded(scan, resume, step))
     require(find_spec("fla"), "model.attention has kda, which needs fla-core on a GPU. Install it.")
-    return DeltaRule("fla-core", _fla_convolve, _fla_scan, _fla_resume, _fla_step)
+    return DeltaRule("fla-core", _fla_convolve, *bounded(_fla_scan, _fla_resume, _fla_step))
 
 
 def convolve(rows: Tensor, weight: Tensor, documents: Documents | None) -> Tensor:
@@ -50,14 +55,17 @@ def convolve(rows: Tensor, weight: Tensor, documents: Documents | None) -> Tenso
     return silu(total)
 
 
-def scan(*arguments: Any) -> Tensor:
+def scan(*arguments: Any, lower_bound: float | None = None) -> Tensor:
     """From an empty state. Takes the inputs of `resume`, and then the documents or None."""
     *inputs, documents = arguments
     sequences, _, heads, width = inputs[0].shape
-    return resume(inputs[0].new_zeros(sequences, heads, width, inputs[2].shape[3]), *inputs, documents=documents)[0]
+    state = inputs[0].new_zeros(sequences, heads, width, inputs[2].shape[3])
+    return resume(state, *inputs, documents=documents, lower_bound=lower_bound)[0]
 
 
-def resume(state: Tensor, *inputs: Tensor, documents: Documents | None = None) -> tuple[Tensor, Tensor]:
+def resume(
+    state: Tensor, *inputs: Tensor, documents: Documents | None = None, lower_bound: float | None = None
+) -> tuple[Tensor, Tensor]:
     """The outputs, and the state [B, N, D, D] after them.
 
     The inputs are q, k, v and decay [B, S, N, D], beta [B, S, N], log_rate [N] and bias [N x D]. The columns of v
@@ -65,7 +73,7 @@ def resume(state: Tensor, *inputs: Tensor, documents: Documents | None = None) -
     """
     q = inputs[0]
     numbers = documents.numbers if documents else torch.zeros(q.shape[:2], device=q.device)
-    prepared = _prepare(*inputs)
+    prepared = _prepare(*inputs, lower_bound=lower_bound)
     chunks = zip(*(part.split(CHUNK, dim=2) for part in prepared), strict=True)
 
     state = state.to(prepared[0].dtype)
@@ -78,20 +86,21 @@ def resume(state: Tensor, *inputs: Tensor, documents: Documents | None = None) -
     return torch.cat(outputs, dim=2).transpose(1, 2).to(q.dtype), state
 
 
-def step(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+def step(state: Tensor, *inputs: Tensor, lower_bound: float | None = None) -> tuple[Tensor, Tensor]:
     """`resume` for one position."""
-    q, k, v, g, beta = _prepare(*inputs)
+    q, k, v, g, beta = _prepare(*inputs, lower_bound=lower_bound)
     state = state * g.exp().mT
     state = state.addcmul(k.mT, beta * (v - k @ state))
     return (q @ state).transpose(1, 2).to(inputs[0].dtype), state
 
 
-def _prepare(*inputs: Tensor) -> list[Tensor]:
+def _prepare(*inputs: Tensor, lower_bound: float | None) -> list[Tensor]:
     """The recurrence's q, k, v, g and beta, as [B, N, S, D] and in float32 at least."""
     q, k, v, decay, beta, log_rate, bias = inputs
     wide = torch.promote_types(q.dtype, torch.float32)
     heads, width = q.shape[2:]
-    g = -log_rate.exp().unsqueeze(-1) * softplus(decay.to(wide) + bias.view(heads, width))
+    rate, shifted = log_rate.exp().unsqueeze(-1), decay.to(wide) + bias.view(heads, width)
+    g = -rate * softplus(shifted) if lower_bound is None else lower_bound * (rate * shifted).sigmoid()
     parts = [_unit(q.to(wide)) * width**-0.5, _unit(k.to(wide)), v.to(wide), g, beta.to(wide).unsqueeze(-1)]
     return [part.transpose(1, 2) for part in parts]
 
@@ -124,36 +133,39 @@ def _fla_convolve(rows: Tensor, weight: Tensor, documents: Documents | None) -> 
     return output.view(rows.shape)
 
 
-def _fla_scan(*arguments: Any) -> Tensor:
-    """Takes the arguments of `scan`."""
+def _fla_scan(*arguments: Any, lower_bound: float | None = None) -> Tensor:
+    """Takes the arguments of `scan`. A bounded decay lets `safe_gate` compute all of a chunk on tensor cores."""
     from fla.ops.kda import chunk_kda
 
     *inputs, log_rate, bias, documents = arguments
     packed, bounds = _for_fla(inputs, documents)
-    output: Tensor = chunk_kda(*packed, **_fla_options(log_rate, bias), **bounds)[0]
+    options = _fla_options(log_rate, bias, lower_bound)
+    output: Tensor = chunk_kda(*packed, **options, safe_gate=lower_bound is not None, **bounds)[0]
     return output.view(inputs[2].shape)
 
 
-def _fla_resume(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+def _fla_resume(state: Tensor, *inputs: Tensor, lower_bound: float | None) -> tuple[Tensor, Tensor]:
     from fla.ops.kda import chunk_kda
 
-    return _fla_with_state(chunk_kda, state, *inputs)
+    return _fla_with_state(partial(chunk_kda, safe_gate=lower_bound is not None), lower_bound, state, *inputs)
 
 
-def _fla_step(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+def _fla_step(state: Tensor, *inputs: Tensor, lower_bound: float | None) -> tuple[Tensor, Tensor]:
     from fla.ops.kda import fused_recurrent_kda
 
-    return _fla_with_state(fused_recurrent_kda, state, *inputs)
+    return _fla_with_state(fused_recurrent_kda, lower_bound, state, *inputs)
 
 
-def _fla_with_state(kernel: Any, state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+def _fla_with_state(kernel: Any, lower_bound: float | None, state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
     *by_position, log_rate, bias = (tensor.contiguous() for tensor in inputs)
-    output, state = kernel(*by_position, **_fla_options(log_rate, bias), initial_state=state, output_final_state=True)
+    options = _fla_options(log_rate, bias, lower_bound)
+    output, state = kernel(*by_position, **options, initial_state=state, output_final_state=True)
     return output, state
 
 
-def _fla_options(log_rate: Tensor, bias: Tensor) -> dict[str, Any]:
-    return {"use_qk_l2norm_in_kernel": True, "use_gate_in_kernel": True, "A_log": log_rate, "dt_bias": bias}
+def _fla_options(log_rate: Tensor, bias: Tensor, lower_bound: float | None) -> dict[str, Any]:
+    gate = {"use_gate_in_kernel": True, "A_log": log_rate, "dt_bias": bias, "lower_bound": lower_bound}
+    return {"use_qk_l2norm_in_kernel": True, **gate}
 
 
 def _for_fla(tensors: list[Tensor], documents: Documents | None) -> tuple[list[Tensor], dict[str, Tensor]]:

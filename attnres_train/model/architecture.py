@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from attnres_parallel.runtime.errors import require
 from attnres_train.config.traits import Affects, MayChange
@@ -14,6 +14,13 @@ Fp8 = Literal["delayed", "current", "block"]
 Family = Literal["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3", "kimi_linear", "attnres"]
 MOST_LAYERS = 512
 FEWEST_CHUNK_LOGITS = 2**22  # smaller chunks would save no memory worth their launches
+
+
+class SiTU(NamedTuple):
+    """The values at which SiTU-GLU's two factors level off."""
+
+    beta: float
+    linear_beta: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +44,12 @@ class Architecture:
     """The width of one attention head. Times `heads`, it need not equal `hidden`."""
     mlp_hidden: Width
     """The inner width of a dense MLP."""
+    activation: Literal["swiglu", "situ"] = "swiglu"
+    """The [activation](model.md#the-decoder) of dense MLPs and all experts. `situ` is Kimi K3's bounded SiTU-GLU."""
+    situ_beta: Positive = 4.0
+    """The bound of SiTU-GLU's gate."""
+    situ_linear_beta: Positive | None = 25.0
+    """The bound of its linear factor; null leaves that unbounded."""
     attention: tuple[str, ...] = ("gqa",)
     """The [kinds of attention](model.md), repeated over the layers: `gqa`, `kda`, `mla` or `swa`."""
     last_attention: str | None = None
@@ -77,6 +90,11 @@ class Architecture:
     @property
     def rope(self) -> Rope:
         return Rope(self.rope_base, self.rope_scaling)
+
+    @property
+    def situ(self) -> SiTU | None:
+        """None stands for SwiGLU."""
+        return SiTU(self.situ_beta, self.situ_linear_beta) if self.activation == "situ" else None
 
     @property
     def key_heads(self) -> int:

@@ -43,7 +43,7 @@ class Builder:
         scales = self.parametrisation.scales(spec, self.model)
         initializer = scaled(spec.initializer or normal(self.model.init_std), scales.initial)
         parts = [
-            LogicalTensor(f"{owner}.{name}", shape, initializer, spec.split_axis)
+            LogicalTensor(f"{owner}.{name}", shape, initializer, spec.split_axis, spec.heads.get(name, 1))
             for owner in owners
             for name, shape in spec.shapes.items()
         ]

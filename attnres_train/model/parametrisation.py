@@ -26,6 +26,7 @@ class Parametrisation:
     base_width: int | None = None
     base_layers: int | None = None
     is_muon: bool = False
+    is_per_head: bool = False
 
     def scales(self, parameter: ParameterSpec, model: Architecture) -> Scales:
         initial, rate = self._by_width(parameter, model)
@@ -44,6 +45,8 @@ class Parametrisation:
             return Scales(1, ratio if fan_in == model.hidden else 1)  # static logits meet no key
         if parameter.role is Role.TABLE:  # a router
             return Scales(ratio**0.5, ratio)
-        if parameter.role is Role.MATRIX:  # Muon's updates have full rank, so they add up as noise does
-            return Scales(ratio**0.5, ratio**0.5 if self.is_muon else ratio)
+        if parameter.role is Role.MATRIX:
+            # Muon's updates have full rank, so they add up as noise does. A head's rank does not grow with the width.
+            has_full_rank = self.is_muon and not (self.is_per_head and parameter.heads)
+            return Scales(ratio**0.5, ratio**0.5 if has_full_rank else ratio)
         return Scales()

@@ -1,7 +1,7 @@
 """The plain values in which a kind of sublayer describes itself. Nothing here imports torch."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from attnres_parallel.roles import Role
@@ -26,6 +26,7 @@ class ParameterSpec:
     top_k: int = 1  # and a token takes this many experts
     allows_fp8: bool = True  # if it is a matrix
     feeds: Literal["residual", "head"] | None = None  # for muP: if it makes a sublayer's output, or the head's input
+    heads: dict[str, int] = field(default_factory=dict)  # of the matrices that per-head Muon divides by rows
 
     @property
     def size(self) -> int:

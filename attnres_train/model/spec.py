@@ -91,6 +91,10 @@ class SublayerSpec(ABC):
         outputs = sum(shape[0] for matrix in matrices for shape in matrix.shapes.values())
         return Footprint(2 * outputs, 2 * outputs, outputs)
 
+    def hook_bytes(self) -> int:
+        """Returns the memory that its `UpdateHook` keeps for it, where that is worth counting."""
+        return 0
+
     # In a Hugging Face folder, for the built-in kinds
 
     def export_names(self) -> dict[str, str | Exported]:

@@ -61,6 +61,7 @@ class Transformer:
             }
             if reports:
                 hook.collect(reports, aux)
+        aux.reports.clear()  # a recomputed segment keeps `aux` until its backward pass
 
     def reduce(self) -> dict[str, Tensor]:
         return {name: value for hook in self._hooks for name, value in hook.reduce().items()}

@@ -49,11 +49,12 @@ class Alerts:
             return
         collapsed = [layer for layer, count in idle.items() if count >= min(moe.experts / 2, moe.experts - moe.top_k)]
         if layers := self._new("router", collapsed, step):
+            faster = f"model.moe.bias_rate={2 * moe.bias_rate or 0.001:g} or " if moe.balancing == "sign" else ""
             self._warn(
                 "A router has collapsed",
                 f"At step {step} the router has collapsed in {', '.join(layers)}: up to "
                 f"{max(idle[layer] for layer in layers):.0f} of {moe.experts} experts get under {IDLE_LOAD:.0%} of an "
-                f"even share. If that lasts, set model.moe.bias_rate={2 * moe.bias_rate or 0.001:g} or "
+                f"even share. If that lasts, set {faster}"
                 f"model.moe.balance_weight={10 * moe.balance_weight or 0.0001:g}, or warm up for longer.",
             )
 

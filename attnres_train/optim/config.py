@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from attnres_parallel.runtime.errors import require
 from attnres_train.config.traits import MayChange
 from attnres_train.config.typed import BelowOne, Count, Fraction, FrozenDict, Natural, NonNegative, Positive, Width
+from attnres_train.model.parametrisation import Parametrisation
 
 MUON_ITERATIONS = 5
 MUON_BATCH_ELEMENTS = 2**26  # of the matrices that are orthogonalised at once; bounds the scratch memory
@@ -30,6 +31,8 @@ class OptimConfig:
     """Decoupled weight decay. Gains, biases and depth queries have none."""
     momentum: BelowOne = 0.95
     """Muon's Nesterov momentum."""
+    muon_per_head: bool = False
+    """[Orthogonalise each head's rows](model.md#the-step) of the queries, keys and values by themselves."""
     beta1: BelowOne = 0.9
     """The decay of AdamW's first moment."""
     beta2: BelowOne = 0.95
@@ -79,6 +82,10 @@ class OptimConfig:
                 getattr(self, key) is None or self.schedule == "wsd",
                 f"optim.{key} is for optim.schedule=wsd, not {self.schedule}. Set that, or optim.{key}=null.",
             )
+
+    @property
+    def parametrisation(self) -> Parametrisation:
+        return Parametrisation(self.mup_width, self.mup_layers, self.name == "muon", self.muon_per_head)
 
     def learning_rate(
         self, step: float, steps: float, warmup: float | None = None, decay: float | None = None

@@ -1,7 +1,8 @@
 """Muon: Nesterov momentum, orthogonalised one whole logical matrix at a time.
 
 Updates are scaled to AdamW's typical size, as in "Muon is Scalable for LLM Training", so that the two can
-share a learning rate. Shapes: M matrices, R rows, C columns.
+share a learning rate. Per-head Muon, from Kimi K3, takes each head's rows of the queries, keys and values as a matrix.
+Shapes: M matrices, R rows, C columns.
 """
 
 import math
@@ -37,10 +38,12 @@ class Muon:
         flat = master, self.state["muon_momentum"], gradients
         for weights, momentum, direction in zip(*(tensor.split(MUON_BATCH_ELEMENTS) for tensor in flat), strict=True):
             _decay_and_look_ahead(weights, momentum, direction, lr, clip_divisor, decay, config.momentum)
-        for runs, updates in self._matrices.map(orthogonalise, self._directions):
+        for runs, updates in self._matrices.map(orthogonalise, self._directions, config.muon_per_head):
             sizes = [span.stop - span.start for span, _ in runs]
             for (span, shape), part in zip(runs, updates.to(master.device).split(sizes) if sizes else (), strict=True):
-                master[span].addcmul_(part, lr, value=-_ADAMW_RMS * math.sqrt(max(shape)))
+                heads, head_rows, columns = shape
+                rows = head_rows if config.muon_per_head else heads * head_rows
+                master[span].addcmul_(part, lr, value=-_ADAMW_RMS * math.sqrt(max(rows, columns)))
 
     def _directions(self, runs: list[Run]) -> Tensor:
         gradients = self.owned.owned_gradients

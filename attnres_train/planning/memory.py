@@ -56,6 +56,7 @@ def _steady(setup: Setup, cost: Cost) -> Memory:
 def _rank_peak(setup: Setup, rank: int, program: Sequence[Action]) -> Memory:
     cost = setup.rank_cost(rank)
     steady = _steady(setup, cost)
+    steady = replace(steady, optimizer=steady.optimizer + _hook_bytes(setup, rank))
     fresh_gradient = _largest_gradient(setup, cost) * setup.element_bytes
     moments = [
         replace(steady, activations=activations, blocks=blocks, scratch=scratch + fresh_gradient)
@@ -115,6 +116,14 @@ def _optimizer_bytes(setup: Setup, cost: Cost) -> float:
         return master + 4 * _owned(setup, cost) * len(custom_rule(setup.config.optim).state_names)
     for_adamw = Cost(tables=cost.tables, small=cost.small) if setup.config.optim.name == "muon" else cost
     return master + 4 * _owned(setup, cost) + 4 * _owned(setup, for_adamw)
+
+
+def _hook_bytes(setup: Setup, rank: int) -> int:
+    model, plan = setup.config.model, setup.pipeline.plan
+    specs = [model.spec(sublayer) for stage in plan.stages_on(rank) for sublayer in stage.sublayers]
+    if plan.stages[-1].rank == rank:
+        specs += model.last_layer * model.mtp_layers
+    return sum(spec.hook_bytes() for spec in specs)
 
 
 def _update_scratch(setup: Setup, cost: Cost) -> float:

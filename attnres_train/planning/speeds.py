@@ -92,10 +92,10 @@ class Speeds:
             # Each matrix is done once, so a rank has its share of them, or else a whole one.
             for elements, is_routed in [(cost.routed, True), (cost.split + cost.replicated, False)]:
                 shapes = [
-                    shape
+                    (rows // (matrix.heads.get(name, 1) if setup.config.optim.muon_per_head else 1), columns)
                     for matrix in setup.matrices
                     if bool(matrix.experts) == is_routed
-                    for shape in matrix.shapes.values()
+                    for name, (rows, columns) in matrix.shapes.items()
                 ]
                 short, long = sorted(max(shapes, key=math.prod, default=(1, 1)))
                 matrices = math.ceil(elements / (short * long * setup.layout.stage_ranks))

@@ -109,6 +109,7 @@ class Config:
             ("cuda_graphs", model.backend == "te", "model.backend=te"),
             ("fused_experts", model.backend == "te", "model.backend=te"),
             ("fused_experts", model.fp8, f"model.fp8={model.fp8}"),
+            ("fused_experts", model.situ, "model.activation=situ, since its kernels compute SwiGLU"),
         ]
         return {path: obstacle for path, is_present, obstacle in obstacles if is_present}
 

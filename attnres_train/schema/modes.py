@@ -29,9 +29,17 @@ def _of_optimizers(key: str, names: Sequence[str]) -> _Mode:
     )
 
 
+def _of_attention(kind: str) -> _Mode:
+    switches = ("model.attention", "model.last_attention", "model.layers")
+    return _Mode(switches, lambda config: kind in config.model.kinds, f"Put {kind} into model.attention")
+
+
 _MODES = {
     **{f"optim.{key}": _by_value("optim.schedule", ["wsd"]) for key in ("decay_fraction", "decay_shape")},
     "optim.momentum": _of_optimizers("momentum", ["muon"]),
+    "optim.muon_per_head": _Mode(
+        ("optim.name", "optim._target_"), lambda config: config.optim.name == "muon", "Set optim=muon"
+    ),
     **{f"optim.{key}": _of_optimizers(key, ["muon", "adamw"]) for key in ("beta1", "beta2", "eps")},
     **{
         f"model.rope_scaling.{key}": _by_value(
@@ -40,10 +48,13 @@ _MODES = {
         for keys in SCALING_KEYS.values()
         for key in keys
     },
-    "model.swa.window": _Mode(
-        ("model.attention", "model.last_attention", "model.layers"),
-        lambda config: "swa" in config.model.kinds,
-        "Put swa into model.attention",
+    "model.swa.window": _of_attention("swa"),
+    "model.mla.output_gate": _of_attention("mla"),
+    **{f"model.kda.{key}": _of_attention("kda") for key in ("full_rank_gate", "decay_lower_bound")},
+    **{f"model.{key}": _by_value("model.activation", ["situ"]) for key in ("situ_beta", "situ_linear_beta")},
+    "model.moe.bias_rate": _by_value("model.moe.balancing", ["sign"]),
+    "model.moe.latent_norm": _Mode(
+        ("model.moe.latent_dim",), lambda config: config.model.moe.latent_dim, "Set model.moe.latent_dim"
     ),
     "model.mtp_weight": _Mode(("model.mtp_layers",), lambda config: config.model.mtp_layers, "Set model.mtp_layers=1"),
 }

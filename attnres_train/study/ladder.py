@@ -20,7 +20,7 @@ _MOST_TOKENS_A_PARAMETER = 20
 _USUAL_STEPS, _FEWEST_STEPS = 400, 20  # of the smallest size
 _WARMUP_SHARE = 0.05
 _VALIDATION_SHARE, _MOST_VALIDATION_TOKENS = 0.1, 2**22  # of the smallest size's tokens
-_INNER_WIDTHS = ("mlp_hidden", "moe.expert_hidden", "mla.kv_rank", "mla.q_rank")
+_INNER_WIDTHS = ("mlp_hidden", "moe.expert_hidden", "moe.latent_dim", "mla.kv_rank", "mla.q_rank")
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,6 @@ from attnres_train.kernels.documents import Documents
 from attnres_train.model.backend.choice import make_backend
 from attnres_train.model.builder import Builder
 from attnres_train.model.objective import Objective, Targets, make_targets
-from attnres_train.model.parametrisation import Parametrisation
 from attnres_train.model.sublayer import Sequences
 from attnres_train.model.transformer import Transformer
 from attnres_train.optim.optimizer import Optimizer
@@ -61,7 +60,7 @@ class Engine:
         store = ParameterStore(groups, self.dtype)
         backend = make_backend(config.model, fast_paths, layout.overlaps)
         optim = config.optim
-        scaling = Parametrisation(optim.mup_width, optim.mup_layers, is_muon=optim.name == "muon")
+        scaling = optim.parametrisation
         build = Builder(config.model, config.train.recompute, store, backend, 0, fast_paths, optim.qk_clip, scaling)
         plan = self.pipeline.plan
         stages = {stage.index: stage.sublayers for stage in plan.stages_on(groups.pp.rank())}

@@ -21,14 +21,17 @@ def shape_of(size, device):
 
 
 @pytest.mark.parametrize("size", ["paper_48b", "short"])
-@pytest.mark.parametrize("separate", [False, True])
-def test_the_scan_and_the_convolution_equal_float64(device, size, separate):
+@pytest.mark.parametrize(("separate", "bound"), [(False, None), (True, None), (False, -5.0), (True, -5.0)])
+def test_the_scan_and_the_convolution_equal_float64(device, size, separate, bound):
     B, S, N, D = shape_of(size, device)
-    draw, kernels = drawing(torch.bfloat16, device), delta_rule.choose_delta_rule(torch.device(device), torch.bfloat16)
+    draw = drawing(torch.bfloat16, device)
+    kernels, plain = (
+        delta_rule.choose_delta_rule(torch.device(device), dtype, bound) for dtype in (torch.bfloat16, torch.float32)
+    )
     documents = documents_of(B, S, device, length=S // 4 + 2) if separate else None
 
     def compare(name, inputs, doutput, tolerance):
-        kernel, exact = getattr(kernels, name), getattr(delta_rule, name)
+        kernel, exact = getattr(kernels, name), getattr(plain, name)
         assert_equals_float64(
             lambda *x: kernel(*x, documents), lambda *x: exact(*x, documents), inputs, doutput, tolerance
         )

@@ -20,7 +20,7 @@ from attnres_train.model.sublayer import Sequences
 from attnres_train.training.engine import Engine
 from ranks import run_ranks
 from simulated_graphs import SimulatedPool
-from small import HYBRID, OTHER_SCHEMES, perturb, small_config
+from small import HYBRID, K3, OTHER_SCHEMES, perturb, small_config
 
 LENGTHS, STEPS = (19, 1, 7), 4  # beyond a chunk of the delta rule, and shorter than its convolution
 TOKENS = torch.randint(264, (len(LENGTHS), max(LENGTHS) + STEPS), generator=torch.Generator().manual_seed(0))
@@ -82,6 +82,7 @@ def assert_all_within(by_rank, tolerance):
 def test_chunks_and_cached_steps_give_the_training_logits():
     cases = {
         HYBRID: [6, 1000],
+        K3: [6],
         "model.attention=[swa] model.swa.window=7 model.layers=2": [3, 12, 1000],
         f"{HYBRID} model.mla.rope=true model.kda.conv_size=1 model.tie_embeddings=true residual=full": [21],
         "model.layers=1 model.moe.experts=0 model.qk_norm=false model.kv_heads=1 residual=prenorm": [1],
@@ -121,6 +122,8 @@ def replayed_errors(cases):
 def test_a_step_never_waits_for_the_device_and_can_be_replayed(world):
     """With one rank, under every residual scheme."""
     cases = {small_config(f"{HYBRID} model.mla.rope=true"): [21]}
+    if world == 2:
+        cases[small_config(K3)] = [21]
     for config in map(small_config, OTHER_SCHEMES if world == 1 else []):
         cases[replace(config, model=replace(config.model, layers=2))] = [30]
     assert_all_within(run_ranks(world, replayed_errors, cases), 1e-5)

@@ -160,6 +160,9 @@ def test_calls_into_fla_pass_its_own_checks(monkeypatch, separate):
     inputs = scan_inputs(9)
     assert delta_rule._fla_scan(*inputs.values(), documents).shape == (2, 9, 3, 5)
     assert seen["A_log"] is inputs["log_rate"] and seen["dt_bias"] is inputs["bias"]
+    assert not seen["safe_gate"] and seen["lower_bound"] is None
+    delta_rule.choose_delta_rule(torch.device("cuda"), torch.bfloat16, -5.0).scan(*inputs.values(), documents)
+    assert seen["safe_gate"] and seen["lower_bound"] == -5
     assert seen["use_gate_in_kernel"] and seen["use_qk_l2norm_in_kernel"] and not seen["use_beta_sigmoid_in_kernel"]
     assert delta_rule._fla_convolve(inputs["q"].flatten(2), torch.zeros(15, 4), documents).shape == (2, 9, 15)
     assert seen["activation"] == "silu"

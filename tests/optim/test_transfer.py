@@ -8,7 +8,7 @@ from attnres_train.verify.compare import compare_with_one_process
 from attnres_train.verify.one_process import gradient_shards
 from benchmarks.transfer import PARAMETRISATIONS, coordinate_changes, shape
 from ranks import run_ranks
-from small import HYBRID, assert_close, engine_for, noise, small_config, state_of
+from small import HYBRID, K3, assert_close, engine_for, noise, small_config, state_of
 
 MUP = "optim.mup_width=8 optim.mup_layers=1"
 
@@ -68,6 +68,24 @@ def test_updates_keep_their_size_with_mup_and_grow_without_it(optimizer, larger)
     )
     # What is random in a change shrinks with the root of the size, so it may fall by that much and a little more.
     assert all(1 / 4 < growth < 1.5 for growth in with_mup) and max(without) > 8
+
+
+def test_k3s_latent_experts_and_per_head_muon_get_their_scales():
+    (plain, plain_update), (scaled, update) = (
+        run_ranks(1, first_weights_and_update, f"{K3} optim.muon_per_head=true {keys}")[0] for keys in ("", MUP)
+    )
+    expected = {
+        "layers.0.attention.q": (1 / 2, 1 / 4),
+        "layers.0.attention.gate": (1 / 2, 1 / 2),
+        "layers.1.attention.k_up": ((8 / 12) ** 0.5, 8 / 12),
+        "layers.1.mlp.experts.2.up": (0.5**0.5, 0.5**0.5),
+        "layers.1.mlp.experts.2.down": ((8 / 24) ** 0.5, (8 / 24) ** 0.5),  # a norm follows, and not the residual path
+        "layers.1.mlp.latent_up": (0.5**0.5 / 3, 0.5**0.5 / 3),
+    }
+    for name, (initial, rate) in expected.items():
+        key = f"weight/{name}"
+        assert_close({key: scaled[key]}, {key: initial * plain[key]}, 1e-6)
+        assert_close({key: update[key]}, {key: rate * plain_update[key]}, 1e-5)
 
 
 def failures_against_one_process(config):

@@ -6,7 +6,19 @@ import torch
 from attnres_parallel.runtime.graphs import Replay, between_graphs
 from ranks import run_ranks
 from simulated_graphs import CaptureError, SimulatedPool, simulate_graphs
-from small import HYBRID, assert_close, engine_for, metrics_of, own_rows, perturb, random_batch, small_config, state_of
+from small import (
+    HYBRID,
+    K3,
+    K3_METHODS,
+    assert_close,
+    engine_for,
+    metrics_of,
+    own_rows,
+    perturb,
+    random_batch,
+    small_config,
+    state_of,
+)
 
 CPU = torch.device("cpu")
 
@@ -32,6 +44,7 @@ def steps(config):
     ("world", "paths", "overrides"),
     [
         (1, "", f"{HYBRID} model.qk_norm=false optim.qk_clip=0.5 train.global_batch=2"),
+        (1, "", f"{K3} {K3_METHODS} model.layers=2 train.global_batch=1"),
         (4, "", "parallel.pp=2 parallel.vpp=2 model.tie_embeddings=true train.recompute=full"),
         (2, "", "parallel.pp=2 parallel.schedule=zbv train.recompute=selective train.dtype=bfloat16 optim=adamw"),
         (4, "", "parallel.tp=2 parallel.cp=2 train.global_batch=2 model.layers=2 model.mtp_layers=1 model.z_loss=0.1"),

@@ -26,6 +26,7 @@ from attnres_train.verify.order import first_fault, record_step
 from ranks import run_command, run_ranks
 from small import (
     HYBRID,
+    K3,
     SMALL,
     assert_close,
     engine_for,
@@ -69,6 +70,7 @@ def posts_of(config):
         (4, f"{HYBRID} parallel.cp=4 model.heads=2 train.global_batch=1"),
         (4, "parallel.pp=2 parallel.vpp=2 parallel.ep=2 model.tie_embeddings=true"),
         (4, "parallel.pp=2 parallel.tp=2 parallel.ep=2 model.mtp_layers=1"),
+        (2, f"{K3} parallel.tp=2 parallel.ep=2 train.recompute=full train.global_batch=1 residual.block_size=2"),
     ],
 )
 def test_the_ranks_post_in_one_order_and_as_the_outline_says(world, overrides):
@@ -90,7 +92,12 @@ def test_the_ranks_post_in_one_order_and_as_the_outline_says(world, overrides):
 
 @pytest.mark.parametrize(
     "overrides",
-    ["", "model.mtp_layers=2", f"{HYBRID} parallel.tp=2 parallel.ep=2 model.vocab_size=65536 train.seq_len=128"],
+    [
+        "",
+        "model.mtp_layers=2",
+        f"{K3} parallel.tp=2 parallel.ep=2",
+        f"{HYBRID} parallel.tp=2 parallel.ep=2 model.vocab_size=65536 train.seq_len=128",
+    ],
 )
 def test_the_outline_has_the_models_arithmetic_and_weights(overrides):
     config = small_config(overrides)

@@ -26,7 +26,7 @@ from attnres_train.planning.memory import peak_memory
 from attnres_train.planning.setup import Cluster, Setup
 from attnres_train.planning.timing import simulate_step, step_seconds
 from ranks import run_ranks
-from small import SMALL, engine_for, metrics_of, noise, own_rows, random_batch, routers_of, small_config
+from small import K3, K3_METHODS, SMALL, engine_for, metrics_of, noise, own_rows, random_batch, routers_of, small_config
 from tracing import traced
 
 MEDIUM = (
@@ -140,6 +140,7 @@ def allocated_at_the_peak(config):
         (1, "model.vocab_size=32768 train.seq_len=512 train.global_batch=2"),  # the loss has eight chunks
         pytest.param(1, "train.compile=true model.moe.expert_hidden=128", marks=pytest.mark.slow),
         (1, "model.attention=[mla] model.mla.kv_rank=32 model.mla.shared_key_dim=8"),
+        (1, f"{K3} model.attention=[mla] model.moe.latent_dim=32 {K3_METHODS} optim.qk_clip=null train.global_batch=2"),
         (1, "train.seq_len=8 model.moe.expert_hidden=256"),  # the update sets the peak
         (2, "parallel.pp=2 parallel.vpp=2"),
         (2, "parallel.pp=2 parallel.schedule=zbv"),

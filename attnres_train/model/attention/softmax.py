@@ -38,13 +38,17 @@ class SoftmaxAttention(Sublayer):
         return slice(first, first + count)
 
     def forward(self, hidden_states: Tensor, sequences: Sequences, aux: AuxOutputs) -> Tensor:
+        return self.output(self.mix(hidden_states, sequences, aux))
+
+    def mix(self, hidden_states: Tensor, sequences: Sequences, aux: AuxOutputs) -> Tensor:
+        """Returns the heads' outputs [S, B, N, D], at this context-parallel rank's positions."""
         if self.heads.lanes > 1:
-            return self.output(self._attend_in_lanes(*self.project(hidden_states, sequences.batch), sequences, aux))
+            return self._attend_in_lanes(*self.project(hidden_states, sequences.batch), sequences, aux)
         q, k, v = self.attention_inputs(hidden_states, sequences.batch)
         if self._reports_logits(aux):
             aux.reports[self] = self.largest_logits(q, k, sequences.documents)
         mixed = self.attend(q, k, v, sequences.documents)
-        return self.output(self.heads.split_sequence(mixed) if self.heads.ranks > 1 else mixed)
+        return self.heads.split_sequence(mixed) if self.heads.ranks > 1 else mixed
 
     def attention_inputs(self, hidden_states: Tensor, sequences: int) -> tuple[Tensor, Tensor, Tensor]:
         """The queries, keys and values [S, B, N, D] of this rank's heads, over whole sequences."""

@@ -58,7 +58,8 @@ class SoftmaxSpec(AttentionSpec):
     def mixing_flops(self, positions: int) -> float:
         return 2 * self.model.heads * (self.keys()[1] + self.model.head_dim) * self.mean_keys(positions)
 
-    def outline_from_projections(self, part: OpTracer) -> Iterator[Passes]:
+    def outline_mixing(self, part: OpTracer) -> Iterator[Passes]:
+        """Yields the steps between the projections of the input and that of the output."""
         model = self.model
         load = part.load
         key_heads, key_width = self.keys()
@@ -68,4 +69,3 @@ class SoftmaxSpec(AttentionSpec):
         yield from map(part.ulysses, [queries + keys] if lanes == 1 else [keys, queries])
         yield part.mixing(self.mixing_flops(load.positions))
         yield part.ulysses(model.channels)
-        yield part.linear("out")

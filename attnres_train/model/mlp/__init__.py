@@ -1,1 +1,1 @@
-"""`dense`: the SwiGLU feed-forward network."""
+"""`dense`: the gated feed-forward network."""

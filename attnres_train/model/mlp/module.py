@@ -1,4 +1,4 @@
-"""The SwiGLU feed-forward network."""
+"""The gated feed-forward network, with SwiGLU or SiTU-GLU."""
 
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -6,6 +6,7 @@ from torch.nn.functional import silu
 
 from attnres_parallel.runtime.fusion import fusable
 from attnres_train.model.activation_checkpointing import recomputed
+from attnres_train.model.architecture import SiTU
 from attnres_train.model.aux_outputs import AuxOutputs
 from attnres_train.model.builder import Builder
 from attnres_train.model.decoding import Decoding, Stateless
@@ -31,12 +32,20 @@ class MLP(Sublayer):
         return recomputed(self._output, self.recompute)(hidden_states)
 
     def _output(self, hidden_states: Tensor) -> Tensor:
-        return self.linear.scattered(
-            swiglu(self.linear(hidden_states, self.gate_up, self.group)), self.down, self.group
-        )
+        gate_up = self.linear(hidden_states, self.gate_up, self.group)
+        return self.linear.scattered(glu(gate_up, self.config.situ), self.down, self.group)
 
 
 @fusable()
-def swiglu(gate_up: Tensor) -> Tensor:
+def glu(gate_up: Tensor, situ: SiTU | None) -> Tensor:
+    """SwiGLU, or SiTU-GLU, which is the same near zero and bounded far from it."""
     gate, up = gate_up.chunk(2, dim=-1)
-    return silu(gate) * up
+    if situ is None:
+        return silu(gate) * up
+    if situ.linear_beta is not None:
+        up = _soft_cap(up, situ.linear_beta)
+    return _soft_cap(gate, situ.beta) * gate.sigmoid() * up
+
+
+def _soft_cap(values: Tensor, bound: float) -> Tensor:
+    return bound * (values / bound).tanh()

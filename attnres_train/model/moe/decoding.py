@@ -10,7 +10,7 @@ from attnres_parallel.ops.token_dispatcher import count_by
 from attnres_parallel.runtime.collectives import all_gather_sequence, reduce_scatter_sequence
 from attnres_train.model.aux_outputs import AuxOutputs
 from attnres_train.model.decoding import Decoding, Span
-from attnres_train.model.mlp.module import swiglu
+from attnres_train.model.mlp.module import glu
 from attnres_train.model.sublayer import Sequences
 
 
@@ -27,7 +27,10 @@ class MoEDecoding(Decoding):
         else:
             choices, weights = moe.router.choose(hidden_states)
             counts = count_by(choices.flatten(), moe.options.experts)
-            routed = moe.dispatch(hidden_states, choices, weights, counts, moe.local_experts, lambda: None)
+            routed = moe.dispatch(
+                moe.to_latent(hidden_states), choices, weights, counts, moe.local_experts, lambda: None
+            )
+        routed = moe.from_latent(routed)
         return routed + moe.shared(hidden_states, Sequences(1), AuxOutputs()) if moe.shared else routed
 
 
@@ -40,6 +43,7 @@ def _with_fixed_shapes(moe: Any, hidden_states: Tensor) -> Tensor:
     hidden_states = all_gather_sequence(hidden_states, moe.group)
     experts = len(moe.down)
     choices, weights = moe.router.choose(hidden_states)
+    hidden_states = moe.to_latent(hidden_states)
     if moe.group.size() > 1:
         is_here = choices // experts == moe.group.rank()
         choices = choices % experts * is_here
@@ -56,7 +60,7 @@ def _through_every_expert(moe: Any, hidden_states: Tensor, choices: Tensor, weig
     """It reads the weights of experts that no token chose, but takes two launches instead of two an expert."""
     by_expert = weights.new_zeros(len(hidden_states), len(moe.down)).scatter_add_(1, choices, weights).T.unsqueeze(2)
     gate_up = torch.bmm(hidden_states.expand(len(moe.down), -1, -1), moe.gate_up.mT)
-    return torch.bmm(swiglu(gate_up) * by_expert, moe.down.mT).sum(0)
+    return torch.bmm(glu(gate_up, moe.config.situ) * by_expert, moe.down.mT).sum(0)
 
 
 def grouped_product_waits(device: torch.device, dtype: torch.dtype) -> bool:

@@ -25,6 +25,7 @@ class Routing(NamedTuple):
     shares: Tensor  # [B, E]: the sums of the normalised scores
     entropy: Tensor  # of those scores, summed over the tokens; without gradient
     z_loss: Tensor | None = None  # the sum over the tokens, if it has a weight
+    logits: Tensor | None = None  # [T, E], without gradient, for Quantile Balancing
 
 
 class Router(nn.Module):
@@ -44,6 +45,8 @@ class Router(nn.Module):
         """Changes nothing, so that neither evaluation nor recomputation can move the bias."""
         logits = self.logits(hidden_states).view(-1, sequences, self.config.experts)
         routing = Routing(*_route(logits, self.bias, self.config, self.chooses_shared, hidden_states.dtype))
+        if self.config.balancing == "quantile":
+            routing = routing._replace(logits=logits.detach().flatten(0, 1))
         return routing._replace(z_loss=_z_loss(logits)) if self.config.z_loss else routing
 
     def choose(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,6 +80,10 @@ def _route(logits: Tensor, bias: Tensor, moe: MoEConfig, with_shared: bool, dtyp
     )
 
 
+def scores_of(logits: Tensor, moe: MoEConfig) -> Tensor:
+    return logits.sigmoid() if moe.score == "sigmoid" else logits.softmax(-1)
+
+
 @fusable()
 def _z_loss(logits: Tensor) -> Tensor:
     return logits.logsumexp(-1).square().sum()
@@ -84,7 +91,7 @@ def _z_loss(logits: Tensor) -> Tensor:
 
 @fusable()
 def _pick(logits: Tensor, bias: Tensor, moe: MoEConfig) -> tuple[Tensor, Tensor]:
-    scores = logits.sigmoid() if moe.score == "sigmoid" else logits.softmax(-1)
+    scores = scores_of(logits, moe)
     ranked = scores.detach() + bias  # the bias steers the choice, but never weighs an expert's output
     if moe.top_groups < moe.groups:
         by_group = ranked.unflatten(-1, (moe.groups, -1))

@@ -13,10 +13,10 @@ from attnres_parallel.runtime.layout import ParallelConfig, expert_levels
 from attnres_train.files.settings import Settings
 from attnres_train.kernels.limits import GROUPED_ROW_ALIGNMENT
 from attnres_train.model.architecture import require_multiple
-from attnres_train.model.mlp.spec import swiglu_activations, swiglu_shapes
-from attnres_train.model.moe.config import MoEConfig
+from attnres_train.model.mlp.spec import glu_activations, glu_shapes, glu_tensors
+from attnres_train.model.moe.config import QUANTILE_BINS, MoEConfig
 from attnres_train.model.passes import Link, OpTracer, Passes, StartCollective, WaitCollective, overlapped_all_to_all
-from attnres_train.model.shapes import Exported, Footprint, ParameterSpec, Shape, Workload
+from attnres_train.model.shapes import Exported, Footprint, ParameterSpec, Shape, Workload, gain
 from attnres_train.model.spec import SublayerSpec
 
 if TYPE_CHECKING:
@@ -33,6 +33,11 @@ class MoESpec(SublayerSpec):
     options: MoEConfig
     export_module = "block_sparse_moe"
 
+    @property
+    def routed_width(self) -> int:
+        """The width of the rows that travel to the routed experts."""
+        return self.options.latent_dim or self.model.hidden
+
     def module_class(self) -> type[Sublayer]:
         from attnres_train.model.moe.module import MoE
 
@@ -42,17 +47,27 @@ class MoESpec(SublayerSpec):
         moe = self.options
         hidden = self.model.hidden
         parameters = {"router": ParameterSpec({"router": (moe.experts, hidden)}, role=Role.TABLE)}
-        routed = swiglu_shapes(hidden, moe.expert_hidden)
-        shared = swiglu_shapes(hidden, moe.shared_experts * moe.expert_hidden, "shared.")
+        if moe.latent_dim:
+            parameters["latent_down"] = ParameterSpec({"latent_down": (moe.latent_dim, hidden)})
+        routed = glu_shapes(self.routed_width, moe.expert_hidden)
+        shared = glu_shapes(hidden, moe.shared_experts * moe.expert_hidden, "shared.")
         for name, shapes, shared_shapes in zip(("gate_up", "down"), routed, shared, strict=True):
             whole = ParameterSpec(shared_shapes, feeds="residual" if name == "down" else None)
-            parameters[name] = replace(whole, shapes=shapes, experts=moe.experts, top_k=moe.top_k)
+            feeds = None if moe.latent_dim else whole.feeds
+            parameters[name] = ParameterSpec(shapes, experts=moe.experts, top_k=moe.top_k, feeds=feeds)
             if moe.shared_experts:
                 parameters[f"shared_{name}"] = whole
+        if moe.latent_dim:
+            if moe.latent_norm:
+                parameters["latent_norm"] = gain("latent_norm", moe.latent_dim)
+            parameters["latent_up"] = ParameterSpec({"latent_up": (hidden, moe.latent_dim)}, feeds="residual")
         return parameters
 
     def buffers(self) -> dict[str, Shape]:
         return {"router_bias": (self.options.experts,)}
+
+    def hook_bytes(self) -> int:
+        return 8 * self.options.experts * QUANTILE_BINS if self.options.balancing == "quantile" else 0
 
     def check(self) -> None:
         moe = self.options
@@ -67,19 +82,32 @@ class MoESpec(SublayerSpec):
             f"model.moe.top_groups={moe.top_groups} of model.moe.groups={moe.groups}, with {size} expert(s) each, "
             f"cannot give a token model.moe.top_k={moe.top_k}. A group needs two experts or more. Change one of these.",
         )
+        if moe.balancing == "quantile":
+            require(
+                moe.top_k < moe.experts,
+                f"model.moe.balancing=quantile needs an expert that a token leaves out, but model.moe.top_k="
+                f"{moe.top_k} takes all. Lower it, or set model.moe.balancing=sign.",
+            )
+            require(
+                moe.top_groups == moe.groups,
+                f"model.moe.balancing=quantile needs one cutoff for a token's experts, which model.moe.top_groups="
+                f"{moe.top_groups} of {moe.groups} does not have. Set it to {moe.groups}, or model.moe.balancing=sign.",
+            )
         reason = f"{GROUPED_ROW_ALIGNMENT}, for the experts' grouped products"
         require_multiple("hidden", self.model.hidden, reason, GROUPED_ROW_ALIGNMENT)
-        require_multiple("moe.expert_hidden", moe.expert_hidden, reason, GROUPED_ROW_ALIGNMENT)
+        for key, size in self.gemm_sides().items():
+            require_multiple(key, size, reason, GROUPED_ROW_ALIGNMENT)
 
     def gemm_sides(self) -> dict[str, int]:
-        return {"moe.expert_hidden": self.options.expert_hidden}
+        return {f"moe.{key}": size for key in ("expert_hidden", "latent_dim") if (size := getattr(self.options, key))}
 
     def shrunk_options(self, parallel: ParallelConfig) -> MoEConfig:
         moe = self.options
         experts = min(moe.experts, math.lcm(8, 2 * parallel.ep))
         if experts < moe.experts:
-            moe = replace(moe, groups=min(moe.groups, 2), top_groups=1)
-        return replace(moe, experts=experts, top_k=min(moe.top_k, max(1, experts // 2)), expert_hidden=24)
+            moe = replace(moe, groups=2 if moe.top_groups < moe.groups else 1, top_groups=1)
+        top_k = min(moe.top_k, max(1, experts // 2))
+        return replace(moe, experts=experts, top_k=top_k, expert_hidden=24, latent_dim=moe.latent_dim and 48)
 
     def copies_of_a_token(self, places: int) -> float:
         """How many of the places that share the experts have one of a token's, on average."""
@@ -92,6 +120,8 @@ class MoESpec(SublayerSpec):
     def outline(self, part: OpTracer) -> Iterator[Passes]:
         load = part.load
         yield part.linear("router")
+        if self.options.latent_dim:
+            yield part.linear("latent_down")
         shared = part.feed_forward("shared_gate_up", "shared_down") if self.options.shared_experts else Passes()
         levels = []
         reached = 1
@@ -100,7 +130,7 @@ class MoESpec(SublayerSpec):
             reached *= ranks
             if ranks > 1:
                 levels.append(
-                    (link, self.copies_of_a_token(reached) * (1 - 1 / ranks) * load.tokens * self.model.hidden)
+                    (link, self.copies_of_a_token(reached) * (1 - 1 / ranks) * load.tokens * self.routed_width)
                 )
         for link, elements in levels:
             yield Passes((StartCollective(link, 0), WaitCollective(link, 0)))  # the sizes
@@ -109,25 +139,34 @@ class MoESpec(SublayerSpec):
         yield shared
         yield part.feed_forward("gate_up", "down")
         yield from (overlapped_all_to_all(link, elements) for link, elements in reversed(levels))
+        if self.options.latent_dim:
+            yield part.linear("latent_up")
 
     def activations(self, load: Workload) -> Footprint:
         """It assumes even routing. A rank whose experts are popular holds more."""
         moe = self.options
         hidden = self.model.hidden
-        copies = moe.top_k * hidden
+        row = self.routed_width
+        copies = moe.top_k * row
         width = moe.top_k * moe.expert_hidden
         is_fused = "fused_experts" in load.fast_paths
-        sent = hidden * self.copies_of_a_token(load.ep) * (load.ep > 1)
-        inner = sent + 3 * width if is_fused else copies + (3 if load.is_compiled else 5) * width
+        sent = row * self.copies_of_a_token(load.ep) * (load.ep > 1)
+        tensors = glu_tensors(self.model, load) + (not load.is_compiled)  # and the output before it is weighed
+        inner = sent + 3 * width if is_fused else copies + tensors * width
         saved = inner if load.recompute != "selective" else sent
-        deferred = 2 * (max(sent, hidden) if is_fused else copies) + 3 * width
+        deferred = 2 * (max(sent, row) if is_fused else copies) + 3 * width
         routing = (4 * moe.experts + 32 * moe.top_k) / load.element_bytes  # float32 scores, int64 indices
-        shared = swiglu_activations(load, moe.shared_experts * moe.expert_hidden, hidden)
+        shared = glu_activations(self.model, load, moe.shared_experts * moe.expert_hidden, hidden)
         scratch = inner - saved + copies + sent + 2 * width
+        if moe.latent_dim:
+            keeps_input = load.ep == 1 and (is_fused or load.recompute == "selective")
+            saved += (1 + moe.latent_norm + keeps_input) * row  # the experts' sum, before and after its norm
+            deferred += 2 * row + (0 if moe.shared_experts else 2 * hidden)
         return Footprint(saved + routing + shared.saved, deferred + shared.deferred, scratch)
 
     def export_names(self) -> dict[str, str | Exported]:
         matrices = {"w1": "gate", "w3": "up", "w2": "down"}
+        latent = {"latent_down": "down_proj", "latent_norm": "norm", "latent_up": "up_proj"}
         return {
             "gate.weight": "router",
             "gate.e_score_correction_bias": Exported(("router_bias",), needs_float32=True),  # bf16 would lose its steps
@@ -141,6 +180,7 @@ class MoESpec(SublayerSpec):
                 for name in matrices.values()
                 if self.options.shared_experts
             },
+            **{f"routed_expert_{theirs}.weight": ours for ours, theirs in latent.items() if ours in self.parameters()},
         }
 
     def export_settings(self, layers: list[int]) -> dict[str, Any]:

@@ -44,7 +44,7 @@ class Run(NamedTuple):
     """Neighbouring owned values, from matrices of one shape."""
 
     span: slice  # of this rank's owned values
-    shape: tuple[int, ...]  # of the whole matrices that it is from
+    shape: tuple[int, int, int]  # of the whole matrices that it is from: their heads, one head's rows, and the columns
 
 
 class WholeMatrices:
@@ -71,26 +71,30 @@ class WholeMatrices:
         largest_hand = max(sum(math.prod(matrix.shape) for matrix in hand) for hand in hands)
         dealt = min(elements // 2, max(FEWEST_ELEMENTS, largest_hand // _DEALS))
         rounds = zip_longest(*(_portions(hand, dealt, tensor.size()) for hand in hands), fillvalue=list[Matrix]())
-        self._deals = [_Deal(portions, replicas, tensor) for portions in rounds]
+        self._deals = [_Deal(portions, replicas) for portions in rounds]
         uncut = [portion for same_shape in alike.values() for portion in _portions(same_shape, elements, tensor.size())]
         self._uncut = [(portion, _runs(portion, replicas.rank())) for portion in uncut]
 
-    def map(self, function: Function, read: Callable[[list[Run]], Tensor]) -> Iterator[tuple[list[Run], Tensor]]:
+    def map(
+        self, function: Function, read: Callable[[list[Run]], Tensor], by_head: bool = False
+    ) -> Iterator[tuple[list[Run], Tensor]]:
         """For each batch, `read` gives the values of some runs, end to end. This yields those parts of the result.
 
         The deals come first, while no rank is ahead of another. Each travels while its neighbours are worked on.
+        With `by_head`, `function` gets each head's rows as a matrix of their own.
         """
+        on_shards = partial(_on_shards, self._tensor, function, by_head)
         arriving = deque(deal.start(read(deal.runs)) for deal in self._deals[:1])
         returning: deque[tuple[list[Run], Transfer]] = deque()
         for deal, following in zip_longest(self._deals, self._deals[1:]):
             if following:
                 arriving.append(following.start(read(following.runs)))
-            returning.append((deal.runs, deal.apply(function, arriving.popleft())))
+            returning.append((deal.runs, deal.apply(on_shards, arriving.popleft())))
             if len(returning) > 1:
                 runs, transfer = returning.popleft()
                 yield runs, transfer.wait()
         for matrices, runs in self._uncut:
-            yield runs, _on_shards(matrices, self._tensor, function, read(runs))
+            yield runs, on_shards(matrices, read(runs))
         for runs, transfer in returning:
             yield runs, transfer.wait()
 
@@ -98,9 +102,8 @@ class WholeMatrices:
 class _Deal:
     """One exchange each way, after which rank r has worked on the matrices `hands[r]`."""
 
-    def __init__(self, hands: Sequence[list[Matrix]], group: ProcessGroup, tensor: ProcessGroup) -> None:
+    def __init__(self, hands: Sequence[list[Matrix]], group: ProcessGroup) -> None:
         self._group = group
-        self._tensor = tensor
         me = group.rank()
         self._hand = hands[me]
         self.runs = _runs([matrix for hand in hands for matrix in hand], me)
@@ -118,23 +121,26 @@ class _Deal:
     def start(self, values: Tensor) -> Transfer:
         return start_sparse_all_to_all(values, self._group, self._sent, self._received)
 
-    def apply(self, function: Function, arriving: Transfer) -> Transfer:
+    def apply(self, on_shards: Callable[[list[Matrix], Tensor], Tensor], arriving: Transfer) -> Transfer:
         """Starts the results on their way back."""
         whole = self._by_matrix(arriving.wait())
-        results = self._by_sender(_on_shards(self._hand, self._tensor, function, whole))
+        results = self._by_sender(on_shards(self._hand, whole))
         return start_sparse_all_to_all(results, self._group, self._received, self._sent)
 
 
-def _on_shards(matrices: Sequence[Matrix], tensor: ProcessGroup, function: Function, values: Tensor) -> Tensor:
+def _on_shards(
+    tensor: ProcessGroup, function: Function, by_head: bool, matrices: Sequence[Matrix], values: Tensor
+) -> Tensor:
     """`values` are these matrices' shards, end to end. Neighbours of one kind take one call."""
     stacks = [list(stack) for _, stack in groupby(matrices, key=_kind)]
     sizes = [len(stack) * math.prod(stack[0].shape) for stack in stacks]
-    results = [
-        _on_split_matrices(
-            stack_values.view(-1, *stack[0].shape), stack[0].logical.split_axis, tensor, function
-        ).flatten()
-        for stack, stack_values in zip(stacks, values.split(sizes) if sizes else (), strict=True)
-    ]
+    results = []
+    for (first, *_), stack_values in zip(stacks, values.split(sizes) if sizes else (), strict=True):
+        if by_head and first.logical.heads > 1:  # tensor parallelism splits no head, so nothing need travel
+            result = function(stack_values.view(-1, *_by_head(first)[1:]))
+        else:
+            result = _on_split_matrices(stack_values.view(-1, *first.shape), first.logical.split_axis, tensor, function)
+        results.append(result.flatten())
     return torch.cat(results) if len(results) > 1 else next(iter(results), values)
 
 
@@ -155,7 +161,12 @@ def _work(matrix: Matrix) -> int:
 
 def _kind(matrix: Matrix) -> tuple[object, ...]:
     """Matrices of one kind can be stacked. Kinds sort by their work."""
-    return _work(matrix), matrix.logical.shape, matrix.shape, str(matrix.logical.split_axis)
+    return _work(matrix), matrix.logical.shape, matrix.shape, str(matrix.logical.split_axis), matrix.logical.heads
+
+
+def _by_head(matrix: Matrix) -> tuple[int, int, int]:
+    logical = matrix.logical
+    return logical.heads, logical.shape[0] // logical.heads, math.prod(logical.shape[1:])
 
 
 def _portions(matrices: Iterable[Matrix], elements: int, fewest: int) -> Iterator[list[Matrix]]:
@@ -175,7 +186,7 @@ def _portions(matrices: Iterable[Matrix], elements: int, fewest: int) -> Iterato
 def _runs(matrices: Iterable[Matrix], rank: int) -> list[Run]:
     return [
         Run(span, shape)
-        for shape, alike in groupby(matrices, key=lambda matrix: matrix.logical.shape)
+        for shape, alike in groupby(matrices, key=_by_head)
         for span in _merged(
             slice(part.offset, part.offset + part.size)
             for matrix in alike

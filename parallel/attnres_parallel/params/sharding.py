@@ -26,6 +26,7 @@ class LogicalTensor:
     shape: tuple[int, ...]
     initializer: Callable[[Tensor], Tensor]  # the initial values, from standard normal noise
     split_axis: int | None = None  # the axis that tensor parallelism splits
+    heads: int = 1  # equal blocks of rows, which an optimizer may treat as matrices of their own
 
 
 class Shard(NamedTuple):

@@ -34,11 +34,12 @@ class GQASpec(SoftmaxSpec):
 
     def parameters(self) -> dict[str, ParameterSpec]:
         model = self.model
-        rows = {"q": model.channels, **dict.fromkeys("kv", model.key_heads * model.head_dim)}
+        heads = {"q": model.heads, "k": model.key_heads, "v": model.key_heads}
+        rows = {name: count * model.head_dim for name, count in heads.items()}
         qkv_bias = ParameterSpec({f"{name}_bias": (rows[name],) for name in rows}, COLUMN, Role.SMALL, constant(0.0))
         out_bias = ParameterSpec({"out_bias": (model.hidden,)}, None, Role.SMALL, constant(0.0), feeds="residual")
         return {
-            "qkv": ParameterSpec({name: (rows[name], model.hidden) for name in rows}, COLUMN),
+            "qkv": ParameterSpec({name: (rows[name], model.hidden) for name in rows}, COLUMN, heads=heads),
             **({"qkv_bias": qkv_bias} if model.qkv_bias else {}),
             **{name: gain(name, model.head_dim) for name in ("q_norm", "k_norm") if model.qk_norm},
             "out": ParameterSpec({"out": (model.hidden, model.channels)}, ROW, feeds="residual"),
@@ -64,7 +65,8 @@ class GQASpec(SoftmaxSpec):
 
     def outline(self, part: OpTracer) -> Iterator[Passes]:
         yield part.linear("qkv")
-        yield from self.outline_from_projections(part)
+        yield from self.outline_mixing(part)
+        yield part.linear("out")
 
     def activations(self, load: Workload) -> Footprint:
         model = self.model

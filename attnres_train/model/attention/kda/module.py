@@ -17,7 +17,7 @@ from attnres_train.model.decoding import Decoding, Span
 from attnres_train.model.spec import SublayerSpec
 from attnres_train.model.sublayer import Sequences, Sublayer
 
-_NO_DECAY = -1e4  # its softplus is zero
+_NO_DECAY = -1e30  # its softplus is zero, and so is its sigmoid at any rate
 
 
 class KDA(Sublayer):
@@ -30,20 +30,20 @@ class KDA(Sublayer):
     convolution: Tensor
     decay_bias: Tensor
     log_rate: Tensor
-    gate_up: Tensor
+    gate: Tensor
     out_norm: Tensor
     out: Tensor
 
     def __init__(self, name: str, spec: SublayerSpec, build: Builder) -> None:
         super().__init__(name, spec, build)
-        self.kernels = choose_delta_rule(build.groups.device, build.store.dtype)
+        self.kernels = choose_delta_rule(build.groups.device, build.store.dtype, self.options.decay_lower_bound)
         self.heads = Ulysses(self.groups.cp, self.config.heads // self.groups.tp.size(), self.linear.collectives)
 
     def start_decoding(self, sequences: int) -> Decoding:
         return KDACache(self, sequences)
 
     def forward(self, hidden_states: Tensor, sequences: Sequences, aux: AuxOutputs) -> Tensor:
-        inputs, gate_latent = self.project(hidden_states, sequences.batch)
+        inputs, gate_input = self.project(hidden_states, sequences.batch)
         if (heads := self.heads).ranks > 1:
             q, k, v, decay, beta = inputs
             q, k, decay, beta = map(heads.for_every_lane, (q, k, decay, beta))
@@ -51,24 +51,27 @@ class KDA(Sublayer):
         mixed = self._mix(*(part.transpose(0, 1) for part in inputs), sequences=sequences).transpose(0, 1)
         if heads.ranks > 1:
             mixed = heads.join_columns(heads.split_sequence(mixed))
-        return self.output(mixed, gate_latent)
+        return self.output(mixed, gate_input)
 
     def project(self, hidden_states: Tensor, sequences: int) -> tuple[list[Tensor], Tensor]:
-        """Queries, keys, values and raw decays [S, B, N, D] and raw betas [S, B, N, 1]; and the gate's latent."""
+        """Queries, keys, values and raw decays [S, B, N, D] and raw betas [S, B, N, 1]; and the gate's input."""
         tensor = self.groups.tp
         shape = (-1, sequences, self.config.heads // tensor.size(), self.config.head_dim)
         projected = self.linear(hidden_states, self.qkv, gather_over=tensor).chunk(3, dim=1)
-        decay_latent, gate_latent = self.linear(hidden_states, self.down).chunk(2, dim=1)
+        narrowed = self.linear(hidden_states, self.down)
+        decay_latent, gate_input = (
+            (narrowed, hidden_states) if self.options.full_rank_gate else narrowed.chunk(2, dim=1)
+        )
         decay = self.linear(decay_latent, self.decay_up, gather_over=tensor)
         beta = all_gather_sequence(self.linear(hidden_states, self.beta), tensor).chunk(tensor.size(), dim=1)[
             tensor.rank()
         ]
-        return [*(part.view(shape) for part in (*projected, decay)), beta.reshape(*shape[:3], 1)], gate_latent
+        return [*(part.view(shape) for part in (*projected, decay)), beta.reshape(*shape[:3], 1)], gate_input
 
-    def output(self, mixed: Tensor, gate_latent: Tensor) -> Tensor:
+    def output(self, mixed: Tensor, gate_input: Tensor) -> Tensor:
         """[S, B, N, D] -> this rank's rows."""
         tensor = self.groups.tp
-        gate = self.linear(gate_latent, self.gate_up, gather_over=tensor).view(mixed.shape)
+        gate = self.linear(gate_input, self.gate, gather_over=tensor).view(mixed.shape)
         gated = _gated_norm(mixed, gate, self.out_norm, self.config.norm_eps)
         return self.linear.scattered(gated.flatten(2).flatten(0, 1), self.out, tensor)
 
@@ -108,7 +111,7 @@ class KDACache(Decoding):
     def __call__(self, hidden_states: Tensor, span: Span) -> Tensor:
         module = self.module
         kept = self.tail.shape[1]
-        inputs, gate_latent = module.project(hidden_states, 1)
+        inputs, gate_input = module.project(hidden_states, 1)
         *qkv, decay, beta = (span.fold(part).transpose(0, 1) for part in inputs)
         window = torch.cat([self.tail, torch.cat(qkv, dim=2).flatten(2)], dim=1)  # [B, kept + S, C]
         beta = beta.squeeze(-1).float().sigmoid()
@@ -130,4 +133,4 @@ class KDACache(Decoding):
         mixed, state = scan(self.state, q, k, v, decay, beta, *self._gate)
         self.state.copy_(state)
         self.tail.copy_(tail)
-        return module.output(span.unfold(mixed.transpose(0, 1)), gate_latent)
+        return module.output(span.unfold(mixed.transpose(0, 1)), gate_input)

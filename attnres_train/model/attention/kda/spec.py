@@ -11,9 +11,10 @@ from attnres_parallel.roles import Role
 from attnres_parallel.runtime.layout import ParallelConfig
 from attnres_train.config.typed import Range
 from attnres_train.files.settings import Settings
+from attnres_train.kernels.limits import SAFE_LOG_DECAY
 from attnres_train.model.architecture import require_multiple
 from attnres_train.model.attention.spec import AttentionSpec
-from attnres_train.model.draws import uniform
+from attnres_train.model.draws import constant, uniform
 from attnres_train.model.passes import OpTracer, Passes
 from attnres_train.model.shapes import COLUMN, ROW, Exported, Footprint, ParameterSpec, Shape, Workload, gain
 
@@ -33,6 +34,10 @@ class KDAConfig:
 
     conv_size: Annotated[int, Range(1, 1024)] = 4
     """The number of positions in KDA's short convolution."""
+    full_rank_gate: bool = False
+    """Make KDA's output gate with one matrix, and not through a bottleneck of one head's width."""
+    decay_lower_bound: Annotated[float, Range(SAFE_LOG_DECAY, 0, open_high=True)] | None = None
+    """The [bound on the logarithm](model.md#the-decoder) of KDA's decay in one position; Kimi K3 has -5."""
 
 
 class KDASpec(AttentionSpec):
@@ -53,16 +58,22 @@ class KDASpec(AttentionSpec):
         model = self.model
         hidden, width, channels = model.hidden, model.head_dim, model.channels
         convolutions: dict[str, Shape] = {f"{name}_conv": (channels, self.options.conv_size) for name in "qkv"}
+        # The decay passes through a bottleneck of one head's width. So does the output's gate, unless it has full rank.
+        is_full = self.options.full_rank_gate
+        gate: dict[str, Shape] = {"gate": (channels, hidden)} if is_full else {"gate_up": (channels, width)}
+        narrowed = ["decay_down"] if is_full else ["decay_down", "gate_down"]
+        draw_log_rate = constant(0.0) if self.options.decay_lower_bound else _draw_log_rate
         return {
-            "qkv": ParameterSpec(dict.fromkeys("qkv", (channels, hidden)), COLUMN),
-            # The decay and the output's gate each pass through a bottleneck of one head's width.
-            "down": ParameterSpec({"decay_down": (width, hidden), "gate_down": (width, hidden)}),
+            "qkv": ParameterSpec(
+                dict.fromkeys("qkv", (channels, hidden)), COLUMN, heads=dict.fromkeys("qkv", model.heads)
+            ),
+            "down": ParameterSpec(dict.fromkeys(narrowed, (width, hidden))),
             "decay_up": ParameterSpec({"decay_up": (channels, width)}, COLUMN),
             "beta": ParameterSpec({"beta": (model.heads, hidden)}, allows_fp8=False),
             "convolution": ParameterSpec(convolutions, COLUMN, Role.SMALL),
             "decay_bias": ParameterSpec({"decay_bias": (channels,)}, COLUMN, Role.SMALL, _draw_bias),
-            "log_rate": ParameterSpec({"decay_log_rate": (model.heads,)}, COLUMN, Role.SMALL, _draw_log_rate),
-            "gate_up": ParameterSpec({"gate_up": (channels, width)}, COLUMN),
+            "log_rate": ParameterSpec({"decay_log_rate": (model.heads,)}, COLUMN, Role.SMALL, draw_log_rate),
+            "gate": ParameterSpec(gate, COLUMN),
             "out_norm": gain("out_norm", width),
             "out": ParameterSpec({"out": (hidden, channels)}, ROW, feeds="residual"),
         }
@@ -90,7 +101,7 @@ class KDASpec(AttentionSpec):
         yield part.ulysses(model.channels + lanes * (3 * model.channels + model.heads))
         yield part.mixing(self.mixing_flops(part.load.positions, lanes))
         yield part.ulysses(model.channels)
-        yield from map(part.linear, ("gate_up", "out"))
+        yield from map(part.linear, ("gate", "out"))
 
     def activations(self, load: Workload) -> Footprint:
         """The count comes from fla-core's source, and a CPU cannot check it."""
@@ -100,17 +111,20 @@ class KDASpec(AttentionSpec):
         saved = 10 * channels + 2 * _CHUNK * self.model.heads
         saved += (self.model.lanes(load.tp, load.cp) - 1) * 6 * channels  # every lane holds the whole sequence's
         gathered = load.tp * self.model.hidden
-        return Footprint(saved, 6 * channels + 2 * gathered, 24 * channels + gathered)
+        inputs = 2 + (
+            self.options.full_rank_gate and load.tp > 1
+        )  # that a weight pass holds: each GEMM gathers its own
+        return Footprint(saved, 6 * channels + inputs * gathered, 24 * channels + gathered)
 
     def export_names(self) -> dict[str, str | Exported]:
         convolution = (self.model.channels, 1, self.options.conv_size)
+        low_rank = {"g_a_proj.weight": "gate_down", "g_b_proj.weight": "gate_up"}
         return {
             **{f"{name}_proj.weight": name for name in "qkv"},
             "b_proj.weight": "beta",
             "f_a_proj.weight": "decay_down",
             "f_b_proj.weight": "decay_up",
-            "g_a_proj.weight": "gate_down",
-            "g_b_proj.weight": "gate_up",
+            **({"g_proj.weight": "gate"} if self.options.full_rank_gate else low_rank),
             "o_norm.weight": "out_norm",
             "o_proj.weight": "out",
             **{f"{name}_conv1d.weight": Exported((f"{name}_conv",), view=convolution) for name in "qkv"},

@@ -8,10 +8,13 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from attnres_parallel.runtime.collectives import all_gather_sequence
+from attnres_parallel.runtime.fusion import fusable
 from attnres_train.kernels.cached_attention import attend_chunk, attend_step
 from attnres_train.model.attention.rotary import rotate
 from attnres_train.model.attention.softmax import SoftmaxAttention
+from attnres_train.model.aux_outputs import AuxOutputs
 from attnres_train.model.decoding import Decoding, KVCache, Span
+from attnres_train.model.sublayer import Sequences
 
 _LATENT_EPS = 1e-6  # as in Hugging Face's models, whatever their other norms use
 
@@ -25,6 +28,7 @@ class MLA(SoftmaxAttention):
     down: Tensor
     latent_norm: Tensor
     up: Tensor
+    gate: Tensor
 
     @property
     def widths(self) -> list[int]:
@@ -33,6 +37,15 @@ class MLA(SoftmaxAttention):
 
     def start_decoding(self, sequences: int) -> Decoding:
         return MLACache(self, sequences)
+
+    def forward(self, hidden_states: Tensor, sequences: Sequences, aux: AuxOutputs) -> Tensor:
+        return self.output(self.gated(self.mix(hidden_states, sequences, aux), hidden_states))
+
+    def gated(self, mixed: Tensor, hidden_states: Tensor) -> Tensor:
+        """Applies the output gate, if there is one, to the heads' outputs [S, B, N, D]."""
+        if not self.options.output_gate:
+            return mixed
+        return _gated(mixed, self.linear(hidden_states, self.gate, gather_over=self.groups.tp).view(mixed.shape))
 
     def project(self, hidden_states: Tensor, sequences: int) -> tuple[Tensor, Tensor, Tensor]:
         q, latent, shared_key = self.compress(hidden_states, sequences)
@@ -80,6 +93,11 @@ class MLA(SoftmaxAttention):
         return torch.cat([unshared, rotate(shared, self.config.rope, positions)], dim=-1)
 
 
+@fusable()
+def _gated(mixed: Tensor, gate: Tensor) -> Tensor:
+    return gate.sigmoid() * mixed
+
+
 class MLACache(KVCache):
     """Each slot is the latent and then the shared key. All heads read it, so every rank holds all of it."""
 
@@ -94,7 +112,7 @@ class MLACache(KVCache):
         q, entries = self.module.position(span.fold(q), span.fold(entries), span.positions)
         self.write(entries, span)
         mixed = self._absorbed(q[0], span.positions[0]) if span.first is None else self._expanded(q, span.first)
-        return self.module.output(span.unfold(mixed))
+        return self.module.output(self.module.gated(span.unfold(mixed), hidden_states))
 
     def _expanded(self, q: Tensor, first: int) -> Tensor:
         """Many queries repay making every head's keys and values again, which are narrower than the latent."""

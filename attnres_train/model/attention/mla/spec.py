@@ -34,6 +34,8 @@ class MLAConfig:
     """Turn each of those channels with its neighbour, as DeepSeek does, and not with the one half a width away."""
     q_rank: Width | None = None
     """The width of a latent from which MLA makes its queries; by default it makes them directly."""
+    output_gate: bool = False
+    """Multiply the heads' outputs by a sigmoid gate, which one matrix makes from the sublayer's input."""
 
 
 class MLASpec(SoftmaxSpec):
@@ -50,20 +52,22 @@ class MLASpec(SoftmaxSpec):
         return MLA
 
     def parameters(self) -> dict[str, ParameterSpec]:
-        hidden, channels = self.model.hidden, self.model.channels
+        hidden, heads, channels = self.model.hidden, self.model.heads, self.model.channels
         rank, shared = self.options.kv_rank, self.options.shared_key_dim
         q_rank = self.options.q_rank
         down: dict[str, Shape] = {"kv_down": (rank, hidden), "k_shared": (shared, hidden)}
-        queries = {"q": ParameterSpec({"q": (math.prod(self.keys()), q_rank or hidden)}, COLUMN)}
+        queries = {"q": ParameterSpec({"q": (math.prod(self.keys()), q_rank or hidden)}, COLUMN, heads={"q": heads})}
         if q_rank:
             queries = {
                 "q_down": ParameterSpec({"q_down": (q_rank, hidden)}),
                 "q_norm": gain("q_norm", q_rank),
             } | queries
+        up = ("k_up", "v_up")
         return queries | {
             "down": ParameterSpec(down),
             "latent_norm": gain("kv_norm", rank),
-            "up": ParameterSpec({"k_up": (channels, rank), "v_up": (channels, rank)}, COLUMN),
+            "up": ParameterSpec(dict.fromkeys(up, (channels, rank)), COLUMN, heads=dict.fromkeys(up, heads)),
+            **({"gate": ParameterSpec({"gate": (channels, hidden)}, COLUMN)} if self.options.output_gate else {}),
             "out": ParameterSpec({"out": (hidden, channels)}, ROW, feeds="residual"),
         }
 
@@ -90,7 +94,8 @@ class MLASpec(SoftmaxSpec):
     def outline(self, part: OpTracer) -> Iterator[Passes]:
         yield from map(part.linear, ["q_down"] * bool(self.options.q_rank) + ["q", "down", "up"])
         yield part.all_gather(self.options.shared_key_dim)
-        yield from self.outline_from_projections(part)
+        yield from self.outline_mixing(part)
+        yield from map(part.linear, ["gate"] * self.options.output_gate + ["out"])
 
     def activations(self, load: Workload) -> Footprint:
         values = self.model.channels
@@ -100,13 +105,18 @@ class MLASpec(SoftmaxSpec):
         saved = 2 * keys + 2 * values + (1 + (load.micro_batch > 1)) * values + latent
         saved += (self.model.lanes(load.tp, load.cp) - 1) * 2 * values  # every lane holds the whole sequence's
         gathered = load.tp * self.model.hidden
-        return Footprint(saved, keys + 3 * values + latent + 2 * gathered, 2 * keys + 3 * values + gathered)
+        deferred = keys + 3 * values + latent + 2 * gathered
+        if self.options.output_gate:
+            saved += (1 + (load.micro_batch == 1)) * values  # the gate, and the product in place of a reordered copy
+            deferred += values + gathered * (load.tp > 1)
+        return Footprint(saved, deferred, 2 * keys + 3 * values + gathered)
 
     def export_names(self) -> dict[str, str | Exported]:
         low_rank = {"q_a_proj.weight": "q_down", "q_a_layernorm.weight": "q_norm", "q_b_proj.weight": "q"}
         return {
             **(low_rank if self.options.q_rank else {"q_proj.weight": "q"}),
             "kv_a_layernorm.weight": "kv_norm",
+            **({"g_proj.weight": "gate"} if self.options.output_gate else {}),
             "o_proj.weight": "out",
             "kv_a_proj_with_mqa.weight": Exported(("kv_down", "k_shared")),
             "kv_b_proj.weight": Exported(("k_up", "v_up"), groups=self.model.heads),
