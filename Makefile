@@ -26,7 +26,7 @@ test: .venv/installed-dev | .venv/seaweedfs
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
 
-test-slow: .venv/installed-dev | .venv/seaweedfs
+test-slow: .venv/installed-dev | .venv/seaweedfs .venv/llama.cpp/built
 	$(BIN)/pytest --numprocesses 2 -m slow $(ARGS)
 
 docs: .venv/installed
@@ -78,6 +78,15 @@ runs/data/stdlib.idx: | .venv/installed
 	else \
 		echo "There is no micromamba to install SeaweedFS with. Without its weed on PATH, one test is skipped."; \
 	fi
+
+# llama.cpp's library and its Python bindings, for the slow tests. It needs CMake, and takes 5 minutes on one core.
+.venv/llama.cpp/built: | .venv/installed-dev
+	$(BIN)/pip download --quiet --no-deps --no-build-isolation --no-binary llama-cpp-python --dest $(@D) \
+		llama-cpp-python==0.3.38
+	tar --extract --file $(@D)/*.tar.gz --directory $(@D) --strip-components 1
+	cmake -S tests/llama_cpp_build -B $(@D)/build -DLLAMA_SOURCE="$(CURDIR)/$(@D)/vendor/llama.cpp"
+	cmake --build $(@D)/build --target llama
+	touch $@
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.12")'

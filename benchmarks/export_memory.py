@@ -14,9 +14,10 @@ from attnres_train.checkpoint.progress import Progress
 from attnres_train.checkpoint.storage import Manifest, write_shards
 from attnres_train.checkpoint.trained import Trained
 from attnres_train.config.typed import as_plain
-from attnres_train.huggingface import export
+from attnres_train.huggingface import export as writer
 from attnres_train.huggingface.names import entries
 from attnres_train.loading import load_config
+from attnres_train.serving.export import export
 
 MODEL = "model=paper_48b model.layers=4 model.moe.experts=12 model.vocab_size=8192"
 RANKS = 16
@@ -40,9 +41,9 @@ def resident(key: str) -> int:
 
 
 def measure(checkpoint: Path, shard_bytes: int) -> None:
-    export.SHARD_BYTES, before, started = shard_bytes, resident("VmRSS"), time.monotonic()
+    writer.SHARD_BYTES, before, started = shard_bytes, resident("VmRSS"), time.monotonic()
     with tempfile.TemporaryDirectory() as out:
-        export.export(Trained.at(str(checkpoint)), Path(out), "float32", "bytes")
+        export(Trained.at(str(checkpoint)), Path(out), "transformers", "float32", "bytes")
     growth, seconds = resident("VmHWM") - before, time.monotonic() - started
     print(f"shards of {shard_bytes / 1e6:.0f} MB: the peak is {growth / 1e6:.0f} MB above the start; {seconds:.1f} s")
 

@@ -93,6 +93,7 @@ def run(args: argparse.Namespace) -> None:
     from attnres_train.planning.setup import Setup
     from attnres_train.planning.timing import simulate_step
     from attnres_train.schema.recipe import Recipe
+    from attnres_train.serving.advice import describe_engines, engine_refusals
 
     cluster, speeds = _cluster_from(args, config)
     best = []
@@ -115,6 +116,7 @@ def run(args: argparse.Namespace) -> None:
         misfits = [(place, row["estimated_memory"]) for place, row in zip(places, rows, strict=True) if not row["fits"]]
     unseen = (key for config in recipe.configs() for key in not_modelled(Setup(config, cluster)))
     figures |= {"speeds": speeds, "not_modelled": list(dict.fromkeys(unseen))}
+    figures["engines"] = engine_refusals(config)
     if args.days:
         figures["within_days"] = within_days(args.days, recipe, figures["budget"]["days"])
     if best:
@@ -126,7 +128,7 @@ def run(args: argparse.Namespace) -> None:
         parts = [summary.as_text(setup, figures)]
         parts += [stages.stages_as_text(figures["stages"])] if "stages" in figures else []
         parts += [summary.best_as_text(figures["best"])] if best else []
-        print(*parts, summary.basis_as_text(figures), sep="\n\n")
+        print(*parts, describe_engines(figures["engines"]), summary.basis_as_text(figures), sep="\n\n")
     for place, needed in misfits:
         print(f"warning: {too_large(needed, cluster.gpu_bytes, place, '--best 5')}", file=sys.stderr)
     if args.timeline:

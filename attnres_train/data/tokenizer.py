@@ -27,6 +27,8 @@ _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 # Byte-level BPE spells the unprintable bytes, in order, from U+0100 on.
 BYTE_SPELLINGS = [chr(0x100 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE else byte) for byte in range(256)]
 BYTES_EOD = "<|endoftext|>"
+# Its name in an export, where trainers append it as text. Real text has the other name, which must stay bytes.
+EXPORTED_BYTES_EOD = "<|end_of_bytes|>"
 _RESERVED = re.compile(r"[<\[].*(reserved|unused|special_|control_|place.?holder).*[>\]]", re.IGNORECASE)
 
 log = logging.getLogger(__name__)
@@ -79,7 +81,7 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of what each id means, a dash, and a hash of the rules that choose the ids."""
-        parts = [sorted(self.vocabulary.items()), self._rules]
+        parts = [sorted(self._meanings.items()), self._rules]
         return "-".join(hashlib.sha256(json.dumps(part).encode()).hexdigest()[:16] for part in parts)
 
     @cached_property
@@ -87,6 +89,11 @@ class Tokenizer:
         if self.backend is None:
             return dict(zip([*BYTE_SPELLINGS, BYTES_EOD], range(257), strict=True))
         return dict(self.backend.get_vocab())
+
+    @cached_property
+    def _meanings(self) -> dict[str, int]:
+        """The vocabulary, in which an export's bytes are the same as `bytes`."""
+        return {BYTES_EOD if token == EXPORTED_BYTES_EOD else token: i for token, i in self.vocabulary.items()}
 
     @cached_property
     def _rules(self) -> tuple[list[str], list[Any]]:
@@ -98,7 +105,7 @@ class Tokenizer:
 
     def extends(self, other: "Tokenizer") -> bool:
         """Whether it is the other one, perhaps with more tokens, or with names for the ids that were reserved."""
-        changed = (token for token, number in other.vocabulary.items() if self.vocabulary.get(token) != number)
+        changed = (token for token, number in other._meanings.items() if self._meanings.get(token) != number)
         (pieces, merges), (other_pieces, other_merges) = self._rules, other._rules
         has_same_rules = pieces == other_pieces and merges[: len(other_merges)] == other_merges
         return has_same_rules and all(map(_RESERVED.fullmatch, changed))

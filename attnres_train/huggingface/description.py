@@ -18,6 +18,7 @@ from attnres_train.model.config import ModelConfig
 
 FORMAT_VERSION = 1  # of an export
 VERSION_KEY = "attnres_format_version"
+ENGINE_KEY = "attnres_exported_for"  # marks a folder whose keys and weights are rewritten for one engine
 _MODEL_TYPES = {name: name for name in (*FAMILIES, "kimi_linear", "attnres")} | {"kimi_k2": "deepseek_v3"}
 # What would change any family's result, with the values that turn it off.
 _UNSUPPORTED: dict[str, list[Any]] = {
@@ -40,6 +41,11 @@ class Description:
     def __init__(self, folder: Path, content: Mapping[str, Any] | None = None) -> None:
         path = folder / CONFIG
         values = flatten(content or read_object(path))
+        require(
+            ENGINE_KEY not in values,
+            f"{folder} was rewritten for {values.get(ENGINE_KEY)}, and only that engine reads it rightly. Use the run, "
+            "or an export without --for.",
+        )
         kind = values.get("model_type")
         require(
             kind in list(_MODEL_TYPES),

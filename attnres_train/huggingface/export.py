@@ -1,4 +1,4 @@
-"""Writes a checkpoint as a Hugging Face folder, with one shard in memory at a time."""
+"""Writes a trained model as a Hugging Face folder, with one shard in memory at a time."""
 
 import math
 import os
@@ -12,57 +12,43 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from attnres_parallel.params.sharding import Shard
 from attnres_parallel.runtime.errors import InputError, require
-from attnres_train.checkpoint.storage import MODEL_KINDS, Chunk, chunks_by_name, read_shards
-from attnres_train.checkpoint.trained import Trained, reading
+from attnres_train.data.tokenizer import Tokenizer
 from attnres_train.data.tokenizer_files import CONFIG, as_json, write_folder
 from attnres_train.files.disk import staging, sync, writing
-from attnres_train.files.remote import AnyPath
-from attnres_train.files.tensors import is_finite, write_tensors
+from attnres_train.files.tensors import write_tensors
 from attnres_train.huggingface.families import FAMILIES
-from attnres_train.huggingface.names import Entry, entries, in_family
+from attnres_train.huggingface.layout import FolderLayout
+from attnres_train.huggingface.names import Entry, in_family
 from attnres_train.huggingface.notes import checksum_note, query_note
-from attnres_train.huggingface.settings import block_size, require_exportable, settings_for
 from attnres_train.huggingface.stored import INDEX
 from attnres_train.huggingface.tokenizer import exported_tokenizer, keeping_its_rules
-from attnres_train.model.mtp.spec import is_predictors
+from attnres_train.huggingface.weights import Weights
 
 SHARD_BYTES = 4 * 10**9  # a larger tensor gets a shard to itself
 
 
-def export(trained: Trained, out: Path, dtype: str, tokenizer_choice: str | None) -> dict[str, Any]:
-    """Returns the content of config.json."""
-    config = trained.config
-    require_exportable(config, trained.path)
-    tokenizer = trained.tokenizer(tokenizer_choice)
-    weights = (chunk for chunk in trained.manifest.chunks if chunk.name.startswith(MODEL_KINDS))
-    chunks = chunks_by_name(chunk for chunk in weights if not is_predictors(chunk.name))
-    biases = (entry for entry in entries(config.model, False, False) if entry.is_router_bias)
-    has_bias = any(_assemble(trained.path, chunks, entry).any() for entry in biases)
+def write_model(weights: Weights, tokenizer: Tokenizer, layout: FolderLayout, dtype: str, out: Path) -> None:
+    trained = weights.trained
     files, token_ids = exported_tokenizer(trained, tokenizer)
-    settings = settings_for(config, dtype, tokenizer.eod_id, has_bias)
-    settings |= token_ids | {"max_position_embeddings": trained.context_length}
-    tensors = entries(config.model, bool(block_size(config.residual)), not settings["tie_word_embeddings"])
-    if extra := chunks.keys() - {name for entry in tensors for name in entry.parts}:
-        raise InputError(f"{trained.path} holds {min(extra)}, which an export has no place for. Upgrade attnres-train.")
+    settings: dict[str, Any] = (
+        layout.settings | token_ids | {"dtype": dtype, "max_position_embeddings": trained.context_length}
+    )
+    tensors = weights.entries(with_head=not settings["tie_word_embeddings"])
     if family := FAMILIES.get(settings["model_type"]):
         kept = (entry for entry in tensors if family.has_router_bias or not entry.is_router_bias)
         tensors = [replace(entry, name=in_family(entry.name)) for entry in kept]
     files = keeping_its_rules(files, settings["model_type"])
-    with _new_folder(out) as draft:
-        index = _write_weights(trained, chunks, tensors, getattr(torch, dtype), draft)
+    with new_folder(out) as draft:
+        index = _write_weights(weights, tensors, layout.factors, getattr(torch, dtype), draft)
         write_folder({**files, CONFIG: as_json(settings), INDEX: as_json(index)}, draft)
-        if "auto_map" in settings:
-            for code in Path(__file__).with_name("shipped").glob("*_attnres.py"):
-                shutil.copyfile(code, draft / code.name)
-    return settings
+        for code in layout.code:
+            shutil.copyfile(code, draft / code.name)
 
 
 def _write_weights(
-    trained: Trained, chunks: Mapping[str, list[Chunk]], tensors: Sequence[Entry], dtype: torch.dtype, folder: Path
+    weights: Weights, tensors: Sequence[Entry], factors: Mapping[str, float], dtype: torch.dtype, folder: Path
 ) -> dict[str, Any]:
     """Returns the index."""
     dtypes = {entry.name: torch.float32 if entry.needs_float32 else dtype for entry in tensors}
@@ -71,7 +57,7 @@ def _write_weights(
     places: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        _write_shard(trained, chunks, shard, dtypes, folder / file)
+        _write_shard(weights, shard, factors, dtypes, folder / file)
         places |= {entry.name: file for entry in shard}
     return {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
 
@@ -89,39 +75,28 @@ def _pack(tensors: Sequence[Entry], sizes: Mapping[str, int]) -> list[list[Entry
 
 
 def _write_shard(
-    trained: Trained,
-    chunks: Mapping[str, list[Chunk]],
+    weights: Weights,
     shard: Sequence[Entry],
+    factors: Mapping[str, float],
     dtypes: Mapping[str, torch.dtype],
     path: Path,
 ) -> None:
     tensors = {}
     notes = {"format": "pt"}
-    scale = trained.config.residual.logit_scale
+    scale = weights.trained.config.residual.logit_scale
     for entry in shard:
-        values = _assemble(trained.path, chunks, entry)
+        values = weights.read(entry, factors)
         if entry.is_query and scale != 1:  # Kimi's convention has no key for the scale
             notes |= query_note(entry.name, values)
             values = values * scale
         tensors[entry.name] = values = values.to(dtypes[entry.name])
-        require(
-            is_finite(values),
-            f"{' or '.join(entry.parts)} in {trained.path} is not finite. Name an earlier checkpoint.",
-        )
+        weights.require_finite(values, entry)
         notes |= checksum_note(entry.name, values)
     write_tensors(path, tensors, notes)
 
 
-def _assemble(checkpoint: AnyPath, chunks: Mapping[str, list[Chunk]], entry: Entry) -> Tensor:
-    parts = [Shard(name, shape, (0,) * len(shape), torch.empty(shape)) for name, shape in entry.parts.items()]
-    with reading(checkpoint):
-        # One call a tensor: it lets go of the files' mapped pages, which would otherwise add up to the whole model.
-        read_shards(checkpoint, [chunk for name in entry.parts for chunk in chunks.get(name, [])], parts)
-    return entry.join([part.values for part in parts])
-
-
 @contextmanager
-def _new_folder(out: Path) -> Iterator[Path]:
+def new_folder(out: Path) -> Iterator[Path]:
     """A draft that becomes `out` once it is whole and on disk."""
     target = Path(os.path.realpath(out))
     with ExitStack() as stack:

@@ -50,6 +50,7 @@ class ModelFolder:
         expected = entries(stored_model, bool(described.block_size), has_head)
         self._entries = [entry for entry in expected if described.has_router_bias or not entry.is_router_bias]
         stored.check(self._entries)
+        self._holders = {part: entry for entry in reversed(self._entries) for part in entry.parts}
         self.has_predictors = stored.has_predictors
 
     def fill(self, shards: Sequence[Shard]) -> None:
@@ -62,9 +63,8 @@ class ModelFolder:
                 shard.values.zero_()
             else:
                 by_name.setdefault(shard.name, []).append(shard)
-        for entry in sorted(self._entries, key=lambda entry: stored.file_of(entry.name)):
-            if by_name.keys().isdisjoint(entry.parts):
-                continue
+        needed = {self._holders[name].name: self._holders[name] for name in by_name if name in self._holders}
+        for entry in sorted(needed.values(), key=lambda entry: stored.file_of(entry.name)):
             values, notes = stored.read(entry.name)
             require(
                 is_finite(values),

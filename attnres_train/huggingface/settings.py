@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.config.typed import as_plain, flatten
 from attnres_train.huggingface.description import FORMAT_VERSION, VERSION_KEY, Description
 from attnres_train.huggingface.families import FAMILIES
+from attnres_train.model.attention.spec import SoftmaxSpec
 from attnres_train.model.config import ATTENTION_KINDS, KINDS, ModelConfig
 from attnres_train.residual.config import ResidualConfig
 from attnres_train.schema.config import Config
@@ -16,14 +18,15 @@ from attnres_train.schema.config import Config
 # The options of AttnRes as a folder has them.
 _PLAIN_READ = {"weighting": "softmax", "query": "learned", "key_norm": True, "heads": 1, "window": None}
 # shipped/configuration_attnres.py says how this stops other classes.
-_GUARD = {
-    "transformers_weights": "this model needs its own code: load it with "
-    "AutoModelForCausalLM.from_pretrained(FOLDER, trust_remote_code=True)"
-}
+GUARD_KEY = "transformers_weights"
+_NEEDS_OWN_CODE = (
+    "this model needs its own code: load it with AutoModelForCausalLM.from_pretrained(FOLDER, trust_remote_code=True)"
+)
 _OWN_CODE = {
     "AutoConfig": "configuration_attnres.AttnResConfig",
     "AutoModel": "modeling_attnres.AttnResModel",
     "AutoModelForCausalLM": "modeling_attnres.AttnResForCausalLM",
+    "AutoModelForSequenceClassification": "modeling_attnres.AttnResForSequenceClassification",
 }
 
 
@@ -61,31 +64,35 @@ def as_overrides(values: dict[str, Any]) -> str:
     )
 
 
-def outside_kimi_convention(config: Config) -> str:
-    """Why code for Kimi Linear, such as vLLM's, cannot run the model. Empty if it can."""
-    model = config.model
-    size = block_size(config.residual)
-    reasons = [spec.outside_kimi_linear() for spec in model.specs]
-    if model.kinds <= {"kda", "dense", "moe"}:
-        reasons.append("it has no MLA layer")
-    if size and size % 2:
-        reasons.append("its blocks end inside layers")
-    if size and config.residual.like_sum:
-        reasons.append("it has residual.like_sum=true")
-    return " and ".join(filter(None, reasons))
+def shared_settings(model: ModelConfig) -> dict[str, Any]:
+    """The keys that every folder has, whatever class it is for."""
+    return {
+        VERSION_KEY: FORMAT_VERSION,
+        "hidden_act": "silu",
+        "vocab_size": model.vocab_size,
+        "hidden_size": model.hidden,
+        "num_hidden_layers": model.layers,
+        "rms_norm_eps": model.norm_eps,
+        "initializer_range": model.init_std,
+        "tie_word_embeddings": model.tie_embeddings,
+        "use_cache": True,
+        # Left out, these would default to the ids of the family's tokenizer.
+        "bos_token_id": None,
+        "pad_token_id": None,
+        "num_attention_heads": model.heads,
+    }
 
 
-def settings_for(config: Config, dtype: str, eod_id: int, has_router_bias: bool = True) -> dict[str, Any]:
-    """In a family of transformers' own if there is one that computes this very model."""
-    model = config.model
-    shared = _shared_settings(config, dtype, eod_id)
-    for name in sorted(FAMILIES, key=lambda name: name != model.family) if config.residual.name == "prenorm" else ():
+def family_settings(model: ModelConfig, has_router_bias: bool) -> dict[str, Any] | None:
+    """Returns those of a family of transformers' own, if one computes this very model as PreNorm."""
+    for name in sorted(FAMILIES, key=lambda name: name != model.family):
         family = FAMILIES[name]
-        settings = {"architectures": [family.class_name], "model_type": name} | shared | family.write(model)
+        settings = {"architectures": [family.class_name], "model_type": name}
+        settings |= shared_settings(model) | family.write(model)
         loses_bias = "moe" in model.kinds and has_router_bias and not family.has_router_bias
         if not loses_bias and _describes(settings, model):
             return settings
-    return shared | _own_settings(config)
+    return None
 
 
 def _describes(settings: dict[str, Any], model: ModelConfig) -> bool:
@@ -97,46 +104,46 @@ def _describes(settings: dict[str, Any], model: ModelConfig) -> bool:
         return False
 
 
-def _shared_settings(config: Config, dtype: str, eod_id: int) -> dict[str, Any]:
-    model = config.model
-    return {
-        VERSION_KEY: FORMAT_VERSION,
-        "hidden_act": "silu",
-        "dtype": dtype,
-        "vocab_size": model.vocab_size,
-        "hidden_size": model.hidden,
-        "num_hidden_layers": model.layers,
-        "rms_norm_eps": model.norm_eps,
-        "initializer_range": model.init_std,
-        "max_position_embeddings": config.train.seq_len,
-        "tie_word_embeddings": model.tie_embeddings,
-        "use_cache": True,
-        # Left out, these would default to the ids of the family's tokenizer.
-        "bos_token_id": None,
-        "pad_token_id": None,
-        "eos_token_id": eod_id,
-        "num_attention_heads": model.heads,
-    }
+def is_in_kimi_convention(model: ModelConfig, residual: ResidualConfig) -> bool:
+    """Whether the keys of Kimi Linear's config.json can state the model."""
+    size = block_size(residual)
+    has_other_blocks = size and (size % 2 or residual.like_sum)
+    return "mla" in model.kinds and not has_other_blocks and not any(spec.outside_kimi_linear() for spec in model.specs)
 
 
-def _own_settings(config: Config) -> dict[str, Any]:
-    """Kimi Linear's keys, with ours for what it lacks."""
-    model = config.model
-    size = block_size(config.residual)
-    is_kimi = not outside_kimi_convention(config)
+def kimi_settings(model: ModelConfig, residual: ResidualConfig) -> dict[str, Any]:
+    """For code that is written for Kimi's models. It never ties the head."""
+    settings = shared_settings(model) | _sublayer_settings(model, KINDS.keys())
+    settings |= {"architectures": ["KimiLinearForCausalLM"], "model_type": "kimi_linear", "tie_word_embeddings": False}
+    size = block_size(residual)
+    return settings | ({"attn_res_block_size": size // 2} if size else {})
+
+
+def own_settings(model: ModelConfig, residual: ResidualConfig) -> dict[str, Any]:
+    """For the code in shipped/: Kimi Linear's keys, with ours for what it lacks."""
+    # vLLM takes any model with MLA's keys for one with MLA layers.
+    settings = shared_settings(model) | _sublayer_settings(model, model.kinds | KINDS.keys() - {"mla"})
+    settings |= {"architectures": ["AttnResForCausalLM"], "model_type": "attnres"}
+    # The one shape that vLLM and SGLang give all layers' heads. The code pads those that are smaller.
+    if keys := [spec.keys() for spec in model.specs if isinstance(spec, SoftmaxSpec)]:
+        counts, widths = zip(*keys, strict=True)
+        settings |= {"num_key_value_heads": max(counts), "head_dim": max(widths)}
+    if size := block_size(residual):
+        settings |= {"attn_res_block_sublayers": size} | ({"attn_res_like_sum": True} if residual.like_sum else {})
+    return settings
+
+
+def with_own_code(settings: dict[str, Any]) -> dict[str, Any]:
+    return settings | {"auto_map": _OWN_CODE, GUARD_KEY: _NEEDS_OWN_CODE}
+
+
+def _sublayer_settings(model: ModelConfig, kinds: Collection[str]) -> dict[str, Any]:
     settings: dict[str, Any] = {
-        "architectures": ["KimiLinearForCausalLM" if is_kimi else "AttnResForCausalLM"],
-        "model_type": "kimi_linear" if is_kimi else "attnres",
-        "tie_word_embeddings": model.tie_embeddings and not is_kimi,  # code for Kimi Linear never ties them
         "layer_types": [ATTENTION_KINDS[model.kind(2 * layer)].layer_type for layer in range(model.layers)],
         "num_key_value_heads": model.heads,
     }
     for name, kind in KINDS.items():
-        layers = [sublayer // 2 + 1 for sublayer in range(model.sublayers) if model.kind(sublayer) == name]
-        settings |= kind(model).export_settings(layers)
-    if size:
-        settings |= {"attn_res_block_size": size // 2} if is_kimi else {"attn_res_block_sublayers": size}
-        settings |= {"attn_res_like_sum": True} if config.residual.like_sum else {}
-    if size or not is_kimi:
-        settings |= {"auto_map": _OWN_CODE} | _GUARD
+        if name in kinds:
+            layers = [sublayer // 2 + 1 for sublayer in range(model.sublayers) if model.kind(sublayer) == name]
+            settings |= kind(model).export_settings(layers)
     return settings

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from attnres_train.checkpoint.trained import Trained
-from attnres_train.data.tokenizer import BYTE_SPELLINGS, BYTES_EOD, Tokenizer
+from attnres_train.data.tokenizer import BYTE_SPELLINGS, EXPORTED_BYTES_EOD, Tokenizer
 from attnres_train.data.tokenizer_files import (
     CONFIG,
     DEFINITION,
@@ -91,10 +91,12 @@ def tokenizer_files(tokenizer: Tokenizer, model_vocab_size: int) -> dict[str, An
     eod, backend = tokenizer.eod_id, tokenizer.backend
     # Not `id_to_token`, whose spelling is the normalised one.
     spellings = {number: token for token, number in tokenizer.vocabulary.items()}
+    if backend is None:
+        spellings[eod] = EXPORTED_BYTES_EOD
     definition = _bytes(eod) if backend is None else json.loads(backend.to_str())
     definition["post_processor"] = _adding([spellings[number] for number in tokenizer.start_ids], tokenizer.start_ids)
     # transformers makes the end of a document special. Where `prepare` knew no special token, text must not match it.
-    knows_specials = backend is not None and any(token["special"] for token in definition["added_tokens"])
+    knows_specials = any(token["special"] for token in definition["added_tokens"])
     settings = {
         "tokenizer_class": GENERIC_CLASS,
         "pad_token": spellings[eod],
@@ -114,7 +116,7 @@ def tokenizer_files(tokenizer: Tokenizer, model_vocab_size: int) -> dict[str, An
     generation: dict[str, Any] = {
         "bos_token_id": (*tokenizer.start_ids, eod)[0],
         "eos_token_id": ends if len(ends) > 1 else eod,
-        "pad_token_id": tokenizer.vocabulary[str(settings["pad_token"])],
+        "pad_token_id": tokenizer.vocabulary.get(str(settings["pad_token"]), eod),
     }
     if unused := sorted(set(range(model_vocab_size)) - spellings.keys()):
         generation["suppress_tokens"] = unused  # they stand for no text
@@ -142,7 +144,7 @@ def _bytes(eod_id: int) -> dict[str, Any]:
     matching = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     return {
         "version": "1.0",
-        "added_tokens": [{"id": eod_id, "content": BYTES_EOD, "special": True, **matching}],
+        "added_tokens": [{"id": eod_id, "content": EXPORTED_BYTES_EOD, "special": True, **matching}],
         "normalizer": None,
         "pre_tokenizer": byte_level,
         "post_processor": None,

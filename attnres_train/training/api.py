@@ -1,9 +1,11 @@
 """Trains or checks the runs that a command or a script has configured."""
 
+import logging
 from collections.abc import Callable
 
 from attnres_train.schema.config import Config
 from attnres_train.schema.recipe import Recipe
+from attnres_train.serving.advice import describe_engines, engine_refusals
 from attnres_train.training.callbacks.tasks import Scorer
 from attnres_train.training.data_checks import check_new_run
 from attnres_train.training.early_checks import next_step
@@ -14,6 +16,8 @@ from attnres_train.training.sources import announce, checked_against_data, open_
 from attnres_train.training.stopping import StopRequests
 from attnres_train.training.sweep import run_sweep
 from attnres_train.training.trainer import Outcome, start_and_train
+
+log = logging.getLogger(__name__)
 
 
 def train_runs(
@@ -27,6 +31,8 @@ def train_runs(
     configs = [checked_against_data(config, next_step(config)) for config in configs]
     outcome = None
     with join_job(configs) as job:
+        for lines in dict.fromkeys(describe_engines(engine_refusals(config)) for config in configs):
+            log.info(lines)
         if is_sweep:
             run_sweep(job, configs, stops, make_scorer(job))
         else:
@@ -36,7 +42,7 @@ def train_runs(
 
 
 def check_run(config: Config) -> Recipe:
-    """Checks the data and the weights that the run would start from, and announces the data."""
+    """Checks the data and the weights that the run would start from, and announces the data and the engines."""
     step = next_step(config)
     recipe = Recipe(checked_against_data(config, step))
     corpus = open_corpus(recipe.at(step).config, recipe)
@@ -44,4 +50,5 @@ def check_run(config: Config) -> Recipe:
     if not check_fork_from(recipe.config) and step == 1:
         check_new_run(recipe, corpus)
     announce(recipe, corpus)
+    log.info(describe_engines(engine_refusals(recipe.config)))
     return recipe

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 import signal
 
@@ -13,6 +14,9 @@ from safetensors.torch import load_file
 from attnres_train.config.typed import as_plain
 from attnres_train.data.load_tokenizer import load_tokenizer
 from attnres_train.huggingface import export as exporter
+from attnres_train.huggingface import weights
+from attnres_train.serving.advice import route_for
+from attnres_train.serving.route import Served
 from exported import (
     MODELS,
     config_of,
@@ -113,7 +117,9 @@ def test_a_kimi_linear_model_has_the_names_shapes_and_keys_that_vllm_reads(expor
     "change", ["residual.block_size=3", "residual.name=full", "model.mla.rope=true", "model.attention=[gqa]"]
 )
 def test_a_model_that_vllm_would_misread_does_not_call_itself_kimi_linear(change):
-    settings = exporter.settings_for(config_of("kimi_block", change), "float32", 256)
+    config = config_of("kimi_block", change)
+    served = Served(config.model, config.residual, has_router_bias=True)
+    settings = route_for("transformers", served).layout(served).settings
     assert (settings["model_type"], settings["architectures"]) == ("attnres", ["AttnResForCausalLM"])
 
 
@@ -128,7 +134,8 @@ def test_shards_are_bounded_and_bfloat16_spares_what_needs_float32(exports):
     narrow = tensors_in(exports.root / "bfloat16")
     for name, wide in tensors_in(folder).items():
         dtype = torch.float32 if name.endswith(("correction_bias", "A_log", "dt_bias")) else torch.bfloat16
-        assert narrow[name].dtype == exports.seen["bfloat16"][name] == dtype
+        loaded = re.sub(r"\.experts\.\d+\..*", ".experts.down_proj", name)  # the model stacks them
+        assert narrow[name].dtype == exports.seen["bfloat16"][loaded] == dtype
         assert torch.equal(narrow[name], wide.to(dtype))
     assert all(logits.isfinite().all() for logits in exports.seen["bfloat16_generation"])
 
@@ -180,8 +187,8 @@ def test_a_failed_export_says_why_and_leaves_nothing(exports, tmp_path, capsys, 
         fails("interrupted", code=1)
     with_bytes("checkpoints/*/rank_*", lambda data: data[:-4] + b"\x01\x02\x03\x04")(run)
     fails("does not match its checksum")
-    read_shards = exporter.read_shards
-    monkeypatch.setattr(exporter, "read_shards", lambda path, *rest: shutil.rmtree(path) or read_shards(path, *rest))
+    read_shards = weights.read_shards
+    monkeypatch.setattr(weights, "read_shards", lambda path, *rest: shutil.rmtree(path) or read_shards(path, *rest))
     fails("was deleted while it was being read", code=1)
 
 
@@ -219,7 +226,7 @@ def test_the_next_export_clears_what_a_killed_one_left(exports, tmp_path):
 
 
 def test_only_an_export_to_the_same_folder_has_to_wait(exports, tmp_path, capsys):
-    with exporter._new_folder(tmp_path / "a" / "model") as draft:
+    with exporter.new_folder(tmp_path / "a" / "model") as draft:
         (draft / "mine").touch()
         assert export(exports.root / "full", tmp_path / "a" / "model") == 2
         assert "another process is writing" in capsys.readouterr().err

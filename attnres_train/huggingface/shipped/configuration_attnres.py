@@ -1,6 +1,6 @@
 """The configuration of a model that attnres-train exported. Its keys are those of config.json."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
@@ -13,11 +13,15 @@ class AttnResConfig(PreTrainedConfig):  # type: ignore[misc]
     """Takes its attributes from config.json, without defaults."""
 
     model_type = "attnres"
+    keys_to_ignore_at_inference: ClassVar = ["cache", "past_key_values"]
+    attribute_map: ClassVar = {"num_experts_per_tok": "num_experts_per_token"}  # SGLang knows only the first
 
     @classmethod
     def get_config_dict(cls, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         settings, rest = super().get_config_dict(*args, **kwargs)
-        # A folder that vLLM can read calls itself kimi_linear.
+        # A folder in Kimi Linear's convention names that model's class, and TRL would load it by this name.
+        if settings.get("architectures") == ["KimiLinearForCausalLM"]:
+            settings["architectures"] = ["AttnResForCausalLM"]
         return settings | {"model_type": cls.model_type}, rest
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -31,6 +35,10 @@ class AttnResConfig(PreTrainedConfig):  # type: ignore[misc]
         if self.layer_types[layer] != "full_attention":
             return {"linear_attention": "kda", "sliding_attention": "swa"}[self.layer_types[layer]]
         return "gqa" if layer + 1 in getattr(self, "gqa_config", {}).get("layers", ()) else "mla"
+
+    def latent_rank(self) -> int:
+        """The second key hides MLA from vLLM, whose kernels for it take only some sizes."""
+        return int(getattr(self, "kv_lora_rank", None) or self.mla_latent_rank)
 
     def sublayers_per_block(self) -> int | None:
         """None for plain residuals."""

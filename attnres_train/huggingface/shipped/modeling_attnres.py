@@ -3,79 +3,58 @@
 Modules have the names of Kimi Linear's tensors. Shapes: B sequences, S new positions, H hidden.
 """
 
-from dataclasses import fields
-from itertools import pairwise
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import logsigmoid, rms_norm, silu
+from torch.nn.functional import linear as project
 from transformers import DynamicCache, GenerationMixin, PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers import initialization as init
+from transformers.integrations import use_experts_implementation
+from transformers.modeling_layers import GenericForSequenceClassification, GradientCheckpointingLayer
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast, MoeModelOutputWithPast
 from transformers.utils import can_return_tuple
+from transformers.utils.output_capturing import OutputRecorder, capture_outputs
 
-from .attention_attnres import GQA, KDA, MLA, Context, RMSNorm, linear
+from .attention_attnres import GQA, MLA, Rope, SoftmaxAttention
 from .configuration_attnres import AttnResConfig
+from .kda_attnres import KDA
+from .layers_attnres import MLP, DepthVector, RMSNorm, Router, linear, read
+from .masks_attnres import CACHE, masks_by_layer_type, packed_starts, positions_from
+from .registration_attnres import register
 
-# Releases of transformers differ in what they call it.
-_CACHE = "cache" if "cache" in {field.name for field in fields(MoeCausalLMOutputWithPast)} else "past_key_values"
-
-
-class MLP(nn.Module):
-    """A SwiGLU network."""
-
-    def __init__(self, hidden: int, width: int) -> None:
-        super().__init__()
-        self.gate_proj = linear(hidden, width)
-        self.up_proj = linear(hidden, width)
-        self.down_proj = linear(width, hidden)
-
-    def forward(self, hidden_states: Tensor) -> Any:
-        return self.down_proj(silu(self.gate_proj(hidden_states)) * self.up_proj(hidden_states))
+register()
+_ATTENTION = {"gqa": GQA, "swa": GQA, "mla": MLA, "kda": KDA}
 
 
-class Expert(nn.Module):
-    """A SwiGLU network, with the names of a routed expert's matrices."""
-
-    def __init__(self, hidden: int, width: int) -> None:
-        super().__init__()
-        self.w1 = linear(hidden, width)
-        self.w3 = linear(hidden, width)
-        self.w2 = linear(width, hidden)
-
-    def forward(self, hidden_states: Tensor) -> Any:
-        return self.w2(silu(self.w1(hidden_states)) * self.w3(hidden_states))
-
-
-class Router(nn.Module):
-    """Picks each token's experts."""
-
-    e_score_correction_bias: Tensor
+# transformers offers its grouped kernels only if this decorator stands in the model's own file.
+@use_experts_implementation
+class Experts(nn.Module):
+    """All routed experts' matrices, stacked. Files hold them one by one."""
 
     def __init__(self, config: AttnResConfig) -> None:
         super().__init__()
-        self.top_k = config.num_experts_per_token
-        self.scale = config.routed_scaling_factor
-        self.is_softmax = config.moe_router_activation_func == "softmax"
-        self.renormalises = config.moe_renormalize
-        self.groups = config.num_expert_group
-        self.top_groups = config.topk_group
-        self.weight = nn.Parameter(torch.zeros(config.num_experts, config.hidden_size))
-        self.register_buffer("e_score_correction_bias", torch.zeros(config.num_experts, dtype=torch.float32))
+        self.num_experts = config.num_experts
+        hidden, width = config.hidden_size, config.moe_intermediate_size
+        self.gate_up_proj = nn.Parameter(torch.empty(self.num_experts, 2 * width, hidden))
+        self.down_proj = nn.Parameter(torch.empty(self.num_experts, hidden, width))
+        self.act_fn = nn.SiLU()
 
-    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each token's logits, its experts and their weights. The bias steers the choice alone."""
-        logits = hidden_states.float() @ self.weight.float().T
-        log_scores = logits.log_softmax(-1) if self.is_softmax else logsigmoid(logits)
-        ranked = (logits.softmax(-1) if self.is_softmax else logits.sigmoid()) + self.e_score_correction_bias
-        if self.top_groups < self.groups:
-            by_group = ranked.view(len(ranked), self.groups, -1)
-            worst = by_group.topk(2).values.sum(-1).topk(self.groups - self.top_groups, largest=False).indices
-            ranked = by_group.scatter(1, worst[..., None].expand(-1, -1, by_group.shape[2]), -torch.inf).flatten(1)
-        choices = ranked.topk(self.top_k, dim=-1).indices
-        chosen = log_scores.gather(-1, choices)
-        return logits, choices, (chosen.softmax(-1) if self.renormalises else chosen.exp()) * self.scale
+    def _apply_gate(self, gate_up: Tensor) -> Any:
+        """The activation, which the grouped kernels call too."""
+        gate, up = gate_up.chunk(2, dim=-1)
+        return self.act_fn(gate) * up
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """This loop runs only under `experts_implementation="eager"`."""
+        total = torch.zeros_like(hidden_states, dtype=torch.float32)
+        for expert in top_k_index.unique().tolist():
+            token, slot = torch.where(top_k_index == expert)
+            inner = self._apply_gate(project(hidden_states[token], self.gate_up_proj[expert]))
+            total.index_add_(
+                0, token, project(inner, self.down_proj[expert]).float() * top_k_weights[token, slot, None]
+            )
+        return total.to(hidden_states.dtype)
 
 
 class MoE(nn.Module):
@@ -83,28 +62,18 @@ class MoE(nn.Module):
 
     def __init__(self, config: AttnResConfig) -> None:
         super().__init__()
-        hidden, width = config.hidden_size, config.moe_intermediate_size
+        shared_width = config.num_shared_experts * config.moe_intermediate_size
         self.gate = Router(config)
-        self.experts = nn.ModuleList(Expert(hidden, width) for _ in range(config.num_experts))
-        self.shared_experts = MLP(hidden, config.num_shared_experts * width) if config.num_shared_experts else None
+        self.experts = Experts(config)
+        self.shared_experts = MLP(config, shared_width) if shared_width else None
 
-    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
-        """The output, and the router's logits [B, S, experts]."""
-        tokens = hidden_states.flatten(0, 1)
-        logits, choices, weights = self.gate(tokens)
-        total: Tensor = self.shared_experts(tokens).float() if self.shared_experts else torch.zeros_like(tokens).float()
-        for expert in choices.unique().tolist():
-            token, slot = torch.where(choices == expert)
-            total.index_add_(0, token, self.experts[expert](tokens[token]) * weights[token, slot, None])
-        return total.to(hidden_states.dtype).view_as(hidden_states), logits.view(*hidden_states.shape[:2], -1)
-
-
-def read(sources: list[Tensor], query: nn.Linear, key_norm: RMSNorm) -> Tensor:
-    """The softmax mix of the sources, each [B, S, H]."""
-    values = torch.stack([source.to(query.weight.device) for source in sources]).float()
-    folded = query.weight[0].float() * key_norm.weight.float()
-    weights = (rms_norm(values, folded.shape, eps=key_norm.eps) @ folded).softmax(0)
-    return (weights.unsqueeze(-1) * values).sum(0).to(sources[0].dtype)
+    def forward(self, hidden_states: Tensor) -> Any:
+        tokens = hidden_states.reshape(-1, hidden_states.shape[-1])
+        _, weights, choices = self.gate(tokens)
+        if self.shared_experts is None:
+            return self.experts(tokens, choices, weights).view(hidden_states.shape)
+        shared = self.shared_experts(tokens)  # first, since an engine's experts may overwrite their input
+        return (self.experts(tokens, choices, weights) + shared).view(hidden_states.shape)
 
 
 class AttnResLayer(GradientCheckpointingLayer):  # type: ignore[misc]
@@ -112,63 +81,84 @@ class AttnResLayer(GradientCheckpointingLayer):  # type: ignore[misc]
 
     def __init__(self, config: AttnResConfig, layer: int) -> None:
         super().__init__()
-        hidden, eps = config.hidden_size, config.rms_norm_eps
-        self.layer = layer
-        self.block_size = config.sublayers_per_block()
-        self.self_attn = {"gqa": GQA, "swa": GQA, "mla": MLA, "kda": KDA}[config.attention_kind(layer)](config, layer)
+        hidden = config.hidden_size
+        self.eps = config.rms_norm_eps
+        size = config.sublayers_per_block()
+        self.attends = bool(size)
+        self.attention_opens_block, self.mlp_opens_block = (size and (2 * layer + i) % size == 0 for i in (0, 1))
+        self.self_attn = _ATTENTION[config.attention_kind(layer)](config, layer)
         self.is_dense = layer < config.first_k_dense_replace
         if self.is_dense:
-            self.mlp = MLP(hidden, config.intermediate_size)
+            self.mlp = MLP(config, config.intermediate_size)
         else:
             self.block_sparse_moe = MoE(config)
         self.input_layernorm = RMSNorm(hidden, config.pre_norm_eps(2 * layer))
         self.post_attention_layernorm = RMSNorm(hidden, config.pre_norm_eps(2 * layer + 1))
-        if self.block_size:
-            self.self_attention_res_proj = linear(hidden, 1)
-            self.self_attention_res_norm = RMSNorm(hidden, eps)
-            self.mlp_res_proj = linear(hidden, 1)
-            self.mlp_res_norm = RMSNorm(hidden, eps)
+        if self.attends:
+            self.self_attention_res_proj = DepthVector(1, hidden)
+            self.self_attention_res_norm = DepthVector(hidden)
+            self.mlp_res_proj = DepthVector(1, hidden)
+            self.mlp_res_norm = DepthVector(hidden)
 
-    def forward(self, *given: Tensor, context: Context) -> tuple[Any, ...]:
-        """Returns the first read, the router's logits or None, and the sources after this layer.
+    def forward(self, *sources: Tensor, **kwargs: Any) -> tuple[Tensor, ...]:
+        """Returns the first read, and then the sources after this layer.
 
         The sources are the embedding and each block's sum so far. Plain residuals have one: the stream.
         """
-        sources = list(given)
-        first = (
-            read(sources, self.self_attention_res_proj, self.self_attention_res_norm) if self.block_size else given[0]
-        )
-        sources = self._write(sources, self.self_attn(self.input_layernorm(first), context), 2 * self.layer)
-        second = read(sources, self.mlp_res_proj, self.mlp_res_norm) if self.block_size else sources[0]
-        normed = self.post_attention_layernorm(second)
-        output, logits = (self.mlp(normed), None) if self.is_dense else self.block_sparse_moe(normed)
-        return first, logits, *self._write(sources, output, 2 * self.layer + 1)
+        first = sources[0]
+        if self.attends:
+            first = read(sources, self.self_attention_res_proj, self.self_attention_res_norm, self.eps)
+        output, _ = self.self_attn(self.input_layernorm(first), **kwargs)
+        sources = _written(sources, output, self.attention_opens_block)
+        second = read(sources, self.mlp_res_proj, self.mlp_res_norm, self.eps) if self.attends else sources[0]
+        mlp = self.mlp if self.is_dense else self.block_sparse_moe
+        return first, *_written(sources, mlp(self.post_attention_layernorm(second)), self.mlp_opens_block)
 
-    def _write(self, sources: list[Tensor], output: Tensor, sublayer: int) -> list[Tensor]:
-        if self.block_size and sublayer % self.block_size == 0:
-            return [*sources, output]
-        return [*sources[:-1], sources[-1] + output]
+
+def _written(sources: tuple[Tensor, ...], output: Tensor, opens_block: Any) -> tuple[Tensor, ...]:
+    if opens_block:  # under autocast, the sum keeps the embedding's precision, as a plain stream does
+        return *sources, output.to(sources[0].dtype)
+    return *sources[:-1], sources[-1] + output
 
 
 class AttnResPreTrainedModel(PreTrainedModel):  # type: ignore[misc]
-    """What transformers needs to know of both models."""
+    """What transformers needs to know of all the models."""
 
     config_class = AttnResConfig
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
     _supports_sdpa = True
+    _supports_flash_attn = True
+    _supports_flex_attn = True
+    _supports_attention_backend = True
+    _can_compile_fullgraph = True
     _is_stateful = True  # KDA's state cannot be cut back, as assisted generation would need
     _no_split_modules: ClassVar = ["AttnResLayer"]
+    _skip_keys_device_placement: ClassVar = [CACHE]
     _keep_in_fp32_modules_strict: ClassVar = ["e_score_correction_bias", "A_log", "dt_bias"]
+    _can_record_outputs: ClassVar = {
+        "attentions": OutputRecorder(SoftmaxAttention, index=1),
+        "router_logits": OutputRecorder(Router, index=0),
+    }
 
     @classmethod
     def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
         """Refuses a folder that lacks tensors or has too many, where transformers would only warn."""
         model, found = super().from_pretrained(*args, output_loading_info=True, **kwargs)
         for kind in ("missing", "unexpected"):
-            if names := found[f"{kind}_keys"]:
+            if names := set(found[f"{kind}_keys"]) - {"score.weight"}:  # a reward model's head starts afresh
                 raise ValueError(f"The weights do not fit config.json: {min(names)} is {kind}. Export the model again.")
         return (model, found) if output_loading_info else model
+
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)
+        if isinstance(module, Rope):  # `from_pretrained` leaves such a buffer empty
+            init.copy_(module.steps, torch.tensor(module.initial_steps))
+        elif isinstance(module, DepthVector):
+            init.constant_(module.weight, float(module.weight.ndim == 1))
+        elif isinstance(module, Experts | Router):
+            for weight in module.parameters():
+                init.normal_(weight, std=self.config.initializer_range)
 
 
 class AttnResModel(AttnResPreTrainedModel):
@@ -179,20 +169,26 @@ class AttnResModel(AttnResPreTrainedModel):
     def __init__(self, config: AttnResConfig) -> None:
         super().__init__(config)
         hidden = config.hidden_size
+        self.kinds = [config.attention_kind(layer) for layer in range(config.num_hidden_layers)]
         self.embed_tokens = nn.Embedding(config.vocab_size, hidden)
         self.layers = nn.ModuleList(AttnResLayer(config, layer) for layer in range(config.num_hidden_layers))
         self.norm = RMSNorm(hidden, config.pre_norm_eps(2 * config.num_hidden_layers))
+        self.ropes = nn.ModuleDict()
+        for kind in sorted({"gqa", "swa"} & set(self.kinds)):
+            self.ropes[kind] = Rope(config, getattr(config, f"{kind}_config")["head_dim"])
+        if "mla" in self.kinds and not config.mla_use_nope:
+            self.ropes["mla"] = Rope(config, config.qk_rope_head_dim)
         self.attends = bool(config.sublayers_per_block())
         if self.attends:
-            self.output_attn_res_proj = linear(hidden, 1)
-            self.output_attn_res_norm = RMSNorm(hidden, config.rms_norm_eps)
+            self.output_attn_res_proj = DepthVector(1, hidden)
+            self.output_attn_res_norm = DepthVector(hidden)
         self.post_init()
 
-    @can_return_tuple  # type: ignore[untyped-decorator]
+    @capture_outputs  # type: ignore[untyped-decorator]
     def forward(
         self,
         input_ids: Tensor | None = None,
-        attention_mask: Tensor | None = None,
+        attention_mask: Any = None,
         position_ids: Tensor | None = None,
         cache: Any = None,
         past_key_values: Any = None,
@@ -200,71 +196,69 @@ class AttnResModel(AttnResPreTrainedModel):
         use_cache: bool | None = None,
         **kwargs: Any,
     ) -> Any:
-        """Padding may come before or after a sequence's tokens, but not between them."""
-        if attention_mask is not None and getattr(attention_mask, "ndim", None) != 2:
-            raise ValueError("attention_mask must be [sequences, positions]. Static caches are not supported.")
-        wanted = {
-            name: getattr(self.config, f"output_{name}", False)
-            if (given := kwargs.get(f"output_{name}")) is None
-            else given
-            for name in ("attentions", "hidden_states", "router_logits")
-        }
-        if wanted["attentions"]:
-            raise ValueError("This model does not offer output_attentions. Use a forward hook.")
+        """With KDA layers, padding may come before or after a sequence's tokens, but not between them."""
+        config = self.config
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("Give either input_ids or inputs_embeds.")
+        if kwargs.get("is_causal") is False:
+            raise ValueError("This model is causal, and cannot run with is_causal=False.")
+        if any(type(layer).__name__ == "PPMissingLayer" for layer in self.layers):
+            raise ValueError("The engine's pipeline would drop the earlier blocks. Use tensor parallelism instead.")
         embedded = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         cache = past_key_values if cache is None else cache
-        if self.training and self.is_gradient_checkpointing:  # a repeated pass would write to it twice
-            cache = None
-        elif cache is None and (not self.training if use_cache is None else use_cache):
-            cache = DynamicCache(config=self.config)
+        if use_cache is None:
+            use_cache = getattr(config, "use_cache", True) and not self.training
+        if self.training and self.layers[0].gradient_checkpointing and torch.is_grad_enabled():
+            cache = None  # a repeated pass would write to it twice
+        elif cache is None and use_cache:
+            cache = DynamicCache(config=config)
+
+        starts = None
         if position_ids is None:
-            position_ids = torch.arange(embedded.shape[1]).unsqueeze(0) + self._cached_positions(cache)
-        is_token = None if attention_mask is None or attention_mask.all() else attention_mask.bool()
-        context = Context(position_ids, is_token, cache)
-        if any(starts := _sample_starts(context, embedded)):
+            position_ids = torch.arange(embedded.shape[1], device=embedded.device)[None] + self._cached_positions(cache)
+        elif cache is None or not torch.compiler.is_compiling():  # compiled generation has no packed samples
+            starts = packed_starts(config, embedded, attention_mask, position_ids)
+        rotations = {kind: rope(position_ids) for kind, rope in self.ropes.items()}
+        for_kda: dict[str, Any] = {}
+        if starts is not None:
             if self._cached_positions(cache):
                 raise ValueError("Packed samples, whose position_ids restart, cannot follow a cache.")
-            cache = None
-            outputs = self._run_packed(embedded, context, starts, wanted["hidden_states"])
-        else:
-            outputs = self._run(embedded, context, wanted["hidden_states"])
-        count = 1 + len(self.layers) * bool(wanted["hidden_states"])
+            cache = attention_mask = None
+            position_ids = positions_from(starts)
+            for_kda["sample_starts"] = [row.nonzero().flatten().tolist()[1:] for row in starts]
+        masks = masks_by_layer_type(config, embedded, attention_mask, cache, None if starts is None else position_ids)
+
+        kept = self._kept_hidden_states(kwargs.pop("output_hidden_states", None))
+        hidden_states = []
+        sources = [embedded]
+        for number, (layer, kind) in enumerate(zip(self.layers, self.kinds, strict=True)):
+            own = for_kda if kind == "kda" else {"position_embeddings": rotations.get(kind)}
+            mask = masks[config.layer_types[number]]
+            first, *sources = layer(
+                *sources, attention_mask=mask, position_ids=position_ids, cache=cache, **own, **kwargs
+            )
+            hidden_states.append(first if number in kept else None)
+        last = sources[0]
+        if self.attends:
+            last = read(sources, self.output_attn_res_proj, self.output_attn_res_norm, config.rms_norm_eps)
+        last = self.norm(last)
+        hidden_states.append(last if len(self.layers) in kept else None)
         return MoeModelOutputWithPast(
-            last_hidden_state=outputs[count - 1],
-            hidden_states=tuple(outputs[:count]) if wanted["hidden_states"] else None,
-            router_logits=tuple(each.flatten(0, 1) for each in outputs[count:]) if wanted["router_logits"] else None,
-            **{_CACHE: cache},
+            last_hidden_state=last, hidden_states=tuple(hidden_states) if kept else None, **{CACHE: cache}
         )
 
-    def _run(self, embedded: Tensor, context: Context, keeps_reads: bool) -> list[Tensor]:
-        """The layers' hidden states if they are kept, the last one, and the routers' logits: all [B, S, any]."""
-        sources = [embedded]
-        reads = []
-        routed = []
-        for layer in self.layers:
-            first, logits, *sources = layer(*sources, context=context)
-            reads += [first] * keeps_reads
-            routed += [] if logits is None else [logits]
-        last = read(sources, self.output_attn_res_proj, self.output_attn_res_norm) if self.attends else sources[0]
-        return [*reads, self.norm(last), *routed]
+    def _kept_hidden_states(self, wanted: bool | int | list[int] | None) -> list[int]:
+        """`output_hidden_states` is a flag, an index or a list of indices."""
+        count = len(self.layers) + 1
+        wanted = self.config.output_hidden_states if wanted is None else wanted
+        if isinstance(wanted, bool):
+            return list(range(count)) if wanted else []
+        return [index + count if index < 0 else index for index in ([wanted] if isinstance(wanted, int) else wanted)]
 
-    def _run_packed(
-        self, embedded: Tensor, context: Context, starts: list[list[int]], keeps_reads: bool
-    ) -> list[Tensor]:
-        """Each sample by itself, which is right for every kind of attention."""
-        positions = context.positions.expand(len(embedded), -1)
-        samples = []
-        for row, own in enumerate(starts):
-            for first, stop in pairwise([0, *own, embedded.shape[1]]):
-                box = slice(row, row + 1), slice(first, stop)
-                is_token = None if context.is_token is None else context.is_token[box]
-                samples.append(self._run(embedded[box], Context(positions[box], is_token, None), keeps_reads))
-        return [torch.cat(parts, dim=1).view(*embedded.shape[:2], -1) for parts in zip(*samples, strict=True)]
-
-    def _cached_positions(self, cache: Any) -> int:
+    def _cached_positions(self, cache: Any) -> Any:
         """Only softmax attention counts positions, and only it needs them."""
-        layers = [layer for layer, kind in enumerate(self.config.layer_types) if kind != "linear_attention"]
-        return int(cache.get_seq_length(layers[0])) if cache is not None and layers else 0
+        layers = [layer for layer, kind in enumerate(self.kinds) if kind != "kda"]
+        return cache.get_seq_length(layers[0]) if cache is not None and layers else 0
 
 
 class AttnResForCausalLM(AttnResPreTrainedModel, GenerationMixin):  # type: ignore[misc]
@@ -282,27 +276,39 @@ class AttnResForCausalLM(AttnResPreTrainedModel, GenerationMixin):  # type: igno
     def forward(
         self,
         input_ids: Tensor | None = None,
-        attention_mask: Tensor | None = None,
+        attention_mask: Any = None,
         position_ids: Tensor | None = None,
         cache: Any = None,
         past_key_values: Any = None,
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         use_cache: bool | None = None,
-        logits_to_keep: int = 0,
+        logits_to_keep: int | Tensor = 0,
         **kwargs: Any,
     ) -> Any:
         given = input_ids, attention_mask, position_ids, cache, past_key_values, inputs_embeds, use_cache
         outputs = dict(self.model(*given, **kwargs, return_dict=True))
-        logits = self.lm_head(outputs.pop("last_hidden_state")[:, -logits_to_keep:])
+        logits = self.lm_head(_kept_positions(outputs.pop("last_hidden_state"), logits_to_keep))
         loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
         return MoeCausalLMOutputWithPast(loss=loss, logits=logits, **outputs)
 
 
-def _sample_starts(context: Context, embedded: Tensor) -> list[list[int]]:
-    """For each row, the tokens at which its positions begin again."""
-    restarts = (context.positions.diff(dim=1) <= 0).expand(len(embedded), -1)
-    if context.is_token is not None:
-        is_token = context.is_token[:, -embedded.shape[1] :].to(restarts.device)
-        restarts = restarts & is_token[:, 1:] & is_token[:, :-1]
-    return [(row.nonzero().flatten() + 1).tolist() for row in restarts]
+def _kept_positions(hidden_states: Tensor, kept: int | Tensor) -> Tensor:
+    """`kept` is a count from the end, positions for all rows or for each, or a mask."""
+    if isinstance(kept, int):
+        return hidden_states[:, -kept:]
+    if kept.ndim == 1:
+        return hidden_states[:, kept]
+    return hidden_states[kept] if kept.dtype == torch.bool else hidden_states.take_along_dim(kept[..., None], dim=1)
+
+
+class AttnResForSequenceClassification(GenericForSequenceClassification, AttnResPreTrainedModel):  # type: ignore[misc]
+    """Scores a sequence at its last token, as a reward model does."""
+
+    def __init__(self, config: AttnResConfig) -> None:
+        # The generic class would ask AutoModel for the body, and so ask the user to trust this code again.
+        PreTrainedModel.__init__(self, config)
+        self.num_labels = config.num_labels
+        self.model = AttnResModel(config)
+        self.score = linear(config.hidden_size, config.num_labels)
+        self.post_init()
