@@ -2,6 +2,7 @@
 
 import pkgutil
 from dataclasses import dataclass, make_dataclass
+from functools import cached_property
 from importlib import import_module
 from typing import Any
 
@@ -60,9 +61,9 @@ class ModelConfig(_AttentionOptions, Architecture):  # type: ignore[misc]
         for spec in self.specs:
             spec.check()
 
-    @property
-    def kinds(self) -> set[str]:
-        return {self.kind(sublayer) for sublayer in range(self.sublayers)}
+    @cached_property
+    def kinds(self) -> frozenset[str]:
+        return frozenset(map(self.kind, range(self.sublayers)))
 
     @property
     def specs(self) -> list[SublayerSpec]:

@@ -22,7 +22,11 @@ class Cost:
     flops: int = 0  # of one token's forward pass, in GEMMs; causal attention counts half its scores
 
     def __add__(self, other: "Cost") -> "Cost":
-        return Cost(*map(sum, zip(vars(self).values(), vars(other).values(), strict=True)))
+        return Cost.total((self, other))
+
+    @classmethod
+    def total(cls, costs: Iterable["Cost"]) -> "Cost":
+        return cls(*map(sum, zip(*(vars(cost).values() for cost in costs), strict=True)))
 
     @property
     def parameters(self) -> int:

@@ -12,6 +12,7 @@ from attnres_train.model.config import ModelConfig
 from attnres_train.model.mtp.spec import PREFIX, predictor_parameters
 from attnres_train.model.passes import Computation, Op, OpTracer, Passes, Wgrad, chain
 from attnres_train.model.shapes import COLUMN, ParameterSpec, Workload
+from attnres_train.model.spec import SublayerSpec
 
 
 def stage_outline(model: ModelConfig, load: Workload, parts: range) -> Passes:
@@ -27,6 +28,23 @@ def stage_outline(model: ModelConfig, load: Workload, parts: range) -> Passes:
     return Passes(tuple(step for part in parts for step in by_part[part].forward), tuple(backward))
 
 
+def sublayer_outline(spec: SublayerSpec, load: Workload) -> Passes:
+    """The least that a sublayer of this kind does, wherever it lies in its layer and its stage."""
+    forward, backward = chain(*spec.outline(OpTracer(load, 1, spec.parameters())))
+    return Passes(forward, (*_repeated(forward), *backward) if load.recompute == "full" else backward)
+
+
+def head_outline(model: ModelConfig, load: Workload) -> Passes:
+    """The last part: the head, with any multi-token prediction."""
+    last = model.sublayers + 1
+    table = _table(model)
+    head = _head(model, OpTracer(load._replace(tokens=load.tokens * (1 + model.mtp_layers)), last, table))
+    if not model.mtp_layers:
+        return head
+    lookup = _embedding(model, OpTracer(load._replace(tokens=load.tokens * model.mtp_layers), last, table, PREFIX))
+    return chain(lookup, *(_predictor(model, load, f"{PREFIX}{depth}.") for depth in range(model.mtp_layers)), head)
+
+
 def _repeated(forward: Sequence[Op]) -> Sequence[Op]:
     """Recomputation stops once it has the last tensor that the backward pass needs: the last GEMM's input."""
     last = next(step for step in reversed(forward) if isinstance(step, Computation)).weight
@@ -38,14 +56,11 @@ def _repeated(forward: Sequence[Op]) -> Sequence[Op]:
 def _parts(model: ModelConfig, load: Workload) -> list[Passes]:
     specs = map(model.spec, range(model.sublayers))
     sublayers = [chain(*spec.outline(OpTracer(load, part, spec.parameters()))) for part, spec in enumerate(specs, 1)]
-    table = {"table": ParameterSpec({"table": (model.vocab_size, model.hidden)}, COLUMN)}
-    embedding = _embedding(model, OpTracer(load, 0, table))
-    last = model.sublayers + 1
-    head = _head(model, OpTracer(load._replace(tokens=load.tokens * (1 + model.mtp_layers)), last, table))
-    if model.mtp_layers:
-        lookup = _embedding(model, OpTracer(load._replace(tokens=load.tokens * model.mtp_layers), last, table, PREFIX))
-        head = chain(lookup, *(_predictor(model, load, f"{PREFIX}{depth}.") for depth in range(model.mtp_layers)), head)
-    return [embedding, *sublayers, head]
+    return [_embedding(model, OpTracer(load, 0, _table(model))), *sublayers, head_outline(model, load)]
+
+
+def _table(model: ModelConfig) -> dict[str, ParameterSpec]:
+    return {"table": ParameterSpec({"table": (model.vocab_size, model.hidden)}, COLUMN)}
 
 
 def _predictor(model: ModelConfig, load: Workload, prefix: str) -> Passes:

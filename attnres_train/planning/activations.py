@@ -56,5 +56,4 @@ def _head(setup: Setup) -> Footprint:
 
 
 def _sublayer(setup: Setup, sublayer: int) -> Footprint:
-    elements = setup.config.model.spec(sublayer).activations(setup.pipeline.load)
-    return Footprint(*(count * setup.element_bytes for count in elements))
+    return setup.footprints[setup.config.model.kind(sublayer)]

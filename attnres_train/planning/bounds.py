@@ -1,9 +1,13 @@
-"""Quick lower bounds on a simulated step, with which a search passes over most layouts."""
+"""Quick lower bounds on a simulated step, with which a search passes over most layouts.
+
+They play one sublayer of each kind, so their cost hardly grows with the model's depth.
+"""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from attnres_train.model.outline import head_outline, sublayer_outline
 from attnres_train.model.passes import Computation, Op, Passes, StartCollective, TracedWeight, WaitCollective, Wgrad
 from attnres_train.planning.setup import Setup
 from attnres_train.planning.speeds import Speeds
@@ -18,54 +22,63 @@ class _Least(NamedTuple):
     arithmetic: float  # of both, and of the weight gradients
 
 
-def least_seconds_in_any_pipeline(setup: Setup) -> float:
-    """Returns a bound for all layouts that differ from this one only in their `pp` and schedule."""
-    speeds = Speeds(setup)
-    pipeline = setup.pipeline
-    tensors = sum(residual_traffic(pipeline.scheme, range(setup.config.model.sublayers), True, False))
-    seconds = _busy([_least(outline, speeds) for outline in pipeline.outlines])
-    seconds += tensors * setup.tensor_bytes / setup.cluster.memory_speed
-    return seconds * pipeline.microbatches / pipeline.plan.ranks
+class Bounds:
+    """Serves all layouts that differ from the given one only in their `pp` and schedule."""
+
+    def __init__(self, setup: Setup) -> None:
+        speeds = Speeds(setup)
+        model, load = setup.config.model, setup.pipeline.load
+        by_kind = {spec.name: _least(sublayer_outline(spec, load), speeds) for spec in model.specs}
+        sublayers = [by_kind[model.kind(sublayer)] for sublayer in range(model.sublayers)]
+        self._parts = [_Least(0, 0, 0), *sublayers, _least(head_outline(model, load), speeds)]
+        tensors = sum(residual_traffic(setup.pipeline.scheme, range(model.sublayers), True, False))
+        # What one microbatch takes of all its stages together.
+        self.microbatch_seconds = _busy(self._parts) + tensors * setup.tensor_bytes / setup.cluster.memory_speed
+
+    def step_seconds(self, setup: Setup) -> float:
+        """A stage's first pass waits for its input, and ends after the rank's weights up to that stage have arrived.
+
+        Their reductions begin after its last backward pass does. Between lies all work of the rank's stages from it on.
+        """
+        pipeline = setup.pipeline
+        speeds = Speeds(setup)
+        stages = []
+        for index, parts in enumerate(pipeline.parts):
+            ahead, behind = (speeds.residual_path(index, is_forward) for is_forward in (True, False))
+            stages.append(_total([*self._parts[parts], _Least(ahead, behind, ahead + behind)]))
+        bounds = []
+        for rank in range(pipeline.plan.ranks):
+            local_stages = [stage.index for stage in pipeline.plan.stages_on(rank)]
+            elements = 0.0
+            for place, index in enumerate(local_stages):
+                added = setup.stage_costs[index].routed / setup.config.parallel.ep
+                elements += added
+                experts = [TracedWeight(0, "experts", "routed", elements, (0, 0))]
+                gather, reduction = (speeds.gather(experts), speeds.reduction(experts).link) if added else (0, 0)
+                # More than any pass of it takes, with weight gradients under its collectives.
+                longest = sum(stages[index])
+                earlier = _total(stages[:index])
+                before = max(earlier.forward, gather - longest)
+                after = max(0, reduction - longest)
+                if setup.layout.schedule != "zbv":  # which may leave any weight pass until its last gradient has left
+                    after = max(after, earlier.backward - stages[index].arithmetic)
+                busy = _busy(stages[later] for later in local_stages[place:])
+                bounds.append(before + pipeline.microbatches * busy + after)
+        return max(bounds) + speeds.update(0)
 
 
-def least_step_seconds(setup: Setup) -> float:
-    """A stage's first pass waits for its input, and ends after the weights of the rank's stages up to it have arrived.
-
-    Their reductions begin after its last backward pass does. Between lies all work of the rank's stages from it on.
-    """
-    pipeline = setup.pipeline
-    speeds = Speeds(setup)
-    bounds = []
-    stages = [
-        _least(outline, speeds, *(speeds.residual_path(index, is_forward) for is_forward in (True, False)))
-        for index, outline in enumerate(pipeline.outlines)
-    ]
-    for rank in range(pipeline.plan.ranks):
-        local_stages = [stage.index for stage in pipeline.plan.stages_on(rank)]
-        experts: list[TracedWeight] = []
-        for place, index in enumerate(local_stages):
-            added = [weight for weight in pipeline.outlines[index].weights if weight.kind == "routed"]
-            experts += added
-            gather, reduction = (speeds.gather(experts), speeds.reduction(experts).link) if added else (0, 0)
-            longest = sum(stages[index])  # more than any pass of it takes, with weight gradients under its collectives
-            before = max(sum(stage.forward for stage in stages[:index]), gather - longest)
-            after = max(0, reduction - longest)
-            if setup.layout.schedule != "zbv":  # which may leave any weight pass until its last gradient has travelled
-                after = max(after, sum(stage.backward for stage in stages[:index]) - stages[index].arithmetic)
-            bounds.append(
-                before + pipeline.microbatches * _busy([stages[later] for later in local_stages[place:]]) + after
-            )
-    return max(bounds) + speeds.update(0)
+def _total(parts: Iterable[_Least]) -> _Least:
+    return _Least(*map(sum, zip(_Least(0, 0, 0), *parts, strict=True)))
 
 
-def _busy(stages: Sequence[_Least]) -> float:
-    return max(sum(stage.arithmetic for stage in stages), sum(stage.forward + stage.backward for stage in stages))
+def _busy(parts: Iterable[_Least]) -> float:
+    total = _total(parts)
+    return max(total.arithmetic, total.forward + total.backward)
 
 
-def _least(passes: Passes, speeds: Speeds, *residual_path: float) -> _Least:
+def _least(passes: Passes, speeds: Speeds) -> _Least:
     (forward, first), (backward, second) = (_play_without_cover(steps, speeds) for steps in passes)
-    ahead, behind = residual_path or (0, 0)
-    return _Least(forward + ahead, backward + behind, first + second + ahead + behind)
+    return _Least(forward, backward, first + second)
 
 
 def _play_without_cover(steps: Sequence[Op], speeds: Speeds) -> tuple[float, float]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 
-from attnres_parallel.pipeline.orders import Compute, Pass
+from attnres_parallel.pipeline.orders import Compute, Pass, training_order, with_late_weight_passes
 from attnres_parallel.pipeline.program import Action, Receive, Release, Send
 from attnres_train.model.cost import Cost
 from attnres_train.optim.config import MUON_BATCH_ELEMENTS
@@ -32,10 +32,8 @@ class Memory:
 
 
 def peak_memory(setup: Setup) -> list[Memory]:
-    # Once the pipeline is full, more microbatches add nothing.
-    microbatches, ranks = setup.pipeline.microbatches, setup.config.parallel.pp
-    enough = microbatches if microbatches < 4 * ranks else 3 * ranks + (microbatches % ranks > 0)
-    return [_rank_peak(setup, rank, program) for rank, program in enumerate(setup.pipeline.training_programs(enough))]
+    programs = setup.pipeline.training_programs(_enough_microbatches(setup))
+    return [_rank_peak(setup, rank, program) for rank, program in enumerate(programs)]
 
 
 def fits(memory: Memory, setup: Setup) -> bool:
@@ -43,9 +41,31 @@ def fits(memory: Memory, setup: Setup) -> bool:
 
 
 def could_fit(setup: Setup) -> bool:
-    """A quick test, of what no recomputation can save."""
-    blocks = len(setup.pipeline.scheme.carried(setup.config.model.sublayers).blocks) * setup.tensor_bytes
-    return fits(replace(_steady(setup, setup.rank_cost(setup.pipeline.plan.stages[-1].rank)), blocks=blocks), setup)
+    """A quick test of the pipeline's first ranks and its last, which leaves out the messages under way."""
+    layout, ranks = setup.layout, setup.config.parallel.pp
+    recomputes = setup.config.train.recompute != "none"
+    for rank in sorted({0, min(1, ranks - 1), ranks - 1}):
+        order = training_order(layout.schedule, rank, ranks, layout.chunks, _enough_microbatches(setup), recomputes)
+        if not fits(_rank_peak(setup, rank, with_late_weight_passes(order) if layout.defers_wgrads else order), setup):
+            return False
+    return True
+
+
+def memory_of_all_stages(setup: Setup) -> Memory:
+    """Adds up one rank of each stage, with one microbatch's activations. Only `optimizer` depends on the pipeline."""
+    model = setup.config.model
+    steady = _steady(setup, Cost.total(setup.stage_costs))
+    if setup.config.train.recompute == "full":
+        saved: float = model.layers * setup.tensor_bytes
+    else:
+        saved = sum(setup.footprints[model.kind(sublayer)].saved for sublayer in range(model.sublayers)) * setup.tokens
+    return replace(steady, activations=saved)
+
+
+def _enough_microbatches(setup: Setup) -> int:
+    """Once the pipeline is full, more add nothing."""
+    microbatches, ranks = setup.pipeline.microbatches, setup.config.parallel.pp
+    return microbatches if microbatches < 4 * ranks else 3 * ranks + (microbatches % ranks > 0)
 
 
 def _steady(setup: Setup, cost: Cost) -> Memory:
@@ -120,7 +140,8 @@ def _optimizer_bytes(setup: Setup, cost: Cost) -> float:
 
 def _hook_bytes(setup: Setup, rank: int) -> int:
     model, plan = setup.config.model, setup.pipeline.plan
-    specs = [model.spec(sublayer) for stage in plan.stages_on(rank) for sublayer in stage.sublayers]
+    by_kind = {spec.name: spec for spec in model.specs}
+    specs = [by_kind[model.kind(sublayer)] for stage in plan.stages_on(rank) for sublayer in stage.sublayers]
     if plan.stages[-1].rank == rank:
         specs += model.last_layer * model.mtp_layers
     return sum(spec.hook_bytes() for spec in specs)

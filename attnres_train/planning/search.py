@@ -2,17 +2,18 @@
 
 import heapq
 import itertools
+import logging
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any, get_args
+from functools import cache
+from typing import Any, NamedTuple, get_args
 
 from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.model.architecture import Recompute
 from attnres_train.model.cost import Cost
-from attnres_train.planning.bounds import least_seconds_in_any_pipeline, least_step_seconds
-from attnres_train.planning.memory import could_fit, fits, peak_memory
+from attnres_train.planning.bounds import Bounds
+from attnres_train.planning.memory import USABLE, Memory, could_fit, fits, memory_of_all_stages, peak_memory
 from attnres_train.planning.setup import Cluster, Setup
 from attnres_train.planning.stage_keys import (
     LAYOUT_KEYS,
@@ -39,6 +40,59 @@ _SCHEDULES: list[dict[str, Any]] = [
 TIE = 0.02  # a layout is skipped unless it could be faster by this share, which is within the simulation's error
 _LONG_PART = 4096  # a sequence is spread beyond a node only while each rank keeps this many positions
 MOST_TOKENS = 2**15  # of a microbatch on one rank, unless the configuration has more. Beyond it no product gains
+_BUBBLE_SHARE = 0.5  # of the bubble of even stages, which a layout is taken to have at least
+_MOST_PASSES = 200_000  # that one search simulates. A count and not a time, so that its result is repeatable
+
+log = logging.getLogger(__name__)
+
+
+class _Bound(NamedTuple):
+    """The least that a candidate's step could take."""
+
+    seconds: float
+    setup: Setup | None = None  # once it is known to fit, and only its simulation is left
+
+
+class _Family:
+    """The layouts that differ only in their pipeline and their recomputation."""
+
+    def __init__(self, config: Config, cluster: Cluster, costs: Sequence[Cost], batches: Sequence[int]) -> None:
+        self._config = config
+        self.cluster = cluster
+        self._costs = costs
+        depths = [pp for pp in divisors(cluster.world) if pp <= config.model.layers and self._allows(pp, batches)]
+        self.pipelines: list[Keys] = [
+            {"pp": pp, **schedule} for pp in depths for schedule in (_SCHEDULES if pp > 1 else _SCHEDULES[:1])
+        ]
+        example = cache(lambda recompute: self.setup(self.pipelines[0], recompute))
+        self.bounds = cache(lambda recompute: Bounds(example(recompute)))
+        self._memory = cache(lambda recompute: memory_of_all_stages(example(recompute)))
+
+    def setup(self, pipeline: Keys, recompute: Recompute) -> Setup:
+        config = self._config
+        parallel, train = replace(config.parallel, **pipeline), replace(config.train, recompute=recompute)
+        return Setup(replace(config, parallel=parallel, train=train), self.cluster, self._costs)
+
+    def microbatches(self, pp: int) -> int:
+        parallel, train = self._config.parallel, self._config.train
+        return train.global_batch * pp * parallel.tp * parallel.cp // (self.cluster.world * train.micro_batch)
+
+    def least_memory(self, pp: int, recompute: Recompute) -> float:
+        """Returns less than the mean of the ranks' peaks. Even in 1F1B, they hold half a pipeline's microbatches."""
+        memory: Memory = self._memory(recompute)
+        in_flight = min(pp, self.microbatches(pp)) / 2
+        optimizer = memory.optimizer / int(self.pipelines[0]["pp"])  # all ranks share it, whatever the layout
+        return optimizer + (memory.weights + memory.gradients + in_flight * memory.activations) / pp
+
+    def _allows(self, pp: int, batches: Sequence[int]) -> bool:
+        config = self._config
+        try:
+            layout = replace(config, parallel=replace(config.parallel, pp=pp, **_SCHEDULES[0])).layout(
+                self.cluster.world
+            )
+        except InputError:  # the sizes do not go together
+            return False
+        return all(batch % (config.train.micro_batch * layout.dp) == 0 for batch in batches)
 
 
 def best_recipes(config: Config, cluster: Cluster, count: int) -> list[Config]:
@@ -79,27 +133,33 @@ def best_recipes(config: Config, cluster: Cluster, count: int) -> list[Config]:
 
 
 def best_layouts(config: Config, cluster: Cluster, count: int, batches: Sequence[int] = ()) -> list[Setup]:
-    """Keeps the model and the global batch. Only layouts whose lower bounds could win are simulated.
+    """Keeps the model and the global batch. Each layout also divides `batches`, those of a ramp.
 
-    Each also divides `batches`, those of a ramp.
+    It always works on the candidate with the lowest bound, so most never get beyond their first and cheapest one.
     """
-    best: list[tuple[float, Setup]] = []
     numbers = itertools.count()  # so that equal bounds never compare the rest
-    # An entry is one layout, or the first of some that differ only in their pipeline, with the others.
-    heap: list[tuple[float, int, Setup, Iterator[Setup] | None]] = [
-        (least_seconds_in_any_pipeline(first), next(numbers), first, family)
-        for family in _families(config, cluster, batches)
-        if (first := next(family, None))
-    ]
-    heapq.heapify(heap)
-    while heap and heap[0][0] < (1 - TIE) * (limit := best[-1][0] if len(best) == count else math.inf):
-        _, _, candidate, others = heapq.heappop(heap)
-        if others:
-            for member in (candidate, *others):
-                heapq.heappush(heap, (least_step_seconds(member), next(numbers), member, None))
-        elif (seconds := step_seconds(candidate)) < limit and (setup := _with_least_recomputation(candidate)):
-            seconds = seconds if setup.config == candidate.config else step_seconds(setup)
-            best = sorted([*best, (seconds, setup)], key=lambda pair: pair[0])[:count]
+    heap: list[tuple[float, int, Setup | None, Iterator[_Bound]]] = []
+
+    def tighten(checks: Iterator[_Bound]) -> None:
+        if bound := next(checks, None):
+            heapq.heappush(heap, (bound.seconds, next(numbers), bound.setup, checks))
+
+    for family in _families(config, cluster, batches):
+        for pipeline in family.pipelines:
+            tighten(_checks(family, pipeline))
+    best: list[tuple[float, Setup]] = []
+    simulated = 0
+    while heap and heap[0][0] < (1 - TIE) * (best[-1][0] if len(best) == count else math.inf):
+        least, _, setup, checks = heapq.heappop(heap)
+        if not setup:
+            tighten(checks)
+        elif simulated < _MOST_PASSES or len(best) < count:
+            simulated += _passes(setup)
+            best = sorted([*best, (step_seconds(setup), setup)], key=lambda pair: pair[0])[:count]
+        else:
+            gain = max(0, 1 - least / best[0][0])
+            log.warning(f"The search stopped at its limit. A layout that it left out could save at most {gain:.0%}.")
+            break
     return [setup for _, setup in best]
 
 
@@ -119,7 +179,39 @@ def _divides(setup: Setup, batches: Sequence[int]) -> bool:
     return all(batch % (setup.config.train.micro_batch * setup.layout.dp) == 0 for batch in batches)
 
 
-def _families(config: Config, cluster: Cluster, batches: Sequence[int] = ()) -> Iterator[Iterator[Setup]]:
+def _checks(family: _Family, keys: Keys) -> Iterator[_Bound]:
+    """Yields ever tighter bounds for one layout. If some recomputation makes it fit, the last has the least such."""
+    pp = keys["pp"]
+    microbatches = family.microbatches(pp)
+    chunks = 6 if keys["schedule"] == "zbv" else keys["vpp"]  # the V also fills its bubble with weight passes
+    slots = microbatches + _BUBBLE_SHARE * (pp - 1) / chunks
+    usable = USABLE * family.cluster.gpu_bytes
+    if family.least_memory(pp, "full") > usable:
+        return
+    for recompute in get_args(Recompute):
+        if family.least_memory(pp, recompute) > usable:
+            continue
+        bounds = family.bounds(recompute)
+        yield _Bound(bounds.microbatch_seconds * slots / pp)
+        try:
+            setup = family.setup(keys, recompute)
+        except InputError:  # the sizes do not go together
+            return
+        seconds = bounds.step_seconds(setup)
+        yield _Bound(seconds)
+        if could_fit(setup) and all(fits(memory, setup) for memory in peak_memory(setup)):
+            yield _Bound(seconds, setup)
+            return
+
+
+def _passes(setup: Setup) -> int:
+    """Returns what its simulation costs, in passes. Those that it plays in full count as one for each operation."""
+    pipeline = setup.pipeline
+    operations = sum(len(steps) for passes in pipeline.outlines for steps in passes)
+    return pipeline.microbatches * len(pipeline.plan.stages) * (2 + setup.layout.splits_backward) + operations
+
+
+def _families(config: Config, cluster: Cluster, batches: Sequence[int] = ()) -> Iterator[_Family]:
     train = config.train
     costs = part_costs(config)
     ranks = divisors(cluster.world)
@@ -128,33 +220,15 @@ def _families(config: Config, cluster: Cluster, batches: Sequence[int] = ()) -> 
     sizes = {train.micro_batch, *(size for size in divisors(train.global_batch) if size.bit_count() == 1)}
     for tp, cp, ep, size in itertools.product(ranks, ranks, expert_ranks, sorted(sizes)):
         is_near = tp <= cluster.node_gpus and tp * cp <= max(cluster.node_gpus, train.seq_len // _LONG_PART)
-        if is_near and (size <= train.micro_batch or size * train.seq_len <= MOST_TOKENS * tp * cp):
+        if (
+            is_near
+            and cluster.world % ep == 0
+            and (size <= train.micro_batch or size * train.seq_len <= MOST_TOKENS * tp * cp)
+        ):
             parallel = replace(config.parallel, tp=tp, cp=cp, ep=ep, cuts=None)
-            candidate = replace(config, parallel=parallel, train=replace(train, micro_batch=size, recompute="none"))
-            yield (setup for setup in _pipelines(candidate, cluster, costs) if _divides(setup, batches))
-
-
-def _pipelines(config: Config, cluster: Cluster, costs: Sequence[Cost]) -> Iterator[Setup]:
-    for pp in (size for size in divisors(cluster.world) if size <= config.model.layers):
-        for schedule in _SCHEDULES if pp > 1 else _SCHEDULES[:1]:
-            with suppress(InputError):  # the sizes do not go together
-                setup = Setup(replace(config, parallel=replace(config.parallel, pp=pp, **schedule)), cluster, costs)
-                if could_fit(setup):
-                    yield setup
-
-
-def _with_least_recomputation(candidate: Setup) -> Setup | None:
-    """None if it does not fit even with full recomputation."""
-    config = candidate.config
-    for recompute in get_args(Recompute):
-        setup = Setup(
-            replace(config, train=replace(config.train, recompute=recompute)),
-            candidate.cluster,
-            candidate.pipeline.costs,
-        )
-        if all(fits(memory, setup) for memory in peak_memory(setup)):
-            return setup
-    return None
+            yield _Family(
+                replace(config, parallel=parallel, train=replace(train, micro_batch=size)), cluster, costs, batches
+            )
 
 
 def divisors(number: int) -> list[int]:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from attnres_parallel.roles import Role
 from attnres_train.model.cost import Cost
-from attnres_train.model.shapes import ParameterSpec
+from attnres_train.model.shapes import Footprint, ParameterSpec
 from attnres_train.planning.measured import Measured
 from attnres_train.schema.config import Config
 from attnres_train.training.pipeline import Pipeline
@@ -84,10 +84,10 @@ class Setup:
         if stages[0].rank != stages[-1].rank:  # tied or not, the last rank holds a head
             tables = 1 + (config.model.mtp_layers > 0 and not config.model.tie_embeddings)
             costs[-1] += Cost(tables=tables * costs[0].tables - costs[-1].tables)
-        self.stage_costs = [sum(costs[part], Cost()) for part in self.pipeline.parts]
+        self.stage_costs = [Cost.total(costs[part]) for part in self.pipeline.parts]
 
     def rank_cost(self, rank: int) -> Cost:
-        return sum((self.stage_costs[stage.index] for stage in self.pipeline.plan.stages_on(rank)), Cost())
+        return Cost.total(self.stage_costs[stage.index] for stage in self.pipeline.plan.stages_on(rank))
 
     def replicas(self, kind: str) -> int:
         """The ranks that hold the same shard of a parameter of this kind, as `Cost` names them."""
@@ -103,6 +103,12 @@ class Setup:
             (size * self.replicas(kind) / self.layout.stage_ranks, self.replicas(kind))
             for kind, size in by_kind.items()
         ]
+
+    @cached_property
+    def footprints(self) -> dict[str, Footprint]:
+        """The bytes of one token, for each kind of sublayer that the model has."""
+        elements = {spec.name: spec.activations(self.pipeline.load) for spec in self.config.model.specs}
+        return {kind: Footprint(*(count * self.element_bytes for count in elements[kind])) for kind in elements}
 
     @cached_property
     def matrices(self) -> list[ParameterSpec]:

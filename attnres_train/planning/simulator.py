@@ -15,15 +15,17 @@ from attnres_train.model.passes import Computation, StartCollective, TracedWeigh
 from attnres_train.planning.setup import Setup
 from attnres_train.planning.speeds import Speeds
 
+_Job = tuple[Computation, int]  # a weight gradient, and its microbatch
+
 
 class _Bucket:
     """A simulated bucket of gradients and weights."""
 
-    def __init__(self, stage: int, members: list[TracedWeight], microbatches: int, uses: int) -> None:
+    def __init__(self, stage: int, members: list[TracedWeight], uses: int) -> None:
         self.stage = stage
         self.members = members
         self.uses = uses
-        self.awaited = microbatches * uses
+        self.awaited = uses  # of the last microbatch's weight gradients
         self.is_reduced = False
         self.arrival = 0.0
 
@@ -38,7 +40,11 @@ class RankSimulator:
         self._setup = setup
         self._speeds = speeds
         self._overlaps = setup.layout.overlaps
-        self._backlog: WgradBacklog[Computation] = WgradBacklog()
+        self._last = setup.pipeline.microbatches - 1
+        self._deferring: list[tuple[int, int]] = []  # the backward passes whose weight passes are still to come
+        self._waiting = 0  # the number of their weight gradients that have not run
+        self._outcomes: dict[object, tuple[float, int]] = {}  # a pass's seconds, and that number after it
+        self._last_arrival = 0.0
         self._now = 0.0
         self._free = defaultdict[str, float](float)
         self._bucket_of = _buckets(setup, rank)
@@ -62,7 +68,7 @@ class RankSimulator:
         buckets = [bucket for bucket in self._buckets if bucket.stage == action.stage]
         if isinstance(action, Gather):
             for bucket in buckets:
-                bucket.arrival = self._start("replicas", self._speeds.gather(bucket.members))
+                bucket.arrival = self._last_arrival = self._start("replicas", self._speeds.gather(bucket.members))
             self._now += sum(self._speeds.clearing(bucket.members) for bucket in buckets)
         else:
             for bucket in buckets:
@@ -71,15 +77,36 @@ class RankSimulator:
         return self._now
 
     def _compute(self, compute: Compute) -> None:
-        pipeline = self._setup.pipeline
-        backlog = self._backlog
+        """Most passes repeat an earlier one. Only the first meet arriving weights, and only the last end a bucket."""
+        key = compute[1:]
+        defers = compute.kind is Pass.BACKWARD and key in self._weight_passes
+        place = self._deferring.index(key) if compute.kind is Pass.WEIGHTS else None
+        situation = compute.kind, compute.stage, defers, place, self._waiting, *(stage for stage, _ in self._deferring)
+        is_early = self._now < self._last_arrival
+        is_late = any(microbatch == self._last for _, microbatch in (key, *self._deferring))
+        if situation in self._outcomes and not (is_early or is_late):
+            seconds, self._waiting = self._outcomes[situation]
+            self._now += seconds
+        else:
+            start = self._now
+            self._waiting = self._play_pass(compute, defers)
+            if not (is_early or is_late):
+                self._outcomes[situation] = self._now - start, self._waiting
+        if defers:
+            self._deferring.append(key)
+        elif place is not None:
+            del self._deferring[place]
+
+    def _play_pass(self, compute: Compute, defers: bool) -> int:
+        """Returns the number of weight gradients that wait after it."""
+        backlog = self._backlog()
         key = compute[1:]
         if compute.kind is Pass.WEIGHTS:
             self._run(backlog.finish(key))
-            return
+            return len(backlog)
         is_forward = compute.kind is Pass.FORWARD
+        pipeline = self._setup.pipeline
         outline = pipeline.outlines[compute.stage]
-        defers = not is_forward and key in self._weight_passes
         backlog.begin(pipeline.overlap_budgets.get(compute[:2], OverlapBudget()), key if defers else None)
         self._now += self._speeds.residual_path(compute.stage, is_forward)
         for step in outline.forward if is_forward else outline.backward:
@@ -88,21 +115,39 @@ class RankSimulator:
                     self._now = max(self._now, self._bucket_of[step.weight].arrival)
                 self._now += self._speeds.work(step)
             elif isinstance(step, Wgrad):
-                self._run(backlog.add(step.work, step.work.flops) if step.can_wait else [step.work])
+                job = step.work, compute.microbatch
+                self._run(backlog.add(job, step.work.flops) if step.can_wait else [job])
             elif isinstance(step, StartCollective):
                 self._start(step.link, self._speeds.collective(step))
             elif isinstance(step, WaitCollective):
                 self._run(backlog.overlap() if step.overlapped else ())
                 self._now = max(self._now, self._free[step.link])
+        return len(backlog)
 
-    def _run(self, weight_gradients: Iterable[Computation]) -> None:
-        for work in weight_gradients:
+    def _backlog(self) -> WgradBacklog[_Job]:
+        """Jobs run oldest first, so those that wait are the last ones that the deferring passes made."""
+        outlines = self._setup.pipeline.outlines
+        jobs = [
+            (key, step.work)
+            for key in self._deferring
+            for step in outlines[key[0]].backward
+            if isinstance(step, Wgrad) and step.can_wait
+        ]
+        backlog: WgradBacklog[_Job] = WgradBacklog()
+        for key, work in jobs[len(jobs) - self._waiting :]:
+            backlog.begin(OverlapBudget(), key)
+            self._run(backlog.add((work, key[1]), work.flops))
+        return backlog
+
+    def _run(self, weight_gradients: Iterable[_Job]) -> None:
+        for work, microbatch in weight_gradients:
             assert work.weight
             self._now += self._speeds.weight_gradient(work)
-            bucket = self._bucket_of[work.weight]
-            bucket.awaited -= 1
-            if self._overlaps and not bucket.awaited:
-                self._reduce(bucket)
+            if microbatch == self._last:
+                bucket = self._bucket_of[work.weight]
+                bucket.awaited -= 1
+                if self._overlaps and not bucket.awaited:
+                    self._reduce(bucket)
 
     def _reduce(self, bucket: _Bucket) -> None:
         if bucket.is_reduced:
@@ -137,5 +182,5 @@ def _buckets(setup: Setup, rank: int) -> dict[TracedWeight, _Bucket]:
         runs = [run for buffer in buffers for run in fill_buckets(buffer, lambda weight: weight.elements, elements)]
         for run in sorted(runs, key=lambda run: run[0].part):
             users = run + (repeats if repeats and embeddings[0] in run else [])
-            bucket_of |= dict.fromkeys(users, _Bucket(stage, run, pipeline.microbatches, len(users)))
+            bucket_of |= dict.fromkeys(users, _Bucket(stage, run, len(users)))
     return bucket_of

@@ -1,5 +1,5 @@
 # @package _global_
-# Kimi K3's architecture and recipe at full size, for 4,096 H100s. It needs data.paths.
+# The first phase of Kimi K3's recipe at full size, for 4,096 H100s. It needs data.paths.
 # The batch, the rate, the length of the run and the layout are assumed.
 defaults:
   - override /model: kimi_k3
@@ -25,10 +25,12 @@ train:
   global_batch: 8192 # 67M tokens
   micro_batch: 1
   seq_len: 8192
-  recompute: full
-parallel:
-  pp: 16
+  recompute: selective
+parallel: # from `attnres plan --best`
+  tp: 2
+  cp: 4
   ep: 32
+  pp: 32
 eval:
   every: 1000
   batches: 1

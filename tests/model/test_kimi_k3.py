@@ -207,7 +207,7 @@ def test_keys_that_cannot_work_are_refused_by_name(keys, complaint):
         load_config(keys.split())
 
 
-def test_k3_has_the_released_models_size_and_fits_its_layout(capsys):
+def test_k3_has_the_released_models_size_and_the_small_one_fits_a_node(capsys):
     assert main(["plan", "--json", "--world", "8", "experiment=k3_small"]) == 0
     assert all(stage["fits"] for stage in json.loads(capsys.readouterr().out)["stages"])
     config = load_config(["experiment=kimi_k3"])
@@ -216,3 +216,11 @@ def test_k3_has_the_released_models_size_and_fits_its_layout(capsys):
     assert sum(cost.active for cost in costs) + costs[0].tables == pytest.approx(104e9, rel=0.005)
     assert [n + 1 for n in range(93) if config.model.kind(2 * n) == "mla"] == [*range(4, 93, 4), 93]
     assert narrowed(config, 256).model.moe.latent_dim == 128
+
+
+@pytest.mark.slow
+def test_the_search_finds_a_layout_in_which_k3_fits(capsys):
+    words = "model=kimi_k3 residual.block_size=24 train.seq_len=8192 train.global_batch=2048 train.micro_batch=1"
+    assert main(["plan", "--json", "--world", "2048", "--best", "1", *words.split()]) == 0
+    planned = json.loads(capsys.readouterr().out)
+    assert planned["fits"] and planned["parameters"] == pytest.approx(2.78e12, rel=0.001)

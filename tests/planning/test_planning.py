@@ -21,9 +21,9 @@ from attnres_train.commands.main import main
 from attnres_train.loading import load_config
 from attnres_train.planning import search
 from attnres_train.planning.activations import stage_footprint
-from attnres_train.planning.bounds import least_seconds_in_any_pipeline, least_step_seconds
-from attnres_train.planning.memory import peak_memory
+from attnres_train.planning.memory import could_fit, fits, peak_memory
 from attnres_train.planning.setup import Cluster, Setup
+from attnres_train.planning.simulator import RankSimulator
 from attnres_train.planning.timing import simulate_step, step_seconds
 from ranks import run_ranks
 from small import K3, K3_METHODS, SMALL, engine_for, metrics_of, noise, own_rows, random_batch, routers_of, small_config
@@ -242,18 +242,51 @@ def test_attnres_costs_its_traffic_on_one_rank_and_more_in_a_pipeline_without_th
 
 def test_the_search_finds_what_trying_every_layout_finds():
     config, small_gpus = load_config(f"{MEDIUM} model.layers=4 train.global_batch=8".split()), cluster(4, gpu_gib=4)
-    families = [list(family) for family in search._families(config, small_gpus)]
-    candidates = [candidate for family in families for candidate in family]
-    fitting = [setup for candidate in candidates if (setup := search._with_least_recomputation(candidate))]
-    assert 3 < len(fitting) < len(candidates)
-    seconds = sorted(map(step_seconds, fitting))
+    seconds, tried = [], 0
+    for family in search._families(config, small_gpus):
+        for keys in family.pipelines:
+            if keys["pp"] * keys["vpp"] > config.model.sublayers:
+                continue
+            tried += 1
+            for recompute in ("none", "selective", "full"):
+                setup = family.setup(keys, recompute)
+                if all(fits(memory, setup) for memory in peak_memory(setup)):
+                    seconds.append(step_seconds(setup))
+                    assert could_fit(setup)
+                    peak = max(memory.total for memory in peak_memory(setup))
+                    assert family.least_memory(keys["pp"], recompute) <= peak
+                    assert max(bound.seconds for bound in search._checks(family, keys)) <= seconds[-1] * (1 + 1e-9)
+                    break
+    assert 3 < len(seconds) < tried
     found = list(map(step_seconds, search.best_layouts(config, small_gpus, 3)))
-    assert found == pytest.approx(seconds[:3], rel=search.TIE)
-    for family in filter(None, families):
-        for setup in family:
-            assert max(least_seconds_in_any_pipeline(family[0]), least_step_seconds(setup)) <= step_seconds(setup) * (
-                1 + 1e-9
-            )
+    assert found == pytest.approx(sorted(seconds)[:3], rel=search.TIE)
+
+
+def test_a_search_that_reaches_its_limit_still_gives_layouts_that_fit_and_says_so(monkeypatch, caplog):
+    monkeypatch.setattr(search, "_MOST_PASSES", 0)
+    config = load_config(f"{MEDIUM} model.layers=4 train.global_batch=8".split())
+    found = search.best_layouts(config, cluster(4, gpu_gib=4, link=4e9), 3)
+    assert [all(fits(memory, setup) for memory in peak_memory(setup)) for setup in found] == [True] * 3
+    assert "stopped at its limit" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "keys", ["parallel.schedule=zbv parallel.ep=2", "parallel.vpp=2 parallel.tp=2 model.mtp_layers=1", ""]
+)
+def test_remembered_passes_take_as_long_as_played_ones(monkeypatch, keys):
+    setup = Setup(load_config(f"{MEDIUM} model.layers=6 parallel.pp=2 {keys}".split()), cluster(4, link=4e9))
+    remembered, build = step_seconds(setup), RankSimulator.__init__
+
+    class Forgetful(dict):
+        def __setitem__(self, key, value):
+            pass
+
+    def build_without_memory(self, *arguments):
+        build(self, *arguments)
+        self._outcomes = Forgetful()
+
+    monkeypatch.setattr(RankSimulator, "__init__", build_without_memory)
+    assert step_seconds(setup) == pytest.approx(remembered, rel=1e-12)
 
 
 def test_small_products_latency_and_uneven_routing_cost_time(plan):
