@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
-from attnres_train import AttnRes, Stream
+from attnres_train import AttnRes, Stream, parameter_groups
 
 HIDDEN, LAYERS, POSITIONS = 64, 4, 64
 
@@ -55,7 +55,7 @@ def main() -> None:
     text = Path(sys.argv[1] if len(sys.argv) > 1 else textwrap.__file__).read_bytes()
     windows = torch.tensor(list(text), device=device).unfold(0, POSITIONS + 1, 1)
     model = GPT().to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    optimizer = torch.optim.AdamW(parameter_groups(model, lr=3e-3))
     for step in range(1, 21):
         batch = windows[torch.randint(len(windows), (8,))]
         loss = cross_entropy(model(batch[:, :-1]).mT, batch[:, 1:])

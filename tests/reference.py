@@ -311,5 +311,6 @@ def updates(state, gradients, optim, lr, number, model=None):
             mean = optim.beta1 * state[f"adam_mean/{name}"].double() + (1 - optim.beta1) * gradient
             square = optim.beta2 * state[f"adam_square/{name}"].double() + (1 - optim.beta2) * gradient**2
             direction = mean / (1 - optim.beta1**number) / ((square / (1 - optim.beta2**number)).sqrt() + optim.eps)
-        changes[name] = -lr * (direction + (optim.weight_decay * weight if decays else 0))
+        rate = lr * min(1, 0.002 / optim.lr) if name.endswith(("depth_query", "depth_logits")) else lr
+        changes[name] = -rate * (direction + (optim.weight_decay * weight if decays else 0))
     return changes

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from attnres_train.dropin.stream import Depth, Kernels, Stream
+from attnres_train.query_rate import default_query_multiplier
 
 
 class AttnRes(nn.Module):
@@ -56,19 +57,27 @@ class AttnRes(nn.Module):
         return ", ".join(f"{name}={value}" for name, value in vars(self._depth).items())
 
 
-def parameter_groups(model: nn.Module, query_lr: float) -> list[dict[str, Any]]:
-    """For a torch optimizer: the model's own parameters, the queries at `query_lr`, and the key gains.
+def parameter_groups(
+    model: nn.Module, query_lr: float | None = None, *, lr: float | None = None
+) -> list[dict[str, Any]]:
+    """Returns three groups for a torch optimizer: the model's own parameters, the queries, and the key gains.
 
-    The last two have no weight decay. A trained model needs a small rate for its new queries, or a warm-up.
+    The last two have no weight decay. All learn at `lr`, except that the queries' rate is held at 0.002 or below.
+    `query_lr` replaces that rule: a trained model needs a small rate for its new queries, or a warm-up.
     """
+    if query_lr is None:
+        if lr is None:
+            raise TypeError("parameter_groups needs the optimizer's peak rate as lr=..., or query_lr=...")
+        query_lr = lr * default_query_multiplier(lr)
     modules = [module for module in model.modules() if isinstance(module, AttnRes)]
     if not modules:
         raise ValueError(f"This {type(model).__name__} holds no AttnRes module. Call add_attnres on it first.")
     queries = [module.queries for module in modules]
     key_gains = [module.key_gains for module in modules]
     ours = set(map(id, queries + key_gains))
+    rate = {} if lr is None else {"lr": lr}
     return [
-        {"params": [parameter for parameter in model.parameters() if id(parameter) not in ours]},
+        {"params": [parameter for parameter in model.parameters() if id(parameter) not in ours], **rate},
         {"params": queries, "lr": query_lr, "weight_decay": 0.0},
-        {"params": key_gains, "weight_decay": 0.0},
+        {"params": key_gains, "weight_decay": 0.0, **rate},
     ]

@@ -10,7 +10,7 @@ from attnres_train.schema.config import Config
 T = TypeVar("T")
 
 FEWEST_TOKENS = 16  # that an expert can expect in a step, for its idleness to be more than chance
-DOMINANT_WEIGHT = 2 / 3  # between Block's arms with and without a gain, in docs/results.md
+DOMINANT_WEIGHT = 3 / 4  # between the Block runs with and without a gain that chose the queries' default rate
 NEARLY_AN_EPOCH = 0.9
 SLOWER = 1.25  # than the ranks that do the same work
 NOTICEABLE_SHARE = 0.1  # of a step
@@ -78,7 +78,7 @@ class Alerts:
                     f"At step {step} the depth weights have collapsed onto one source in the {kind} of layer(s) "
                     f"{', '.join(map(str, narrow))}: layer {worst} gives {shares[worst]:.0%} to "
                     f"{f'its source {source}' if source else 'the embedding'}. Such a model may gain nothing over "
-                    f"PreNorm. Try residual.query_lr_multiplier={config.residual.query_lr_multiplier / 5:g}.",
+                    f"PreNorm. Try residual.query_lr_multiplier={config.query_lr_multiplier / 5:.3g}.",
                 )
 
     def check_source(self, step: int, name: str, epochs: float, planned: float) -> None:

@@ -37,8 +37,9 @@ class ResidualConfig:
     """Divide each pre-norm's epsilon by the square of its number of sources, so that AttnRes starts as exactly
     PreNorm's function. By default it is on in a run that [starts from a PreNorm
     model](open-models.md#from-prenorm-to-attnres)."""
-    query_lr_multiplier: Annotated[NonNegative, Affects.TRAINING, MayChange.ON_RESUME] = 1.0
-    """A factor on the learning rate of the depth queries."""
+    query_lr_multiplier: Annotated[NonNegative | None, Affects.TRAINING, MayChange.ON_RESUME] = None
+    """A factor on the [learning rate of the depth queries](model.md#the-queries-learning-rate). By default it holds
+    their peak rate at 0.002 or below, and a run that goes on from a checkpoint keeps that one's."""
     _target_: str | None = None
     """[Your own scheme](api.md#a-residual-scheme), as `my_module.MyClass`."""
     arguments: dict[str, Any] = FrozenDict()  # noqa: RUF009

@@ -15,6 +15,7 @@ from attnres_train.kernels.fast_paths import DEFAULT_FAST_PATHS, FastPath, FastP
 from attnres_train.kernels.limits import FP8_ALIGNMENT
 from attnres_train.model.config import ModelConfig
 from attnres_train.optim.config import OptimConfig
+from attnres_train.query_rate import default_query_multiplier
 from attnres_train.residual.config import ResidualConfig
 from attnres_train.schema.sections import (
     CheckpointConfig,
@@ -93,6 +94,12 @@ class Config:
                 path not in (self.train.fast_paths or ()),
                 f"train.fast_paths has {path}, which does not work with {obstacle}. Leave out one of them.",
             )
+
+    @property
+    def query_lr_multiplier(self) -> float:
+        """`residual.query_lr_multiplier`, or its default at this `optim.lr`."""
+        given = self.residual.query_lr_multiplier
+        return default_query_multiplier(self.optim.lr) if given is None else given
 
     def fast_paths_on(self, device_type: str) -> FastPaths:
         """The default is those of the device's that work with the other keys."""

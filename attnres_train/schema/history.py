@@ -56,6 +56,8 @@ def checksum_of(config: Config) -> str:
     changes = flatten(_differences(as_plain(config), json.loads(json.dumps(defaults(Config)))))
     if config.train.tokens:  # from which the steps follow
         changes.pop("train.steps", None)
+    if changes.get("residual.query_lr_multiplier") == 1:  # the default of the release that wrote the first checksums
+        del changes["residual.query_lr_multiplier"]
     checked = {}
     for key, value in changes.items():
         changed = key.split(".", 2)[-1] if key.startswith("stages.") else key

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from attnres_train.query_rate import MAX_QUERY_LR
+
 TUNING_SEED = 1000  # none of those that are compared, or a tuned arm's best luck would count
 BASELINE = "prenorm"
 _LR_FACTOR, _QUERY_FACTOR = 2, 4  # between neighbours on a grid
@@ -15,12 +17,19 @@ class StudyRun(NamedTuple):
     width: int
     scheme: str
     lr: float
-    query_lr_multiplier: float | None  # None in a scheme without queries
+    query_lr: float | None  # None in a scheme without queries
     seed: int
 
     @property
+    def query_lr_multiplier(self) -> float | None:
+        """None where the default gives the queries their rate."""
+        if self.query_lr in (None, min(self.lr, MAX_QUERY_LR)):
+            return None
+        return float(f"{(self.query_lr or 0) / self.lr:.6g}")
+
+    @property
     def folder(self) -> str:
-        queries = "" if self.query_lr_multiplier is None else f"-queries{self.query_lr_multiplier:g}"
+        queries = "" if self.query_lr is None else f"-queries{self.query_lr:g}"
         group = "tuning" if self.seed == TUNING_SEED else "ladder"
         return f"{group}/width{self.width}-{self.scheme}-lr{self.lr:g}{queries}-seed{self.seed}"
 
@@ -47,8 +56,7 @@ class Agenda:
         for scheme, has_queries in schemes.items():
             run: StudyRun | None = baseline._replace(scheme=scheme)
             if run and has_queries:
-                start = run._replace(query_lr_multiplier=1 / _QUERY_FACTOR)
-                run = self._best_on_grid(start, "query_lr_multiplier", _QUERY_FACTOR)
+                run = self._best_on_grid(run._replace(query_lr=min(run.lr, MAX_QUERY_LR)), "query_lr", _QUERY_FACTOR)
             if run and (run := self._best_on_grid(run, "lr", _LR_FACTOR)):
                 self.best[scheme] = run
         # Pairs finish together, and small sizes first, so that an unfinished study already says something.
@@ -76,7 +84,8 @@ class Agenda:
             if best not in (grid[0], grid[-1]):
                 return best
             if len(grid) == _MOST_ON_A_GRID:
-                self.notes.append(f"The best {field} of {start.scheme} is at the edge of its grid, so may lie beyond.")
+                rate = "rate" if field == "lr" else "query rate"
+                self.notes.append(f"The best {rate} of {start.scheme} is at the edge of its grid, so may lie beyond.")
                 return best
             low, high = (low - 1, high) if best == grid[0] else (low, high + 1)
 

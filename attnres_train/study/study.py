@@ -83,7 +83,7 @@ class Study:
         config = small_run(self.target, self.ladder, rung, self._ranks)
         config = replace(
             config,
-            residual=replace(self._residual(run.scheme), query_lr_multiplier=run.query_lr_multiplier or 1.0),
+            residual=replace(self._residual(run.scheme), query_lr_multiplier=run.query_lr_multiplier),
             optim=replace(config.optim, lr=run.lr),
             run=replace(config.run, seed=run.seed, dir=str(self.folder / run.folder)),
         )

@@ -73,7 +73,7 @@ class Engine:
         )
         self.optimizer_shards = self.runner.optimizer_shards
         self.optimizer = Optimizer(
-            self.optimizer_shards, config.optim, config.residual.query_lr_multiplier, self.dtype, groups.device
+            self.optimizer_shards, config.optim, config.query_lr_multiplier, self.dtype, groups.device
         )
         self._sums = NamedAllReduce(groups)
         self._maxima = NamedAllReduce(groups, takes_maximum=True)

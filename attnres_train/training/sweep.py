@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -57,8 +58,10 @@ def _is_finished(config: Config) -> bool:
         saved = load_config(name=str(folder / "config.yaml"), is_trusted=False)
     except InputError:
         return False
-    if config.residual.like_sum is None:  # the run has chosen it
-        saved = replace(saved, residual=replace(saved.residual, like_sum=None))
+    left_to_the_run: Any = {
+        key: None for key in ("like_sum", "query_lr_multiplier") if getattr(config.residual, key) is None
+    }
+    saved = replace(saved, residual=replace(saved.residual, **left_to_the_run))
     return _what_is_trained(saved) == _what_is_trained(config)
 
 

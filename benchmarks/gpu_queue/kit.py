@@ -53,7 +53,7 @@ def write_text(folder: Path) -> None:
     """Once, so that every piece trains on the same text."""
     from backports import zstd
 
-    from benchmarks.residuals.corpus import write_corpus
+    from benchmarks.evidence.corpus import write_corpus
 
     if all((folder / f"{name}.jsonl.zst").exists() for name in TEXTS):
         return

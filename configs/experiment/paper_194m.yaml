@@ -7,6 +7,7 @@ defaults:
 
 residual:
   block_size: 3 # assumed: 8 blocks
+  query_lr_multiplier: 1 # the paper gives the queries no rate of their own
 optim:
   lr: 2.99e-3
   schedule: cosine

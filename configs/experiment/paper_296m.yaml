@@ -7,6 +7,7 @@ defaults:
 
 residual:
   block_size: 4 # assumed: 7 blocks
+  query_lr_multiplier: 1 # the paper gives the queries no rate of their own
 optim:
   lr: 2.50e-3
   schedule: cosine

@@ -7,6 +7,7 @@ defaults:
 
 residual:
   block_size: 6 # 9 blocks
+  query_lr_multiplier: 1 # the paper gives the queries no rate of their own
 optim:
   lr: 1.1e-3 # assumed
   schedule: wsd

@@ -2,7 +2,7 @@
 
 torchrun --nproc-per-node 2 examples/megatron/pretrain.py --pp 2 --vpp 2 --save runs/megatron
 
-All but the two lines marked `AttnRes` is ordinary megatron-core. The same command again trains those weights on.
+All but the three lines marked `AttnRes` is ordinary megatron-core. The same command again trains those weights on.
 """
 
 import argparse
@@ -34,7 +34,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer  # n
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed  # noqa: E402
 from megatron.core.transformer import TransformerConfig  # noqa: E402
 
-from attnres_train.megatron import add_attnres, get_forward_backward_func  # noqa: E402
+from attnres_train.megatron import add_attnres, get_forward_backward_func, with_query_rate  # noqa: E402
 
 POSITIONS, MICRO_BATCH, MICROBATCHES = 64, 2, 4
 
@@ -110,7 +110,8 @@ def main() -> None:
         loaded = dist_checkpointing.load(weights_of(chunks), str(saved[-1]))
         for number, chunk in enumerate(chunks):
             chunk.module.load_state_dict(loaded[f"chunk{number}"])
-    optimizer = get_megatron_optimizer(OptimizerConfig(lr=3e-3, clip_grad=1.0), chunks)
+    settings = OptimizerConfig(lr=3e-3, clip_grad=1.0)
+    optimizer = get_megatron_optimizer(settings, chunks, with_query_rate(settings))  # AttnRes
     seed = done * dist.get_world_size() + parallel_state.get_data_parallel_rank()
     run_schedule = partial(
         get_forward_backward_func(),  # AttnRes

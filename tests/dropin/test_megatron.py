@@ -14,6 +14,7 @@ import torch.distributed as dist
 import reference
 from ranks import run_ranks
 from small import assert_close, noise, random_batch, small_config
+from turns import only
 
 ON_CPU = Path(__file__).parents[2] / "examples" / "megatron" / "on_cpu.py"
 OURS = (
@@ -215,7 +216,7 @@ def check_a_step(ours, options, whole, save_to=None, load_from=None):
     from megatron.core import dist_checkpointing
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
-    from attnres_train.megatron import get_forward_backward_func
+    from attnres_train.megatron import get_forward_backward_func, with_query_rate
 
     weights, gradients = torch.load(io.BytesIO(whole))
     chunks = converted(ours, config)
@@ -232,7 +233,8 @@ def check_a_step(ours, options, whole, save_to=None, load_from=None):
             parameter.data.copy_(own_part(weights, ours, chunk, name))
     if save_to:
         dist_checkpointing.save(state, save_to)
-    optimizer = get_megatron_optimizer(OptimizerConfig(optimizer="adam", lr=0.1, clip_grad=1e-3), chunks)
+    settings = OptimizerConfig(optimizer="adam", lr=0.1, clip_grad=1e-3)
+    optimizer = get_megatron_optimizer(settings, chunks, with_query_rate(settings))
     with torch.no_grad():
         evaluated = run_schedule(ours, chunks, get_forward_backward_func, forward_only=True)
     sent = []
@@ -245,8 +247,9 @@ def check_a_step(ours, options, whole, save_to=None, load_from=None):
     norm = torch.stack([gradient.norm() for gradient in gradients.values()]).norm()
     assert float(optimizer.step()[1]) == pytest.approx(norm.item(), rel=5e-5)
     for chunk, name, parameter in named:
-        if "query" in name and not name.endswith("_0"):  # the first read has one source
-            assert not torch.allclose(parameter.double(), own_part(weights, ours, chunk, name), atol=1e-3)
+        if "attnres" in name and not name.endswith("_0"):  # the first read has one source
+            moved = (parameter.double() - own_part(weights, ours, chunk, name)).abs().max().item()
+            assert moved == pytest.approx(0.002 if "query" in name else 0.1, rel=0.5), name  # Adam's first step
     tokens = 8 * 16 // config.tensor_model_parallel_size
     return sum(sent) / (tokens * ours.model.hidden), [len(chunk.module.decoder.layers) for chunk in chunks]
 
@@ -268,7 +271,7 @@ def fewest_tensors(layers_by_rank, block_size):
     return total
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", only(["one process", "1f1b", "recomputed", "tp, ep and pp"], CASES))
 def test_gradients_and_their_norm_are_our_models_and_only_new_blocks_are_sent(case):
     world, keys, options = CASES[case]
     ours = small_config(f"{OURS} {keys}")
@@ -278,6 +281,7 @@ def test_gradients_and_their_norm_are_our_models_and_only_new_blocks_are_sent(ca
     assert sum(sent) == fewest_tensors(layers, ours.residual.block_size)
 
 
+@pytest.mark.slow
 def test_its_checkpoint_holds_the_queries_under_another_layout(tmp_path):
     ours = small_config(f"{OURS} {DENSE}")
     run_ranks(2, check_a_step, ours, INTERLEAVED, whole_model(ours), str(tmp_path))

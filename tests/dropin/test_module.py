@@ -15,6 +15,7 @@ from attnres_train import AttnRes, parameter_groups
 from ranks import run_ranks
 from reference import rms_norm
 from small import assert_close, noise
+from turns import slow
 
 HIDDEN = 24
 NORMS = {
@@ -132,7 +133,7 @@ def test_checkpoints_that_would_lose_gradients_are_refused():
         model(torch.ones(5)).sum().backward()
 
 
-@pytest.mark.parametrize("kernels", ["torch", "triton"])
+@pytest.mark.parametrize("kernels", ["triton", *slow("torch")])
 def test_it_compiles_as_one_graph(kernels):
     model = Model(run=WAYS_TO_CHECKPOINT["sublayers"], kernels=kernels)
     wanted = expected(model, (2,))
@@ -200,6 +201,23 @@ def test_wrong_arguments_are_refused():
         AttnRes(8, 2, 1).start(torch.ones(2, 4))
     with pytest.raises(ValueError, match="holds no AttnRes"):
         parameter_groups(nn.Linear(1, 1), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("given", "rates"),
+    [
+        ({"lr": 0.01}, [0.01, 0.002, 0.01]),
+        ({"lr": 1e-3}, [1e-3] * 3),
+        ({"lr": 0.01, "query_lr": 0.005}, [0.01, 0.005, 0.01]),
+        ({"query_lr": 0.005}, [0.5, 0.005, 0.5]),
+    ],
+)
+def test_the_queries_rate_is_capped_unless_it_is_given(given, rates):
+    model = nn.Sequential(nn.Linear(2, 2), AttnRes(2, 2, 1))
+    optimizer = torch.optim.AdamW(parameter_groups(model, **given), lr=0.5)
+    assert [group["lr"] for group in optimizer.param_groups] == pytest.approx(rates)
+    with pytest.raises(TypeError, match="lr="):
+        parameter_groups(model)
 
 
 def sharded_gradients():

@@ -9,6 +9,7 @@ import pytest
 
 from attnres_train.commands.main import main
 from attnres_train.loading import load_config
+from attnres_train.report import pictures
 from attnres_train.schema.cost import training_flops_per_token
 from attnres_train.study import job
 from attnres_train.study.agenda import TUNING_SEED, Agenda, most_tuning_runs
@@ -51,19 +52,19 @@ def test_grids_grow_past_their_edges_and_the_ladder_takes_the_best_rates():
     def loss(run):
         best = {"prenorm": 0.008, "block": 0.016, "rezero": 0.002}[run.scheme]
         diverges = run.scheme == "rezero" and run.lr > 0.003
-        return (
-            math.inf if diverges else math.log(run.lr / best) ** 2 + math.log(64 * (run.query_lr_multiplier or 1)) ** 2
-        )
+        return math.inf if diverges else math.log(run.lr / best) ** 2 + math.log(8000 * (run.query_lr or 1)) ** 2
 
     agenda, trained = played(loss)
-    best = {("prenorm", 0.008, None), ("block", 0.016, 1 / 64), ("rezero", 0.002, None)}
+    best = {("prenorm", 0.008, None), ("block", 0.016, 0.000125), ("rezero", 0.002, None)}
     ladder = {run for run in trained if run.seed != TUNING_SEED}
     assert ladder == {(width, *rates, seed) for width in (8, 16) for rates in best for seed in (0, 1)}
+    assert agenda.best["block"].query_lr_multiplier == 1 / 128
+    assert agenda.best["block"]._replace(query_lr=0.002).query_lr_multiplier is None
     assert not agenda.notes and {run.width for run in trained.keys() - ladder} == {8}
 
 
 def test_a_grid_that_finds_no_bottom_ends_and_says_so():
-    agenda, _ = played(lambda run: -run.lr - (run.query_lr_multiplier or 0))
+    agenda, _ = played(lambda run: -run.lr - (run.query_lr or 0))
     assert len(agenda.notes) == 4 and "edge of its grid" in agenda.notes[0]
 
 
@@ -71,7 +72,7 @@ def test_a_grid_that_finds_no_bottom_ends_and_says_so():
 def study_words(corpus, tmp_path):
     keys = (
         "model.layers=1 model.hidden=32 model.head_dim=8 model.mlp_hidden=32 model.moe.experts=0 residual.block_size=1 "
-        "train.seq_len=8 train.global_batch=2 train.micro_batch=1 train.steps=50 optim=adamw optim.lr=0.03 "
+        "train.seq_len=8 train.global_batch=2 train.micro_batch=1 train.steps=30 optim=adamw optim.lr=0.03 "
         f"data.paths=[{corpus}] run.dir={tmp_path / 'large'} run.device=cpu wandb.mode=disabled log.by_layer=false"
     )
     return [
@@ -90,6 +91,7 @@ def study_words(corpus, tmp_path):
 
 def poll_often():
     job.POLL_SECONDS = 0.1
+    pictures.as_png = lambda figure: b""  # rendering takes most of the time, and the report's own tests do it
 
 
 def test_two_jobs_share_a_study_that_was_stopped_and_it_ends_with_keys(study_words, tmp_path):

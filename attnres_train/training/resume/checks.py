@@ -52,6 +52,14 @@ def without_stored_secrets(manifest: Manifest, config: Config) -> Manifest:
     return replace(manifest, config=replaced(manifest.config, as_plain(config)))
 
 
+def with_stored_query_rate(config: Config, manifest: Manifest) -> Config:
+    """A run keeps its factor unless another is given, so a change of the default never changes a run midway."""
+    if config.residual.query_lr_multiplier is not None:
+        return config
+    stored = manifest.config["residual"]["query_lr_multiplier"]
+    return replace(config, residual=replace(config.residual, query_lr_multiplier=stored))
+
+
 def announce_changes(manifest: Manifest, recipe: Recipe) -> None:
     step = manifest.progress.step + 1
     changes = changed_keys(manifest, recipe.config)

@@ -30,6 +30,7 @@ from attnres_train.training.resume.checks import (
     check_long_enough,
     check_resumable,
     check_same_sources,
+    with_stored_query_rate,
     without_stored_secrets,
 )
 from attnres_train.training.resume.init_from import inherited_archive, inherited_splits, take_weights, with_like_sum
@@ -154,7 +155,7 @@ def _go_on_from(job: Job, config: Config, origin: str, path: AnyPath) -> tuple[P
 
 
 def _recipe_after(manifest: Manifest, config: Config, checkpoint: str) -> Recipe:
-    config = with_like_sum(config, manifest)
+    config = with_stored_query_rate(with_like_sum(config, manifest), manifest)
     check_resumable(manifest, config, checkpoint)
     progress = manifest.progress
     recipe = Recipe(with_history(config, build(Config, manifest.config), progress.step, progress.data.skipped))

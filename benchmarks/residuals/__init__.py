@@ -1,1 +1,0 @@
-"""Our own comparison of PreNorm, Block and Full AttnRes."""
