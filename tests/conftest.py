@@ -1,5 +1,6 @@
 """The fixtures that several files share, and the environment that they need."""
 
+import gc
 import os
 import textwrap
 
@@ -13,10 +14,15 @@ if not torch.cuda.is_available():
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 
+import precompose  # noqa: F401
 from attnres_train.commands.main import main
 from kernel_fixtures import bfloat16, poisoned_memory  # noqa: F401
 from ranks import run_command
 from small import HYBRID, SMALL
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would go through all that the test files have imported
 
 
 def pytest_runtest_setup(item):

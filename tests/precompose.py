@@ -1,4 +1,4 @@
-"""Hydra takes half a second to merge the shipped groups. The server that forks the ranks does that once for them."""
+"""Hydra takes half a second to merge the shipped groups. The tests and their ranks do that once for each choice."""
 
 from copy import deepcopy
 

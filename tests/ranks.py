@@ -140,11 +140,12 @@ def _rank_main(rank, world, port, function, args):
 
 
 def _reply(pipes, function, args):
+    pipe = pipes[int(os.environ["RANK"])]
     try:
         reply = function(*args), None
     except BaseException:
         reply = None, traceback.format_exc()
-    pipes[int(os.environ["RANK"])].send_bytes(pickle.dumps(reply))
+    pipe.send_bytes(pickle.dumps(reply))
 
 
 def _exit_with_command(words, before, logs):

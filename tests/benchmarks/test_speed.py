@@ -45,7 +45,8 @@ def compiled_step(config, batch, compiler):
         return (state_of(engine), result, gradients_of(engine)), graphs
 
 
-@pytest.mark.parametrize("compiler", ["traced", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", ["traced", "inductor"])
 def test_compiled_chains_give_the_references_gradients_and_compile_once(compiler):
     """Under expert parallelism the experts' tokens differ in number from pass to pass."""
     device = "run.device=cuda run.share_gpus=true train.dtype=float32" if torch.cuda.is_available() else ""

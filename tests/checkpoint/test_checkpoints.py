@@ -24,8 +24,10 @@ from attnres_train.commands.main import main
 from attnres_train.files import tensors as tensor_files
 from ranks import run_ranks, wait_until
 from small import assert_close, engine_for, metrics_of, noise, small_config, state_of, status_of
+from turns import slow
 
 EXACT = ("step", "tokens", "loss", "grad_norm", "lr", "expert_load_max")
+ONE_LAYER = "model.layers=1 model.moe.dense_layers=0 diagnostics.every=0"
 
 
 def names_in(run_dir):
@@ -56,8 +58,11 @@ def assert_same_run(first, second, step):
     ("world", "overrides"),
     [
         (1, "optim=adamw train.dtype=bfloat16"),
-        (4, "parallel.pp=2 parallel.vpp=2 model.tie_embeddings=true"),
-        (4, "parallel.tp=2 parallel.ep=4 optim.schedule=wsd optim.decay_fraction=0.5"),
+        (2, "parallel.pp=2 parallel.vpp=2 model.tie_embeddings=true"),
+        *slow(
+            (4, "parallel.pp=2 parallel.vpp=2 model.tie_embeddings=true"),
+            (4, "parallel.tp=2 parallel.ep=4 optim.schedule=wsd optim.decay_fraction=0.5"),
+        ),
     ],
 )
 def test_three_runs_of_three_steps_are_bit_equal_to_one_of_nine(train, tmp_path, world, overrides):
@@ -221,14 +226,14 @@ def test_a_new_run_starts_from_old_weights(train, tmp_path):
 
 
 def test_going_back_to_skip_data_happens_once(train, tmp_path):
-    skip = "checkpoint.every=2 data.skip_steps=[[4,5]]"
+    skip = f"{ONE_LAYER} checkpoint.every=2 data.skip_steps=[[4,5]]"
     train(2, skip, "unbroken")
-    train(2, "checkpoint.every=2 train.stop_at=5")
+    train(2, f"{ONE_LAYER} checkpoint.every=2 train.stop_at=5")
     assert "after step 2" in train(2, f"{skip} train.stop_at=5").stdout
     assert {"step_00000004.abandoned", "step_00000005.abandoned"} < set(names_in(tmp_path / "run"))
     assert "after step 5" in train(2, skip).stdout
     assert_same_run(tmp_path / "run", tmp_path / "unbroken", 6)
-    assert "data.skip_steps=[[1,2]]" in train(2, "data.skip_steps=[[1,2]]", code=2).stderr
+    assert "data.skip_steps=[[1,2]]" in train(2, f"{ONE_LAYER} data.skip_steps=[[1,2]]", code=2).stderr
 
 
 def hold_the_save_until_the_next_steps(folder):
@@ -242,7 +247,7 @@ def hold_the_save_until_the_next_steps(folder):
 
 
 def test_training_goes_on_during_a_save_and_does_not_leak_into_it(train, tmp_path):
-    overrides = "checkpoint.every=2 train.stop_at=4"
+    overrides = f"{ONE_LAYER} checkpoint.every=2 train.stop_at=4"
     train(2, f"{overrides} checkpoint.background=false", "blocking")
     train(2, overrides, before=partial(hold_the_save_until_the_next_steps, tmp_path / "run"))
     assert_close(*(tensors_in(tmp_path / name / "checkpoints" / "step_00000002") for name in ("run", "blocking")), 0)
@@ -282,13 +287,13 @@ DAMAGES = [
 
 def test_a_damaged_checkpoint_is_passed_over_aloud(train, tmp_path):
     run = tmp_path / "run"
-    train(2, name="unbroken")
-    train(2, "checkpoint.every=2 train.stop_at=4")
+    train(2, ONE_LAYER, "unbroken")
+    train(2, f"{ONE_LAYER} checkpoint.every=2 train.stop_at=4")
     whole = run.rename(tmp_path / "whole")
     for file, spoil in DAMAGES:
         shutil.copytree(whole, run)
         spoil(run / "checkpoints" / "step_00000004" / file)
-        output = train(2, "checkpoint.every=2").stdout
+        output = train(2, f"{ONE_LAYER} checkpoint.every=2").stdout
         assert "Passed over step_00000004" in output
         assert file in output
         assert "after step 2" in output

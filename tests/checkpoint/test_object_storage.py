@@ -35,6 +35,7 @@ def die_within_the_second_save(port):
     folder_module.write_shards = dying
 
 
+@pytest.mark.slow
 def test_a_run_reads_and_saves_there_and_a_save_is_whole_or_absent(train, train_words, corpus, tmp_path):
     common = "model.layers=2 parallel.pp=2 checkpoint.every=2 checkpoint.keep=2 diagnostics.every=0"
     keys = f"{common} data.paths=[s3://bucket/data/te*] checkpoint.dir=s3://bucket/run"

@@ -83,7 +83,7 @@ def random_stage(draw, names, lengths):
     return {"train": train, "data": {"weights": weights}}
 
 
-@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 12)) for n in range(100)])
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 5)) for n in range(100)])
 def test_no_recipe_repeats_a_token_within_an_epoch_or_trains_on_a_held_out_one(folder, seed):
     """A fork and a resume go on in the same way: with the checkpoint's position, splits and keys as history."""
     draw = random.Random(seed)

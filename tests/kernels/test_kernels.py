@@ -270,6 +270,7 @@ def test_bfloat16(kernels: Phases, N: int, S: int) -> None:
     compare(bind(two_phase_segment, kernels), drawn, tolerance=torch.finfo(torch.bfloat16).eps)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("bfloat16", "poisoned_memory")
 @pytest.mark.parametrize(
     ("dtype", "D", "N", "S"), [(torch.float32, 19, 17, 2), (torch.float32, 24, 2, 9), (torch.bfloat16, 1168, 3, 6)]

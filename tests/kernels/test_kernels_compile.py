@@ -42,10 +42,6 @@ EXPERT_VARIANTS = {
 }
 
 
-def slow(*cases: tuple) -> list:
-    return [pytest.param(*case, marks=pytest.mark.slow) for case in cases]
-
-
 def kernels_that_fit(cache: Path, variants: dict[str, int], *arguments: object) -> list[dict]:
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     result = subprocess.run(
@@ -65,7 +61,13 @@ def kernels_that_fit(cache: Path, variants: dict[str, int], *arguments: object) 
 
 @pytest.mark.parametrize(
     ("dtype", "width"),
-    [("bfloat16", 7168), ("float32", 1168), *slow(("bfloat16", 1001), ("bfloat16", 2304), ("float32", 7168))],
+    [
+        ("bfloat16", 7168),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("float32", 1168), ("bfloat16", 1001), ("bfloat16", 2304), ("float32", 7168)]
+        ),
+    ],
 )
 def test_few_variants_compile_for_sm90_and_fit(dtype: str, width: int, tmp_path: Path) -> None:
     for kernel in kernels_that_fit(tmp_path, VARIANTS, dtype, width):
@@ -73,12 +75,13 @@ def test_few_variants_compile_for_sm90_and_fit(dtype: str, width: int, tmp_path:
         assert kernel["tensor_cores"] == (dtype == "bfloat16" and kernel["name"].startswith("read")), kernel
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "width", "reads"),
     [
         ("bfloat16", 2304, 1),
-        *slow(*(("bfloat16", width, reads) for width in (1168, 2304, 7168) for reads in (2, 6, 8))),
-        *slow(("float32", 1168, 6)),
+        *(("bfloat16", width, reads) for width in (1168, 2304, 7168) for reads in (2, 6, 8)),
+        ("float32", 1168, 6),
     ],
 )
 def test_the_unpadded_kernels_stay_in_registers(dtype: str, width: int, reads: int, tmp_path: Path) -> None:

@@ -9,6 +9,7 @@ from attnres_train.config import targets
 from attnres_train.extend import AuxOutputs
 from ranks import run_command, run_ranks
 from small import assert_close, engine_for, gradients_of, metrics_of, perturb, random_batch, small_config, state_of
+from turns import slow
 
 # Only the first stage of a pipeline has the sublayer, so the other ranks do not know its names.
 KEYS = "model.custom.mine._target_=penalised.Penalised model.mlp=mine model.moe.dense_layers=1"
@@ -53,9 +54,11 @@ def test_the_terms_and_their_gradients_are_those_of_their_formulas(one_process):
     ("world", "layout"),
     [
         (2, "parallel.pp=2 train.recompute=full"),
-        (4, "parallel.pp=2 parallel.schedule=zbv"),
-        (4, "parallel.tp=2 parallel.cp=2 train.recompute=full"),
-        pytest.param(2, "parallel.engine=deepspeed parallel.zero=3", marks=pytest.mark.slow),
+        *slow(
+            (4, "parallel.pp=2 parallel.schedule=zbv"),
+            (4, "parallel.tp=2 parallel.cp=2 train.recompute=full"),
+            (2, "parallel.engine=deepspeed parallel.zero=3"),
+        ),
     ],
 )
 def test_every_layout_equals_one_process(one_process, world, layout):

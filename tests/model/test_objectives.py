@@ -8,6 +8,7 @@ import reference
 from attnres_train.model import architecture
 from ranks import run_command, run_ranks
 from small import HYBRID, assert_close, metrics_of, random_batch, small_config, step_of
+from turns import slow
 
 ALL = "model.mtp_layers=2 model.z_loss=0.01 model.moe.z_loss=0.02 model.layers=2 train.micro_batch=2"
 
@@ -22,11 +23,13 @@ def step_in_chunks(config, batch):
     [
         (1, "train.fast_paths=[]"),
         (1, f"{HYBRID} model.layers=3 data.separate_documents=true model.tie_embeddings=true"),
-        (4, "parallel.tp=2 parallel.cp=2 parallel.ep=2 data.separate_documents=true train.recompute=selective"),
         (4, "parallel.pp=2 parallel.vpp=2 parallel.ep=2 train.recompute=full"),
-        (4, "parallel.pp=2 parallel.schedule=zbv parallel.tp=2 model.tie_embeddings=true"),
-        (2, "parallel.pp=2 model.tie_embeddings=true residual=prenorm"),
-        (2, "parallel.engine=deepspeed parallel.zero=3"),
+        *slow(
+            (4, "parallel.tp=2 parallel.cp=2 parallel.ep=2 data.separate_documents=true train.recompute=selective"),
+            (4, "parallel.pp=2 parallel.schedule=zbv parallel.tp=2 model.tie_embeddings=true"),
+            (2, "parallel.pp=2 model.tie_embeddings=true residual=prenorm"),
+            (2, "parallel.engine=deepspeed parallel.zero=3"),
+        ),
     ],
 )
 def test_each_term_and_all_gradients_equal_the_reference(world, overrides):

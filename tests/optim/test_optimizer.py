@@ -20,6 +20,7 @@ from small import (
     small_config,
     state_of,
 )
+from turns import slow
 
 LR = 0.1
 
@@ -71,12 +72,14 @@ def test_gradients_of_few_elements_hold_for_any_seed(seed):
     [
         (1, "optim=adamw"),
         (1, "optim.clip_norm=1000"),
-        (2, f"{HYBRID} residual=mhc parallel.tp=2"),
         (1, "train.micro_batch=1"),
         (1, "train.micro_batch=4"),
-        (4, "train.micro_batch=2"),
         (4, "parallel.tp=2 parallel.ep=2"),
-        (4, "optim=adamw parallel.pp=2 model.tie_embeddings=true"),
+        *slow(
+            (2, f"{HYBRID} residual=mhc parallel.tp=2"),
+            (4, "train.micro_batch=2"),
+            (4, "optim=adamw parallel.pp=2 model.tie_embeddings=true"),
+        ),
     ],
 )
 def test_updates_follow_the_equations_in_any_layout(world, overrides):
@@ -154,9 +157,11 @@ def clip_without_learning(config, batch):
     ("world", "overrides"),
     [
         (1, "model.attention=[gqa]"),
-        (2, "model.attention=[gqa] model.kv_heads=4 data.separate_documents=true"),
-        (4, "model.attention=[swa] model.swa.window=3 parallel.cp=4 model.heads=4 data.separate_documents=true"),
         (4, "model.attention=[mla] model.mla.rope=true parallel.tp=2 parallel.cp=2"),
+        *slow(
+            (2, "model.attention=[gqa] model.kv_heads=4 data.separate_documents=true"),
+            (4, "model.attention=[swa] model.swa.window=3 parallel.cp=4 model.heads=4 data.separate_documents=true"),
+        ),
     ],
 )
 def test_qk_clip_brings_each_head_that_is_over_the_limit_down_to_it(world, overrides):

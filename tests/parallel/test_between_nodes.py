@@ -33,6 +33,7 @@ from small import (
     small_config,
     state_of,
 )
+from turns import slow
 
 
 def on_nodes_of(ranks):
@@ -80,7 +81,7 @@ def gradients_and_their_bytes(config, node_ranks):
 
 
 @pytest.mark.parametrize(
-    "layout", ["", "parallel.tp=2 parallel.ep=2 model.tie_embeddings=true", "parallel.cp=2 train.recompute=full"]
+    "layout", ["", *slow("parallel.tp=2 parallel.ep=2 model.tie_embeddings=true", "parallel.cp=2 train.recompute=full")]
 )
 def test_bf16_gradients_cross_nodes_in_two_bytes_and_differ_by_one_rounding(layout):
     config = small_config(f"train.dtype=bfloat16 {layout}")
@@ -177,8 +178,10 @@ def warmed_up_step(config, warms_up):
     "layout",
     [
         f"{HYBRID} parallel.pp=2 parallel.vpp=2 parallel.ep=2 model.mtp_layers=1",
-        "parallel.pp=2 parallel.schedule=zbv parallel.tp=2 model.tie_embeddings=true train.recompute=full",
-        "parallel.ep=4 train.dtype=bfloat16",
+        *slow(
+            "parallel.pp=2 parallel.schedule=zbv parallel.tp=2 model.tie_embeddings=true train.recompute=full",
+            "parallel.ep=4 train.dtype=bfloat16",
+        ),
     ],
 )
 def test_the_warm_up_connects_and_compiles_all_that_a_step_needs_and_changes_nothing(layout):

@@ -31,6 +31,7 @@ from small import (
     small_config,
     state_of,
 )
+from turns import slow
 
 BASE = "parallel.engine=deepspeed model.layers=2 model.moe.experts=4"
 BF16 = "train.dtype=bfloat16"
@@ -76,7 +77,7 @@ def equals_one_process(config, layout, groups):
                 "parallel.zero=3 train.recompute=full",
             ],
         ),
-        (3, ["parallel.zero=1", "parallel.zero=2 parallel.offload=optimizer", "parallel.zero=3"]),
+        *slow((3, ["parallel.zero=1", "parallel.zero=2 parallel.offload=optimizer", "parallel.zero=3"])),
     ],
 )
 def test_each_stage_equals_one_process(world, cases):
@@ -135,6 +136,7 @@ def keeps_step_with_the_default_engine(config, layout, groups):
         assert torch.equal(shard.values, before[f"weight/{shard.name}"].to(zero.dtype)), shard.name
 
 
+@pytest.mark.slow
 def test_skipped_steps_and_starved_experts_leave_nothing_behind():
     cases = [
         f"parallel.zero=2 {BF16} model.qk_norm=false optim.qk_clip=0.5",

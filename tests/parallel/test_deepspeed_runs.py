@@ -49,6 +49,7 @@ def assert_resumes_exactly(train, tmp_path, keys):
     assert_close(saved_state(resumed), saved_state(unbroken), 0)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one(train, tmp_path):
     assert_resumes_exactly(train, tmp_path, f"{ZERO}=3 parallel.offload=all train.dtype=bfloat16")
 

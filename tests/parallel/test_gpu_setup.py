@@ -16,6 +16,7 @@ from attnres_train.kernels import attention, max_logit
 from attnres_train.training.job import join_job
 from ranks import run_ranks
 from small import engine_for, small_config
+from turns import slow
 
 
 @pytest.fixture
@@ -155,7 +156,8 @@ def overlaps_of_deepspeed(keys):
 
 
 @pytest.mark.parametrize(
-    ("keys", "overlaps"), [("parallel.zero=1", True), ("parallel.zero=2", True), ("parallel.overlap=false", False)]
+    ("keys", "overlaps"),
+    [("parallel.zero=1", True), *slow(("parallel.zero=2", True), ("parallel.overlap=false", False))],
 )
 def test_deepspeed_overlaps_its_reductions(keys, overlaps):
     assert run_ranks(1, overlaps_of_deepspeed, keys) == [overlaps]

@@ -19,6 +19,7 @@ from small import (
     small_config,
     state_of,
 )
+from turns import slow
 
 CPU = torch.device("cpu")
 
@@ -44,15 +45,21 @@ def steps(config):
     ("world", "paths", "overrides"),
     [
         (1, "", f"{HYBRID} model.qk_norm=false optim.qk_clip=0.5 train.global_batch=2"),
-        (1, "", f"{K3} {K3_METHODS} model.layers=2 train.global_batch=1"),
         (4, "", "parallel.pp=2 parallel.vpp=2 model.tie_embeddings=true train.recompute=full"),
-        (2, "", "parallel.pp=2 parallel.schedule=zbv train.recompute=selective train.dtype=bfloat16 optim=adamw"),
-        (4, "", "parallel.tp=2 parallel.cp=2 train.global_batch=2 model.layers=2 model.mtp_layers=1 model.z_loss=0.1"),
-        (
-            1,
-            "fused_experts,fused_max_logit,fused_wgrad,",
-            "residual.kernels=triton model.layers=2 model.moe.experts=2 train.seq_len=5 train.global_batch=1 "
-            "model.qk_norm=false optim.qk_clip=0.5",
+        *slow(
+            (1, "", f"{K3} {K3_METHODS} model.layers=2 train.global_batch=1"),
+            (2, "", "parallel.pp=2 parallel.schedule=zbv train.recompute=selective train.dtype=bfloat16 optim=adamw"),
+            (
+                4,
+                "",
+                "parallel.tp=2 parallel.cp=2 train.global_batch=2 model.layers=2 model.mtp_layers=1 model.z_loss=0.1",
+            ),
+            (
+                1,
+                "fused_experts,fused_max_logit,fused_wgrad,",
+                "residual.kernels=triton model.layers=2 model.moe.experts=2 train.seq_len=5 train.global_batch=1 "
+                "model.qk_norm=false optim.qk_clip=0.5",
+            ),
         ),
     ],
 )

@@ -28,6 +28,7 @@ from small import (
     state_of,
     step_of,
 )
+from turns import slow
 
 TIED_EVERYWHERE = "model.tie_embeddings=true parallel.pp=2 parallel.vpp=2 parallel.tp=2 parallel.ep=2"
 
@@ -43,7 +44,7 @@ def assert_step_equals_reference(world, config, batch):
 @pytest.mark.parametrize("scored", [[1, 15], [0, 7]])
 @pytest.mark.parametrize(
     ("world", "overrides"),
-    [(1, "train.micro_batch=2"), (1, ""), (2, ""), (2, "parallel.cp=2"), (4, "parallel.pp=2 parallel.vpp=2")],
+    [(1, ""), (2, ""), (2, "parallel.cp=2"), *slow((1, "train.micro_batch=2"), (4, "parallel.pp=2 parallel.vpp=2"))],
 )
 def test_the_loss_is_a_token_sum_over_the_global_count(world, overrides, scored):
     config = small_config(f"train.global_batch=2 {overrides}")
@@ -61,7 +62,7 @@ def test_the_balance_loss_alone(world, overrides):
     assert not gradients["head"].any()
 
 
-@pytest.mark.parametrize(("world", "ep"), [(2, 1), (2, 2), (4, 1), (4, 2)])
+@pytest.mark.parametrize(("world", "ep"), [(4, 2), *slow((2, 1), (2, 2), (4, 1))])
 def test_expert_gradients_do_not_scale_with_expert_parallelism(world, ep):
     config = small_config(f"parallel.ep={ep}")
     assert_step_equals_reference(world, config, random_batch(config))
@@ -102,7 +103,7 @@ def weights_after_steps(config):
         return {(shard.name, shard.start): shard.values.clone() for shard in shards}
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["bfloat16", *slow("float32")])
 def test_every_copy_of_a_weight_stays_bit_equal(dtype):
     copies = {}
     for weights in run_ranks(8, weights_after_steps, small_config(f"{TIED_EVERYWHERE} train.dtype={dtype}")):
@@ -146,7 +147,11 @@ def bias_after_a_step(config, batch, evaluate):
 
 @pytest.mark.parametrize(
     ("world", "overrides", "evaluate"),
-    [(1, "", 0), (4, "parallel.pp=2 train.recompute=full", 1), (4, "parallel.tp=2 train.recompute=selective", 1)],
+    [
+        (1, "", 0),
+        (4, "parallel.pp=2 train.recompute=full", 1),
+        *slow((4, "parallel.tp=2 train.recompute=selective", 1)),
+    ],
 )
 def test_the_bias_moves_once_by_the_whole_batch(world, overrides, evaluate):
     config = small_config(overrides)
@@ -205,9 +210,8 @@ def starve_save_and_load(config, folder):
 @pytest.mark.parametrize(
     ("world", "overrides"),
     [
-        (4, "parallel.pp=2"),
         (2, "parallel.ep=2"),
-        (4, "parallel.ep=2 parallel.pp=2 parallel.schedule=zbv train.recompute=full"),
+        *slow((4, "parallel.pp=2"), (4, "parallel.ep=2 parallel.pp=2 parallel.schedule=zbv train.recompute=full")),
     ],
 )
 def test_starved_experts_train_save_and_load_with_the_live_bias(world, overrides, tmp_path):

@@ -14,7 +14,7 @@ from attnres_train.training.job import join_job
 from attnres_train.verify.compare import compare_with_one_process
 from ranks import run_command, run_ranks, torchrun
 from small import HYBRID, OTHER_SCHEMES, SMALL, small_config
-from turns import in_turns
+from turns import in_turns, slow
 
 
 def compare(config):
@@ -35,7 +35,7 @@ PIPELINES = [
 ]
 
 
-@pytest.mark.parametrize(("ranks", "dp", "cache", "tied", "chunks"), in_turns(PIPELINES, [3, 1, 2]))
+@pytest.mark.parametrize(("ranks", "dp", "cache", "tied", "chunks"), in_turns(PIPELINES, [3, 1, 2], every=3))
 def test_pipeline(ranks, chunks, dp, cache, tied):
     """14 sublayers in blocks of 3: stages are uneven, blocks end inside them, and the last block is short."""
     assert_equals_one_process(
@@ -45,8 +45,10 @@ def test_pipeline(ranks, chunks, dp, cache, tied):
     )
 
 
-@pytest.mark.parametrize("schedule", ["interleaved", "zbv"])
-@pytest.mark.parametrize(("ranks", "microbatches"), [(2, 1), (2, 5), (3, 2), (4, 1), (4, 7)])
+@pytest.mark.parametrize(
+    ("ranks", "microbatches", "schedule"),
+    in_turns([(2, 1), (4, 1), (3, 2), (4, 7), (2, 5)], ["interleaved", "zbv"], every=2),
+)
 def test_any_number_of_microbatches(schedule, ranks, microbatches):
     assert_equals_one_process(
         ranks,
@@ -69,6 +71,7 @@ def test_any_number_of_microbatches(schedule, ranks, microbatches):
             "residual.kernels=triton train.seq_len=4 train.global_batch=2",
         ],
         ["interleaved", "zbv"],
+        every=2,
     ),
 )
 def test_schemes_and_cuts(schedule, overrides):
@@ -102,7 +105,9 @@ def test_each_dimension_and_pair(pair, recompute):
     assert_equals_one_process(2 ** len(names), f"{overrides} train.recompute={recompute} train.global_batch=8")
 
 
-@pytest.mark.parametrize(("schedule", "recompute"), in_turns(["1f1b", "interleaved parallel.vpp=2", "zbv"], RECOMPUTE))
+@pytest.mark.parametrize(
+    ("schedule", "recompute"), in_turns(["interleaved parallel.vpp=2", "1f1b", "zbv"], RECOMPUTE, every=3)
+)
 def test_eight_ranks_with_pipeline_tensor_and_expert_parallelism(schedule, recompute):
     assert_equals_one_process(
         8,
@@ -114,19 +119,21 @@ def test_eight_ranks_with_pipeline_tensor_and_expert_parallelism(schedule, recom
 @pytest.mark.parametrize(
     ("world", "overrides"),
     [
-        (8, "parallel.pp=2 parallel.tp=2 parallel.cp=2 parallel.ep=2 parallel.schedule=zbv train.micro_batch=2"),
-        (3, "parallel.pp=3 parallel.schedule=interleaved train.global_batch=6"),  # with one chunk
         (4, "parallel.cp=4 parallel.ep=4"),  # fewer key heads than ranks
-        (3, "parallel.cp=3 model.heads=6 train.seq_len=18 train.micro_batch=2"),  # nor a multiple of them
-        (6, "parallel.tp=2 parallel.ep=3 model.moe.experts=6 train.global_batch=6"),
         (3, "train.global_batch=6 model.tie_embeddings=true"),
+        *slow(
+            (8, "parallel.pp=2 parallel.tp=2 parallel.cp=2 parallel.ep=2 parallel.schedule=zbv train.micro_batch=2"),
+            (3, "parallel.pp=3 parallel.schedule=interleaved train.global_batch=6"),  # with one chunk
+            (3, "parallel.cp=3 model.heads=6 train.seq_len=18 train.micro_batch=2"),  # nor a multiple of them
+            (6, "parallel.tp=2 parallel.ep=3 model.moe.experts=6 train.global_batch=6"),
+        ),
     ],
 )
 def test_awkward_sizes(world, overrides):
     assert_equals_one_process(world, overrides)
 
 
-@pytest.mark.parametrize(("number", "scheme"), list(enumerate(OTHER_SCHEMES)))
+@pytest.mark.parametrize(("number", "scheme"), in_turns(list(enumerate(OTHER_SCHEMES)), every=6))
 def test_other_schemes_under_pipeline_chunks_and_tensor_parallelism(number, scheme):
     """The rest of the layout takes turns."""
     rest = ["parallel.schedule=zbv train.recompute=full", "parallel.ep=2", "parallel.block_cache=false"][number % 3]
@@ -137,11 +144,13 @@ def test_other_schemes_under_pipeline_chunks_and_tensor_parallelism(number, sche
     ("world", "overrides"),
     [
         (2, "parallel.tp=2 model.mla.rope=true"),
-        (2, "parallel.cp=2 model.mla.rope=true train.recompute=selective"),
         (4, "parallel.pp=2 parallel.schedule=zbv parallel.ep=2 train.recompute=full"),
-        (4, "parallel.tp=2 parallel.cp=2 data.separate_documents=true train.recompute=full residual=mhc"),
-        (8, "parallel.pp=2 parallel.vpp=2 parallel.tp=2 model.qk_norm=false optim.qk_clip=0.5"),
-        (4, "parallel.tp=2 parallel.cp=2 model.qk_norm=false optim.qk_clip=0.5 model.kv_heads=4"),
+        *slow(
+            (2, "parallel.cp=2 model.mla.rope=true train.recompute=selective"),
+            (4, "parallel.tp=2 parallel.cp=2 data.separate_documents=true train.recompute=full residual=mhc"),
+            (8, "parallel.pp=2 parallel.vpp=2 parallel.tp=2 model.qk_norm=false optim.qk_clip=0.5"),
+            (4, "parallel.tp=2 parallel.cp=2 model.qk_norm=false optim.qk_clip=0.5 model.kv_heads=4"),
+        ),
     ],
 )
 def test_kda_and_mla(world, overrides):

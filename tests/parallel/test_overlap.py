@@ -37,6 +37,7 @@ from small import (
     small_config,
     step_of,
 )
+from turns import slow
 
 LINKS = {"tensor": "tp", "context": "cp", "nodes": "ep_across", "expert": "ep_within"}
 GATHER, SCATTER, ALL_TO_ALL = "_allgather_base_", "_reduce_scatter_base_", "alltoall_base_"
@@ -66,11 +67,13 @@ def posts_of(config):
     ("world", "overrides"),
     [
         (4, f"{HYBRID} parallel.tp=2 parallel.cp=2 parallel.ep=4 train.recompute=selective"),
-        (4, "parallel.pp=2 parallel.schedule=zbv parallel.tp=2 parallel.ep=2 train.recompute=full"),
-        (4, f"{HYBRID} parallel.cp=4 model.heads=2 train.global_batch=1"),
         (4, "parallel.pp=2 parallel.vpp=2 parallel.ep=2 model.tie_embeddings=true"),
-        (4, "parallel.pp=2 parallel.tp=2 parallel.ep=2 model.mtp_layers=1"),
-        (2, f"{K3} parallel.tp=2 parallel.ep=2 train.recompute=full train.global_batch=1 residual.block_size=2"),
+        *slow(
+            (4, "parallel.pp=2 parallel.schedule=zbv parallel.tp=2 parallel.ep=2 train.recompute=full"),
+            (4, f"{HYBRID} parallel.cp=4 model.heads=2 train.global_batch=1"),
+            (4, "parallel.pp=2 parallel.tp=2 parallel.ep=2 model.mtp_layers=1"),
+            (2, f"{K3} parallel.tp=2 parallel.ep=2 train.recompute=full train.global_batch=1 residual.block_size=2"),
+        ),
     ],
 )
 def test_the_ranks_post_in_one_order_and_as_the_outline_says(world, overrides):
@@ -115,10 +118,12 @@ def test_the_outline_has_the_models_arithmetic_and_weights(overrides):
     ("overrides", "operations"),
     [
         ("", [GATHER, SCATTER]),
-        ("parallel.schedule=zbv", [GATHER, SCATTER]),
         ("parallel.ep=2 model.moe.dense_layers=0", [ALL_TO_ALL]),
-        ("parallel.tp=2 model.moe.experts=0", [GATHER, SCATTER]),
-        ("parallel.cp=2", [ALL_TO_ALL]),
+        *slow(
+            ("parallel.schedule=zbv", [GATHER, SCATTER]),
+            ("parallel.tp=2 model.moe.experts=0", [GATHER, SCATTER]),
+            ("parallel.cp=2", [ALL_TO_ALL]),
+        ),
     ],
 )
 def test_most_of_what_travels_does_so_under_products(overrides, operations):
@@ -194,17 +199,18 @@ def compare_on_small_nodes(config):
     ("world", "overrides"),
     [
         (4, "parallel.ep=4 model.moe.top_k=3"),
-        (6, "parallel.ep=6 parallel.tp=2 model.moe.experts=6 train.global_batch=6 train.recompute=full"),
-        (4, "parallel.pp=2 parallel.schedule=zbv parallel.tp=2 parallel.ep=2 parallel.overlap=false"),
-        (5, "train.global_batch=5 model.qk_norm=false optim.qk_clip=0.5"),
         (4, f"{HYBRID} parallel.cp=4 model.heads=2 model.mla.rope=true train.micro_batch=2"),
-        (4, f"{HYBRID} parallel.tp=2 parallel.cp=2 model.heads=2 data.separate_documents=true train.micro_batch=2"),
-        (3, "parallel.cp=3 train.seq_len=18 model.qk_norm=false optim.qk_clip=0.5 train.recompute=full"),
-        pytest.param(
-            6,
-            f"{HYBRID} parallel.cp=6 model.head_dim=12 train.seq_len=24 model.qk_norm=false optim.qk_clip=0.5 "
-            "data.separate_documents=true train.fast_paths=[fused_max_logit]",
-            marks=pytest.mark.slow,
+        *slow(
+            (6, "parallel.ep=6 parallel.tp=2 model.moe.experts=6 train.global_batch=6 train.recompute=full"),
+            (4, "parallel.pp=2 parallel.schedule=zbv parallel.tp=2 parallel.ep=2 parallel.overlap=false"),
+            (5, "train.global_batch=5 model.qk_norm=false optim.qk_clip=0.5"),
+            (4, f"{HYBRID} parallel.tp=2 parallel.cp=2 model.heads=2 data.separate_documents=true train.micro_batch=2"),
+            (3, "parallel.cp=3 train.seq_len=18 model.qk_norm=false optim.qk_clip=0.5 train.recompute=full"),
+            (
+                6,
+                f"{HYBRID} parallel.cp=6 model.head_dim=12 train.seq_len=24 model.qk_norm=false optim.qk_clip=0.5 "
+                "data.separate_documents=true train.fast_paths=[fused_max_logit]",
+            ),
         ),
     ],
 )

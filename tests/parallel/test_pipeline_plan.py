@@ -26,6 +26,7 @@ from attnres_train.loading import load_config
 from attnres_train.residual.config import ResidualConfig
 from attnres_train.residual.schemes.block import BlockAttnRes
 from attnres_train.training.pipeline import Pipeline
+from turns import slow
 
 
 def plan_for(overrides):
@@ -37,9 +38,8 @@ def plan_for(overrides):
     ("layout", "prenorm", "uncached", "minimum"),
     [
         ("parallel.pp=4 parallel.vpp=2", 7, 35, 21),
-        ("parallel.pp=4 parallel.vpp=4", 15, 79, 31),
-        ("parallel.pp=8 parallel.vpp=4", 31, 167, 77),
         ("parallel.pp=4 parallel.schedule=zbv", 6, 30, 21),
+        *slow(("parallel.pp=4 parallel.vpp=4", 15, 79, 31), ("parallel.pp=8 parallel.vpp=4", 31, 167, 77)),
     ],
 )
 def test_tensors_sent_for_eight_blocks_with_even_cuts(layout, prenorm, uncached, minimum):

@@ -14,6 +14,7 @@ from attnres_parallel.pipeline.p2p import P2PCommunicator
 from attnres_train.model.aux_outputs import AuxOutputs
 from ranks import run_ranks
 from small import engine_for, own_rows, perturb, random_batch, small_config, state_of
+from turns import slow
 
 EIGHT_BLOCKS = (
     "model.layers=8 model.moe.dense_layers=0 residual.block_size=2 parallel.pp=4 parallel.vpp=2 "
@@ -94,9 +95,8 @@ def copies_of_blocks(config, evaluate):
     [
         ("", False, 1),
         ("", True, 1),
-        ("parallel.schedule=zbv", False, 1),
-        ("train.recompute=full", False, 1),
         ("parallel.block_cache=false", False, 2),
+        *slow(("parallel.schedule=zbv", False, 1), ("train.recompute=full", False, 1)),
     ],
 )
 def test_a_rank_holds_each_block_once_and_none_after_the_step(overrides, evaluate, copies):

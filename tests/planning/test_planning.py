@@ -28,6 +28,7 @@ from attnres_train.planning.timing import simulate_step, step_seconds
 from ranks import run_ranks
 from small import K3, K3_METHODS, SMALL, engine_for, metrics_of, noise, own_rows, random_batch, routers_of, small_config
 from tracing import traced
+from turns import slow
 
 MEDIUM = (
     "model.layers=12 model.hidden=2048 model.vocab_size=32000 model.heads=16 model.kv_heads=4 model.head_dim=128 "
@@ -88,8 +89,10 @@ def test_a_longer_warm_up_leaves_only_the_messages_that_fill_and_drain_the_pipel
     ("world", "overrides"),
     [
         (4, "parallel.pp=2 parallel.vpp=3 train.dtype=bfloat16"),
-        (4, "parallel.pp=2 parallel.tp=2 parallel.schedule=zbv residual=full"),
-        (4, "parallel.pp=2 parallel.vpp=2 parallel.cp=2 parallel.block_cache=false"),
+        *slow(
+            (4, "parallel.pp=2 parallel.tp=2 parallel.schedule=zbv residual=full"),
+            (4, "parallel.pp=2 parallel.vpp=2 parallel.cp=2 parallel.block_cache=false"),
+        ),
     ],
 )
 def test_planned_bytes_equal_the_measured_ones(plan, train, tmp_path, world, overrides):
@@ -133,23 +136,29 @@ def allocated_at_the_peak(config):
     ("world", "overrides"),
     [
         (1, ""),
-        (1, "train.dtype=bfloat16 train.global_batch=2"),
-        (1, "train.recompute=selective model.vocab_size=4096"),
         (1, "train.recompute=full"),
-        (1, "train.fast_paths=[fused_experts] model.moe.top_k=4"),
-        (1, "model.vocab_size=32768 train.seq_len=512 train.global_batch=2"),  # the loss has eight chunks
-        pytest.param(1, "train.compile=true model.moe.expert_hidden=128", marks=pytest.mark.slow),
-        (1, "model.attention=[mla] model.mla.kv_rank=32 model.mla.shared_key_dim=8"),
-        (1, f"{K3} model.attention=[mla] model.moe.latent_dim=32 {K3_METHODS} optim.qk_clip=null train.global_batch=2"),
         (1, "train.seq_len=8 model.moe.expert_hidden=256"),  # the update sets the peak
         (2, "parallel.pp=2 parallel.vpp=2"),
-        (2, "parallel.pp=2 parallel.schedule=zbv"),
-        (2, "parallel.pp=2 parallel.schedule=zbv train.recompute=full"),
-        (2, "parallel.pp=2 residual=full train.recompute=full"),
-        (2, "parallel.pp=2 model.mtp_layers=1"),
         (2, "parallel.ep=2"),
-        (2, "parallel.tp=2"),
-        (2, "parallel.cp=2 parallel.ep=2 train.recompute=full"),
+        *slow(
+            (1, "train.dtype=bfloat16 train.global_batch=2"),
+            (1, "train.recompute=selective model.vocab_size=4096"),
+            (1, "train.fast_paths=[fused_experts] model.moe.top_k=4"),
+            (1, "model.vocab_size=32768 train.seq_len=512 train.global_batch=2"),  # the loss has eight chunks
+            (1, "train.compile=true model.moe.expert_hidden=128"),
+            (1, "model.attention=[mla] model.mla.kv_rank=32 model.mla.shared_key_dim=8"),
+            (
+                1,
+                f"{K3} model.attention=[mla] model.moe.latent_dim=32 {K3_METHODS} optim.qk_clip=null "
+                "train.global_batch=2",
+            ),
+            (2, "parallel.pp=2 model.mtp_layers=1"),
+            (2, "parallel.pp=2 parallel.schedule=zbv"),
+            (2, "parallel.pp=2 parallel.schedule=zbv train.recompute=full"),
+            (2, "parallel.pp=2 residual=full train.recompute=full"),
+            (2, "parallel.tp=2"),
+            (2, "parallel.cp=2 parallel.ep=2 train.recompute=full"),
+        ),
     ],
 )
 def test_estimated_memory_is_near_a_real_steps(world, overrides):
@@ -160,6 +169,7 @@ def test_estimated_memory_is_near_a_real_steps(world, overrides):
     assert estimated * (world // config.parallel.pp) == pytest.approx(measured, rel=0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="`make gpu-check` measures the GPU itself")
 @pytest.mark.parametrize("dimension", ["parallel.ep=2", "parallel.tp=2"])
 def test_overlap_adds_little_to_a_real_steps_peak(dimension):

@@ -47,6 +47,7 @@ def test_any_model(python):
     assert_learns(python("examples/any_model.py"))
 
 
+@pytest.mark.slow
 def test_a_transformers_model(python, tmp_path):
     from families import family_model
 
@@ -57,6 +58,7 @@ def test_a_transformers_model(python, tmp_path):
     assert load_file(tmp_path / "out" / "model.safetensors")["model.layers.0.depth.queries"].any()
 
 
+@pytest.mark.slow
 def test_megatron_core(python, tmp_path):
     assert_learns(
         python(*TORCHRUN, "examples/megatron/pretrain.py", "--pp=2", "--vpp=2", "--steps=4", "--save", tmp_path)

@@ -19,6 +19,7 @@ from attnres_train.verify.compare import compare_with_one_process
 from ranks import run_ranks
 from small import assert_close, engine_for, metrics_of, random_batch, small_config, step_of
 from tracing import traced
+from turns import slow
 
 ALL = "train.fast_paths=[chunked_loss,fused_experts,fused_max_logit,fused_wgrad]"
 # The interpreter takes seconds for each expert. 48 tokens make one whole chunk of logits and a short one.
@@ -51,9 +52,11 @@ def assert_equals_reference(world, overrides, scored):
         (1, "train.fast_paths=[] model.qk_norm=false"),
         (1, "train.fast_paths=[chunked_loss] model.tie_embeddings=true"),
         (1, ALL),
-        (1, f"{ALL} model.moe.shared_experts=2 train.recompute=selective"),
-        (2, "train.fast_paths=[chunked_loss] parallel.engine=deepspeed parallel.zero=3 model.tie_embeddings=true"),
-        pytest.param(2, f"{ALL} parallel.engine=deepspeed parallel.zero=3", marks=pytest.mark.slow),
+        *slow(
+            (1, f"{ALL} model.moe.shared_experts=2 train.recompute=selective"),
+            (2, "train.fast_paths=[chunked_loss] parallel.engine=deepspeed parallel.zero=3 model.tie_embeddings=true"),
+            (2, f"{ALL} parallel.engine=deepspeed parallel.zero=3"),
+        ),
     ],
 )
 def test_gradients_equal_the_reference(world, overrides):
@@ -96,8 +99,10 @@ def compare_in_chunks(config):
     ("world", "overrides"),
     [
         (4, f"{ALL} parallel.tp=2 parallel.ep=2 parallel.pp=2 parallel.schedule=zbv train.recompute=full"),
-        (2, f"{ALL} parallel.tp=2 model.tie_embeddings=true"),
-        (4, "train.fast_paths=[] parallel.ep=2 parallel.pp=2 parallel.schedule=zbv"),
+        *slow(
+            (2, f"{ALL} parallel.tp=2 model.tie_embeddings=true"),
+            (4, "train.fast_paths=[] parallel.ep=2 parallel.pp=2 parallel.schedule=zbv"),
+        ),
     ],
 )
 def test_layouts_equal_one_plain_process(world, overrides):

@@ -17,6 +17,7 @@ from attnres_train.monitor import lock
 from faults import at_step, signal_self
 from ranks import exit_codes, run_command, run_ranks, started_command, wait_until
 from small import last_chunks, metrics_of, status_of
+from turns import slow
 
 LAYOUT = "parallel.pp=2 parallel.vpp=2 model.layers=2 eval.every=0 diagnostics.every=0"
 
@@ -24,14 +25,14 @@ LAYOUT = "parallel.pp=2 parallel.vpp=2 model.layers=2 eval.every=0 diagnostics.e
 def slow_saves(action=None):
     write_shards = folder_module.write_shards
 
-    def slow(*args):
+    def late(*args):
         time.sleep(0.3)
         chunks = write_shards(*args)
         if action and os.environ["RANK"] == "1":
             action()
         return chunks
 
-    folder_module.write_shards = slow
+    folder_module.write_shards = late
 
 
 def signal_one_rank_twice(number):
@@ -93,14 +94,16 @@ def crash():
     ("rank", "action", "named"),
     [
         (1, partial(signal_self, signal.SIGKILL), "rank 1 has died or is frozen"),
-        (1, partial(signal_self, signal.SIGSTOP), "rank 1 has died or is frozen"),
         (1, hang, "rank 1 is stuck in hang (test_interruptions.py"),
-        (0, hang, "rank 0 is stuck in hang"),
         (1, crash, "rank 1 failed with MemoryError: out of memory"),
         (0, partial(signal_self, signal.SIGKILL), "rank 0 or its node is gone"),
-        (0, partial(signal_self, signal.SIGSTOP), "rank 0 or its node is gone"),
+        *slow(
+            (1, partial(signal_self, signal.SIGSTOP), "rank 1 has died or is frozen"),
+            (0, hang, "rank 0 is stuck in hang"),
+            (0, partial(signal_self, signal.SIGSTOP), "rank 0 or its node is gone"),
+        ),
     ],
-    ids=["killed", "frozen", "stuck", "first stuck", "crashed", "store killed", "store frozen"],
+    ids=["killed", "stuck", "crashed", "store killed", "frozen", "first stuck", "store frozen"],
 )
 def test_a_failed_rank_ends_the_job_and_is_named(train_words, tmp_path, assert_resumes, rank, action, named):
     overrides = "checkpoint.every=2 checkpoint.background=false"

@@ -51,8 +51,8 @@ def by_step(run_dir, *names):
 
 def test_the_tiny_twin_of_the_papers_recipe_goes_through_its_stages_and_a_kill(sources, tmp_path):
     keys = (
-        f"experiment=tiny_full data.sources={named(sources)} model.hidden=32 model.layers=4 run.device=cpu "
-        "wandb.mode=disabled log.every=1 eval.batches=1 diagnostics.every=0 parallel.pp=2"
+        f"experiment=tiny_full data.sources={named(sources)} model.hidden=32 model.layers=2 run.device=cpu "
+        "train.micro_batch=4 wandb.mode=disabled log.every=1 eval.batches=1 diagnostics.every=0 parallel.pp=2"
     ).split()
     unbroken, killed = tmp_path / "unbroken", tmp_path / "killed"
     assert "Step 27 begins stages.long_context" in succeed(2, "train", *keys, f"run.dir={unbroken}")

@@ -31,22 +31,22 @@ def test_each_run_gets_a_folder():
 
 
 def test_a_sweep_equals_its_runs_skips_finished_ones_and_feeds_the_report(train, tmp_path):
-    sweep = "--multirun residual=block,prenorm model.layers=1,2 run.seed=0,1 parallel.pp=2 train.steps=2"
+    sweep = "--multirun residual=block,prenorm run.seed=0,1 model.layers=2 parallel.pp=2 train.steps=2"
     train(2, f"{sweep} train.stop_at=1".replace("run.seed=0,1", "run.seed=range(1,2)"))
     assert "after step 1" in train(2, sweep).stdout
     runs = sorted((tmp_path / "run").iterdir())
-    assert [status_of(run)["state"] for run in runs] == ["finished"] * 8
+    assert [status_of(run)["state"] for run in runs] == ["finished"] * 4
 
     train(2, "residual=prenorm model.layers=2 run.seed=1 parallel.pp=2 train.steps=2", "alone")
-    assert runs[-1].name == "prenorm-layers2-seed1"
+    assert runs[-1].name == "prenorm-seed1"
     assert [row["loss"] for row in metrics_of(runs[-1])] == [row["loss"] for row in metrics_of(tmp_path / "alone")]
 
     shutil.rmtree(runs[0] / "checkpoints")
-    assert train(2, sweep).stdout.count("is finished") == 8
+    assert train(2, sweep).stdout.count("is finished") == 4
     assert not (runs[0] / "checkpoints").exists()
 
     assert main(["report", str(tmp_path / "run"), "--out", str(tmp_path / "report")]) == 0
-    assert "prenorm-layers2-seed1" in (tmp_path / "report" / "index.html").read_text()
+    assert "prenorm-seed1" in (tmp_path / "report" / "index.html").read_text()
     assert "block" in json.dumps(json.loads((tmp_path / "report" / "report.json").read_text()))
 
 

@@ -2,8 +2,6 @@
 
 import math
 import os
-import subprocess
-import sys
 from dataclasses import replace
 from functools import partial
 
@@ -59,6 +57,10 @@ def test_a_torn_metrics_line_is_dropped_on_resume(train, tmp_path):
     assert [row["step"] for row in metrics_of(tmp_path / "run")] == [1, 2, 3, 4, 5, 6]
 
 
+def be_the_second_of_two_ranks():
+    os.environ.update(WORLD_SIZE="2", RANK="1", LOCAL_RANK="1")
+
+
 @pytest.mark.parametrize(
     ("override", "named"),
     [
@@ -76,12 +78,10 @@ def test_a_torn_metrics_line_is_dropped_on_resume(train, tmp_path):
 )
 def test_bad_input_ends_a_rank_before_it_waits_for_another(train_words, tmp_path, override, named):
     """The other rank never starts."""
-    lonely = {"WORLD_SIZE": "2", "RANK": "1", "LOCAL_RANK": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
-    command = [sys.executable, "-m", "attnres_train", *train_words(override)]
-    process = subprocess.run(command, env=os.environ | lonely, capture_output=True, text=True, timeout=60)
-    assert process.returncode == 2
-    assert len(process.stderr.splitlines()) == 1
-    assert all(text in process.stderr for text in named), process.stderr
+    (outcome,) = run_command(1, *train_words(override), before=be_the_second_of_two_ranks, timeout=60)
+    assert outcome.code == 2
+    assert len(outcome.stderr.splitlines()) == 1
+    assert all(text in outcome.stderr for text in named), outcome.stderr
     assert not (tmp_path / "run").exists()
 
 

@@ -37,6 +37,7 @@ def trials_in(folder):
     return json.loads((folder / "trials.json").read_text())["trials"]
 
 
+@pytest.mark.slow
 def test_each_fault_is_recorded_with_its_cause_and_the_search_goes_on(tune_words, tmp_path, monkeypatch):
     """The microbatches have 16 tokens a sequence in the first stage, and 20 in the second."""
     faults = "{error:128,segfault:64,hang:16,memory:40,wrong:80,killed:160}"
@@ -106,6 +107,7 @@ def test_an_interrupted_search_goes_on_and_its_configuration_learns_the_same(tun
     assert (out / "config.yaml").read_text() == "# mine"
 
 
+@pytest.mark.slow
 def test_a_run_with_its_own_class_is_tuned_in_its_second_stage_and_resumes(train_words, tmp_path):
     (tmp_path / "conf").mkdir()
     (tmp_path / "conf" / "beside.py").write_text("from attnres_train import Callback\nclass Mine(Callback): ...")
@@ -119,6 +121,7 @@ def test_a_run_with_its_own_class_is_tuned_in_its_second_stage_and_resumes(train
     assert outcome.code == 0 and "after step 2" in outcome.stdout, outcome
 
 
+@pytest.mark.slow
 def test_a_stage_that_cannot_run_ends_the_search_and_is_named(tune_words, tmp_path):
     keys = "+residual._target_=planted.Faulty +residual.faults={killed:20} train.micro_batch=1"
     (outcome,) = run_command(1, *tune_words(f"{keys} stages.long.first_step=6 stages.long.train.seq_len=20"))
