@@ -42,16 +42,17 @@ class AttnRes(nn.Module):
 
     def start(self, embedding: Tensor) -> Stream:
         """Begins a forward pass. The stream keeps the dtype of `embedding`, which is [..., hidden]."""
-        return self(embedding)
+        return Stream._at(self._depth, 0, [embedding], self(embedding))
 
-    def forward(self, embedding: Tensor) -> Stream:
+    def forward(self, embedding: Tensor) -> Tensor:
+        """Returns the queries times their key gains: a tensor, on which ZeRO and FSDP can hang their hooks."""
         hidden = self._depth.hidden
         if embedding.shape[-1:] != (hidden,) or not embedding.is_floating_point():
             raise ValueError(
                 f"start() got {embedding.dtype} of shape {list(embedding.shape)}, but takes the embedded tokens: "
                 f"floating point, with hidden={hidden} as the last dimension."
             )
-        return Stream._at(self._depth, 0, [embedding], self.queries * self.key_gains)
+        return self.queries * self.key_gains
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in vars(self._depth).items())

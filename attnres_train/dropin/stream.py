@@ -56,6 +56,13 @@ class FusibleNorm(NamedTuple):
     eps: float
 
 
+class _Uncast:
+    """Hides a float32 tensor from wrappers, such as FSDP's, that cast all of a layer's inputs to bf16."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
 class State(NamedTuple):
     """A stream's tensors, each [T, H] unless marked."""
 
@@ -63,7 +70,7 @@ class State(NamedTuple):
     blocks: tuple[Tensor, ...]
     partial: Tensor | None = None
     update: Tensor | None = None  # the latest output, which the next read adds to the partial sum
-    ready: tuple[tuple[Tensor, Tensor], ...] = ()  # phase 1's mix and log-sum-exp [T] for each of the next reads
+    ready: tuple[tuple[Tensor, _Uncast], ...] = ()  # phase 1's mix and log-sum-exp [T] for each of the next reads
 
 
 @dataclass(eq=False, repr=False)
@@ -154,17 +161,19 @@ class Stream:
         if not ready:
             mixes, lses, passed = kernels.read_blocks(queries[:reads], blocks, depth.eps)
             blocks = tuple(passed)
-            ready = tuple(zip(mixes, lses, strict=True))
+            ready = tuple((mix, _Uncast(lse)) for mix, lse in zip(mixes, lses, strict=True))
         scale = depth.sources(self._next) if depth.like_sum else 1
         gain, norm_eps = (norm.gain.to(queries.dtype), norm.eps / scale**2) if norm else (None, None)
-        mix, partial = kernels.merge_and_norm(*ready[0], queries[0], gain, update, partial, depth.eps, norm_eps)
+        mix, lse = ready[0]
+        mix, partial = kernels.merge_and_norm(mix, lse.tensor, queries[0], gain, update, partial, depth.eps, norm_eps)
         return mix if norm or scale == 1 else mix * scale, State(queries[1:], blocks, partial, None, ready[1:])
 
     def _checked_state(self) -> State:
         if self._state is None:
             raise RuntimeError(
                 f"read() after the head's read: all {self._pass.depth.sublayers} sublayers have written. Call "
-                "start() for each forward pass. If the model has more sublayers, raise `sublayers`."
+                "start() for each forward pass. If the model has more sublayers, raise `sublayers`. If a "
+                "checkpoint is running a compiled layer again, checkpoint its sublayers and leave the reads outside."
             )
         if self._awaits_write:
             raise RuntimeError(f"read() twice at sublayer {self._next}. Each sublayer reads once, then writes.")
@@ -209,7 +218,7 @@ def _as_fusible(norm: Norm | None) -> FusibleNorm | None:
 def _summed(state: State) -> tuple[Tensor, ...]:
     """The current block's sum, if it has begun."""
     if state.update is None:
-        return ()
+        return () if state.partial is None else (state.partial,)
     return (state.update if state.partial is None else state.partial + state.update,)
 
 

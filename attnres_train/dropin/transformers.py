@@ -1,26 +1,32 @@
 """Adds AttnRes to a model of transformers, and lets transformers load what that model saves.
 
-A converted model is an instance of a subclass, such as `AttnResLlamaForCausalLM`, with a model type of its own. So
-nothing can load it as PreNorm by mistake. Saved folders import those classes from this module, by name.
+In memory, a converted model has its family's class name and model type, since trainers and PEFT look those up. On disk
+it has a type of its own, so that nothing loads it as PreNorm. Saved folders import its classes from this module.
 """
 
 from copy import copy
+from functools import wraps
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import transformers
-from torch import Tensor, nn
-from transformers import conversion_mapping, initialization
+from torch import nn
+from transformers import initialization
 
+from attnres_train.dropin.decoder_layer import DecoderLayer, DepthPass, has_user_hooks
 from attnres_train.dropin.module import AttnRes
-from attnres_train.dropin.stream import READS_OF_A_LAYER, Depth, FusibleNorm, Stream, is_plain
+from attnres_train.dropin.stream import READS_OF_A_LAYER
+from attnres_train.dropin.trainers import adapt_trainers
 
 Model = TypeVar("Model", bound=nn.Module)
 
 FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe", "DeepseekV3")
 HEADS = ("Model", "ForCausalLM", "ForSequenceClassification")
 LOADER = "modeling_added_attnres"  # the file in a saved folder that names the classes
+_PREFIX = "AttnRes"
+# A family's own class ignores a model type that it does not know, but fails on such an activation, and prints it.
+_GUARD = " (this model has Attention Residuals: import attnres_train.add_attnres, and load it with an Auto class)"
 _CONVERTED: dict[type, type] = {}  # from each class of transformers to ours
 
 
@@ -47,12 +53,14 @@ def add_attnres(model: Model, block_size: int) -> Model:
     config = copy(given.config)  # other models may share the original
     config.__class__ = _CONVERTED[type(config)]
     config.attnres_block_size = block_size
+    config.model_type = given.config.model_type
     _wire(given.base_model, config)
     original = given.config
     for module in model.modules():
         if vars(module).get("config") is original:
             module.config = config
-    model.__class__ = _CONVERTED[type(model)]
+    model.__class__ = _CONVERTED.get(type(model), type(model))
+    given.attnres_was_added = True
     return model
 
 
@@ -60,51 +68,35 @@ def _wire(base: Any, config: Any) -> None:
     like = base.layers[0].input_layernorm.weight
     sizes = config.hidden_size, READS_OF_A_LAYER * len(base.layers), config.attnres_block_size
     depth = AttnRes(*sizes, like_sum=True, device=like.device, dtype=like.dtype)
+    for module in (base, *base.layers):
+        module.__class__ = _CONVERTED.get(type(module), type(module))
     for number, layer in enumerate(base.layers):
-        layer.__class__ = _CONVERTED.get(type(layer), type(layer))
         layer.attnres_depth = depth._depth
         layer.attnres_read = READS_OF_A_LAYER * number
-        layer.attnres_config = config
     base.layers[0].depth = depth  # where wrappers of layers, such as FSDP and accelerate, have it ready in time
 
 
-class _Layer(nn.Module):
-    """A decoder layer. Layers pass on a tuple of tensors, which every kind of checkpointing and sharding can follow.
+class _Config:
+    """What a converted configuration adds to its family's class, whose `model_type` only its instances have."""
 
-    It holds the hidden state to show, if one is asked for, then the queries of the later reads, then the sources.
-    """
+    hidden_act: str
+    model_type: str
 
-    attnres_depth: Depth
-    attnres_read: int
-    attnres_config: Any
-    norm_class: type[Any]
-    depth: AttnRes
-    input_layernorm: Any
-    post_attention_layernorm: Any
-    self_attn: Any
-    mlp: Any
+    def __post_init__(self, **keywords: Any) -> None:
+        super().__post_init__(**keywords)  # type: ignore[misc]
+        self.hidden_act = self.hidden_act.removesuffix(_GUARD)
+        self.model_type = type(self).model_type.removeprefix("attnres_")
 
-    def __call__(self, given: Tensor | tuple[Tensor, ...], **arguments: Any) -> Any:
-        return super().__call__(*(given[1:] if self.attnres_read else [given]), **arguments)
+    def to_dict(self) -> dict[str, Any]:
+        values = super().to_dict()  # type: ignore[misc]
+        return values | {"model_type": self.model_type, "hidden_act": self.hidden_act + _GUARD}
 
-    def forward(self, *tensors: Tensor, **arguments: Any) -> Any:
-        depth, read = self.attnres_depth, self.attnres_read
-        queries, *sources = tensors if read else (self.depth.start(*tensors)._state.queries, *tensors)  # type: ignore[union-attr]
-        stream = Stream._at(depth, read, sources, queries[:READS_OF_A_LAYER])
-        stream.write(self.self_attn(hidden_states=self._normed(stream, self.input_layernorm), **arguments)[0])
-        stream.write(self.mlp(self._normed(stream, self.post_attention_layernorm)))
-        read += READS_OF_A_LAYER
-        queries = queries[READS_OF_A_LAYER:]
-        sources = stream._sources()
-        is_last = read == depth.sublayers
-        is_shown = is_last or arguments.get("output_hidden_states", self.attnres_config.output_hidden_states)
-        shown = Stream._at(depth, read, sources, queries[:1]).read() if is_shown else None
-        return shown if is_last else (shown, queries, *sources)
-
-    def _normed(self, stream: Stream, norm: Any) -> Tensor:
-        if type(norm) is self.norm_class and is_plain(norm):
-            return stream._read(norm, FusibleNorm(norm.weight, norm.variance_epsilon))
-        return stream.read(norm)
+    def to_diff_dict(self) -> dict[str, Any]:
+        """Returns what `config.json` holds."""
+        values = super().to_diff_dict() | {"model_type": type(self).model_type}  # type: ignore[misc]
+        if names := values.get("architectures"):
+            values["architectures"] = [_PREFIX + name.removeprefix(_PREFIX) for name in names]
+        return values
 
 
 class _Model:
@@ -128,7 +120,7 @@ class _Model:
         super().initialize_weights()  # type: ignore[misc]
 
     def save_pretrained(self, save_directory: str | Path, *arguments: Any, **keywords: Any) -> None:
-        """With a file through which `from_pretrained(..., trust_remote_code=True)` finds the classes."""
+        """Adds a file through which `from_pretrained(..., trust_remote_code=True)` finds the classes."""
         family = type(self.config).__name__.removesuffix("Config")
         names = {"AutoConfig": f"{family}Config"} | {_auto_name(head): family + head for head in HEADS}
         self.config.auto_map = {auto: f"{LOADER}.{name}" for auto, name in names.items()}
@@ -137,32 +129,56 @@ class _Model:
         super().save_pretrained(save_directory, *arguments, **keywords)  # type: ignore[misc]
 
 
+def _with_depth_pass(forward: Any) -> Any:
+    @wraps(forward)
+    def run(base: Any, *arguments: Any, **keywords: Any) -> Any:
+        depth_pass = DepthPass(is_hooked=any(map(has_user_hooks, base.layers)))
+        output = forward(base, *arguments, attnres=depth_pass, **keywords)
+        depth_pass.end()
+        return output
+
+    return run
+
+
 def _auto_name(head: str) -> str:
     return "AutoModel" + head.removeprefix("Model")
 
 
-def _subclass(original: type, *bases: type, **members: Any) -> Any:
-    name = f"AttnRes{original.__name__}"
+def _blank(original: type) -> object:
+    return object.__new__(_CONVERTED[original])
+
+
+def _subclass(original: type, base: type, **members: Any) -> Any:
     # transformers would otherwise copy this very file into the folders that it saves.
-    members |= {"__module__": __name__, "register_for_auto_class": classmethod(lambda *_, **__: None)}
-    globals()[name] = _CONVERTED[original] = type(name, (*bases, original), members)
+    members["register_for_auto_class"] = classmethod(lambda *_, **__: None)
+    name = _PREFIX + original.__name__
+    globals()[name] = _CONVERTED[original] = type(name, (base, original), {"__module__": __name__} | members)
     return _CONVERTED[original]
+
+
+def _namesake(original: type, base: type, **members: Any) -> Any:
+    """Returns a subclass that passes for `original` wherever a class is looked up by its name or its module."""
+    members["__reduce_ex__"] = lambda module, _: (_blank, (original,), module.__getstate__())
+    subclass = _subclass(original, base, **members)
+    for name in ("__name__", "__qualname__", "__module__"):
+        setattr(subclass, name, getattr(original, name))
+    return subclass
 
 
 def _register(family: str) -> None:
     original = getattr(transformers, f"{family}Config")
-    model_type = f"attnres_{original.model_type}"
-    config = _subclass(original, model_type=model_type)
-    transformers.AutoConfig.register(model_type, config)
-    if renamings := conversion_mapping.get_checkpoint_conversion_mapping(original.model_type):  # of the experts
-        conversion_mapping.register_checkpoint_conversion_mapping(model_type, renamings)
+    config = _subclass(original, _Config, model_type=f"attnres_{original.model_type}")
+    transformers.AutoConfig.register(config.model_type, config)
     for head in HEADS:
-        model = _subclass(getattr(transformers, family + head), _Model, config_class=config)
-        getattr(transformers, _auto_name(head)).register(config, model)
+        plain = getattr(transformers, family + head)
+        members = {"forward": _with_depth_pass(plain.forward)} if head == "Model" else {}
+        getattr(transformers, _auto_name(head)).register(
+            config, _namesake(plain, _Model, config_class=config, **members)
+        )
     code = getattr(getattr(transformers.models, original.model_type), f"modeling_{original.model_type}")
-    layer = _subclass(getattr(code, f"{family}DecoderLayer"), _Layer, norm_class=getattr(code, f"{family}RMSNorm"))
-    layer.__name__ = f"{family}DecoderLayer"  # by which FSDP and device maps know what not to split
+    _namesake(getattr(code, f"{family}DecoderLayer"), DecoderLayer)
 
 
 for _family in FAMILIES:
     _register(_family)
+adapt_trainers()

@@ -1,18 +1,25 @@
 """`add_attnres` on transformers' own models."""
 
 import copy
+import gc
+import json
 import pickle
 import subprocess
 import sys
+import weakref
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from torch._dynamo.testing import CompileCounter
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from transformers import AutoModel, AutoModelForCausalLM
 
 from attnres_train import add_attnres, parameter_groups
 from families import VARIANTS, family_model
 from small import assert_close, noise
+from turns import slow
 
 IDS = torch.randint(256, (2, 12), generator=torch.Generator().manual_seed(0))
 each_family = pytest.mark.parametrize(
@@ -72,10 +79,85 @@ def test_gradient_checkpointing_changes_no_gradient(reentrant):
     assert len(calls) == 2
 
 
+def test_a_checkpoint_around_the_layers_changes_no_gradient_and_leaks_nothing():
+    model, outputs = trained("llama"), []
+    wanted = gradients(model)
+    model.config.use_cache = False
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: outputs.append(weakref.ref(output)))
+    for number, layer in enumerate(model.model.layers):
+        model.model.layers[number] = checkpoint_wrapper(layer)
+    found = {name.replace("_checkpoint_wrapped_module.", ""): value for name, value in gradients(model).items()}
+    assert_close(found, wanted, 5e-5)
+    model(IDS)
+    gc.collect()
+    assert len(outputs) == 3 and not any(output() is not None for output in outputs)
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_hooks_see_and_steer_the_hidden_states_of_the_original(checkpointed):
+    def steered(model):
+        seen, vector = [], noise("steering", (model.config.hidden_size,)).requires_grad_()
+        first, second = model.model.layers[:2]
+        first.register_forward_hook(lambda _, __, output: seen.append(output.add_(vector).detach().clone()))
+        second.register_forward_pre_hook(lambda _, inputs: (2 * inputs[0],))
+        if checkpointed:
+            model.gradient_checkpointing_enable()
+        output = model.train()(IDS, labels=IDS)
+        output.loss.backward()
+        return {"seen": seen[0], "logits": output.logits.detach(), "gradient": vector.grad}
+
+    assert_close(steered(add_attnres(family_model("llama"), 3)), steered(family_model("llama")), 1e-5)
+
+
+def test_an_early_exit_drafts_for_the_whole_model():
+    model = trained("llama")
+    options = {"max_new_tokens": 4, "do_sample": False}
+    assert torch.equal(model.generate(IDS[:1], assistant_early_exit=1, **options), model.generate(IDS[:1], **options))
+    del model.model.layers[1]
+    with pytest.raises(RuntimeError, match="Layer 2 runs in the place of layer 1"):
+        model(IDS)
+
+
+@pytest.mark.parametrize("way", ["in place", *slow("wrapped", "whole")])
+def test_a_deep_model_compiles_to_a_few_graphs(way):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 256}
+    layers = 3 if way == "whole" else 12
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=layers, use_cache=False, **sizes))
+    add_attnres(model, 3).model.layers[0].depth.queries.data.normal_()
+    wanted, compiler = gradients(model), CompileCounter()
+    torch.compiler.reset()
+    if way == "whole":
+        model.compile(backend=compiler, fullgraph=True)
+    for number, layer in enumerate(model.model.layers):
+        if way == "in place":
+            layer.compile(backend=compiler)
+        elif way == "wrapped":
+            model.model.layers[number] = torch.compile(layer, backend=compiler)
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+        found = {name.replace("_orig_mod.", ""): value for name, value in gradients(model).items()}
+    assert_close(found, wanted, 1e-6)
+    assert 1 <= compiler.frame_count <= (1 if way == "whole" else 4)
+
+
 def test_a_converted_model_can_be_copied():
     model = trained("llama")
     for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert torch.equal(other(IDS).logits, model(IDS).logits)
+
+
+def test_the_familys_own_class_refuses_a_saved_folder(tmp_path):
+    trained("llama").save_pretrained(tmp_path)
+    with pytest.raises(KeyError, match="this model has Attention Residuals"):
+        transformers.LlamaForCausalLM.from_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert (config["model_type"], config["architectures"]) == ("attnres_llama", ["AttnResLlamaForCausalLM"])
+
+
+@pytest.mark.parametrize("variant", ["llama", "qwen3_moe"])
+def test_a_folder_that_release_0_2_saved_loads_whole(variant):
+    folder = Path(__file__).parents[1] / "fixtures" / "added_0.2" / variant
+    logits = AutoModelForCausalLM.from_pretrained(folder)(IDS[:1] % 16).logits[0, -1]
+    assert logits.tolist() == pytest.approx(json.loads((folder / "last_logits.json").read_text()), abs=1e-5)
 
 
 def test_another_program_cannot_load_it_as_prenorm(tmp_path, monkeypatch):
