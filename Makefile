@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 STDLIB = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('stdlib'))")
+PRINT_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 FROM_CHECKOUT = PYTHONPATH="$(CURDIR):$(CURDIR)/parallel$${PYTHONPATH:+:$$PYTHONPATH}"
 SEES_GPU = $(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' 2>/dev/null
 REHEARSES = $(filter --rehearse,$(PARTS))
@@ -26,7 +27,7 @@ test: .venv/installed-dev | .venv/seaweedfs
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
 
-test-slow: .venv/installed-dev | .venv/seaweedfs .venv/llama.cpp/built
+test-slow: .venv/installed-dev | .venv/seaweedfs .venv/llama.cpp/built .venv/engines/installed
 	$(BIN)/pytest --numprocesses 2 -m slow $(ARGS)
 
 docs: .venv/installed
@@ -86,6 +87,15 @@ runs/data/stdlib.idx: | .venv/installed
 	tar --extract --file $(@D)/*.tar.gz --directory $(@D) --strip-components 1
 	cmake -S tests/llama_cpp_build -B $(@D)/build -DLLAMA_SOURCE="$(CURDIR)/$(@D)/vendor/llama.cpp"
 	cmake --build $(@D)/build --target llama
+	touch $@
+
+# The Python code of vLLM and SGLang, for the slow tests. It uses .venv's torch, and not the CUDA builds that they pin.
+.venv/engines/installed: tests/engine_requirements.txt | .venv/installed-dev
+	$(BIN)/python -m venv --without-pip $(@D)
+	echo "import site; site.addsitedir('$$($(BIN)/python $(PRINT_PACKAGES))')" > "$$($(@D)/bin/python $(PRINT_PACKAGES))/venv.pth"
+	$(@D)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --requirement $<
+	$(@D)/bin/python -m pip install --quiet --no-compile --no-deps vllm==0.36.0 sglang==1.0.1 xgrammar==0.2.9 \
+		apache-tvm-ffi==0.1.11
 	touch $@
 
 $(BIN)/pip:

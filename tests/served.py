@@ -40,7 +40,7 @@ QUICK = {
 PRENORM = "residual.name=prenorm model.layers=2"
 OTHERS = {
     "kimi_usual_eps": f"{MLA} model.attention=[kda,mla] model.norm_eps=1e-5 residual.block_size=2",
-    "nope": f"{MLA} model.attention=[mla] model.mla.q_rank=28 model.moe.groups=4 model.moe.top_groups=2 "
+    "kimi_groups": f"{MLA} model.attention=[mla,kda] model.norm_eps=1e-6 model.moe.groups=4 model.moe.top_groups=2 "
     "model.moe.shared_experts=0 residual.block_size=2",
     "kimi_dense": f"{MLA} {PRENORM} model.attention=[kda,mla] model.norm_eps=1e-6 model.moe.experts=0",
     "kimi_released": f"{RELEASED} model.attention=[kda,mla] model.hidden=1024 model.norm_eps=1e-5 model.layers=2 "
@@ -54,6 +54,7 @@ OTHERS = {
     "qwen3": f"{PRENORM} model.moe.experts=0 model.tie_embeddings=true",
     "twin": f"{PRENORM} model.qkv_bias=true model.moe.score=softmax model.moe.shared_experts=0",
     "deepseek": f"{MLA} {PRENORM} model.attention=[mla] model.mla.rope=true model.mla.q_rank=28",
+    "deepseek_released": f"{RELEASED} {PRENORM} model.attention=[mla] model.mla.rope=true model.mla.interleaved=true",
     "aligned": "model.attention=[kda,mla] model.hidden=64 model.head_dim=32 model.mla.kv_rank=96 model.mlp_hidden=160 "
     "model.mla.shared_key_dim=16 model.moe.expert_hidden=32 model.norm_eps=1e-6 residual.block_size=2",
 }
@@ -97,7 +98,8 @@ def served(tmp_path_factory):
         with (root / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not (root / name / "ours.pt").exists():
-                names = QUICK if name in QUICK else OTHERS
+                group = QUICK if name in QUICK else OTHERS  # a rank's first engine costs far more than its later ones
+                names = [other for other in group if not (root / other / "ours.pt").exists()]
                 results = in_one_rank(train_and_decode, [(config_of(name), root / name) for name in names])
                 for trained, result in zip(names, results, strict=True):
                     torch.save(result, root / trained / "ours.pt")

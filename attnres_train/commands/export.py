@@ -52,8 +52,10 @@ def run(args: argparse.Namespace) -> None:
         return
 
     from attnres_train.huggingface.opened import open_model
+    from attnres_train.monitor.console import start_logging
     from attnres_train.serving.export import export
 
+    start_logging(0, sys.stderr)
     # A scheduler's SIGTERM should remove the unfinished folder, as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     trained = open_model(args.run)

@@ -39,6 +39,7 @@ def write_model(weights: Weights, tokenizer: Tokenizer, layout: FolderLayout, dt
     if family := FAMILIES.get(settings["model_type"]):
         kept = (entry for entry in tensors if family.has_router_bias or not entry.is_router_bias)
         tensors = [replace(entry, name=in_family(entry.name)) for entry in kept]
+    tensors = [replace(entry, name=entry.name.replace("block_sparse_moe", layout.moe_module)) for entry in tensors]
     files = keeping_its_rules(files, settings["model_type"])
     with new_folder(out) as draft:
         index = _write_weights(weights, tensors, layout.factors, getattr(torch, dtype), draft)

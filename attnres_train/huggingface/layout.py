@@ -11,8 +11,9 @@ TRANSFORMERS_CODE = tuple(sorted(SHIPPED.glob("*_attnres.py")))
 
 @dataclass(frozen=True)
 class FolderLayout:
-    """The tensors' names follow from the `model_type` in its settings."""
+    """The tensors have the names of the family that its `model_type` names, and otherwise Kimi Linear's."""
 
     settings: dict[str, Any]  # config.json, without the dtype, the length and the tokens' ids
     code: tuple[Path, ...] = ()  # the files to copy into the folder
     factors: Mapping[str, float] = field(default_factory=dict)  # on our tensors, by the last word of their names
+    moe_module: str = "block_sparse_moe"  # as Kimi Linear has it

@@ -50,7 +50,7 @@ def test_every_suggested_change_opens_its_engine():
 @pytest.mark.parametrize(
     ("keys", "changes"),
     [
-        ("model=tiny", {"llama.cpp": "model.attention=[mla]"}),
+        ("model=tiny", {"llama.cpp": "model.attention=[kda,mla]"}),
         ("model=tiny residual=prenorm", {}),
         ("model=paper_48b residual.block_size=6", {"sglang": "model.hidden=2048"}),
         (
@@ -60,8 +60,15 @@ def test_every_suggested_change_opens_its_engine():
                 "llama.cpp": "residual.name=block residual.block_size=2",
             },
         ),
-        ("model=moonlight_16b residual.like_sum=true", {"llama.cpp": "model.mla.rope=false residual.like_sum=false"}),
-        ("model=tiny residual=mhc model.attention=[mla]", dict.fromkeys(ENGINES, "residual.name=block")),
+        (
+            "model=moonlight_16b residual.like_sum=true",
+            {"llama.cpp": "model.mla.rope=false residual.like_sum=false model.attention=[kda,mla]"},
+        ),
+        (
+            "model=tiny_hybrid residual=mhc model.head_dim=128 model.hidden=1024 model.mla.kv_rank=512 "
+            "model.mla.shared_key_dim=64",
+            dict.fromkeys(ENGINES, "residual.name=block"),
+        ),
     ],
 )
 def test_the_presets_get_the_smallest_change(keys, changes):

@@ -14,7 +14,10 @@ from mlx_lm.utils import load_model  # noqa: E402
 
 mx.disable_compile()  # which on a CPU takes a minute in the C++ compiler
 
-SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("kimi_usual_eps", "nope", "converted", "qwen3", "twin")]
+SLOW = [
+    pytest.param(name, marks=pytest.mark.slow)
+    for name in ("kimi_usual_eps", "kimi_groups", "converted", "qwen3", "twin")
+]
 NATIVE = {"kimi": "kimi_k3", "kimi_usual_eps": "kimi_k3", "llama": "llama", "qwen3": "qwen3"}
 
 

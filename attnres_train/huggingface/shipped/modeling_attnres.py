@@ -286,11 +286,20 @@ class AttnResForCausalLM(AttnResPreTrainedModel, GenerationMixin):  # type: igno
         logits_to_keep: int | Tensor = 0,
         **kwargs: Any,
     ) -> Any:
-        given = input_ids, attention_mask, position_ids, cache, past_key_values, inputs_embeds, use_cache
-        outputs = dict(self.model(*given, **kwargs, return_dict=True))
-        logits = self.lm_head(_kept_positions(outputs.pop("last_hidden_state"), logits_to_keep))
+        outputs = self.model(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            cache=past_key_values if cache is None else cache,
+            inputs_embeds=inputs_embeds,
+            use_cache=use_cache,
+            return_dict=True,
+            **kwargs,
+        )
+        logits = self.lm_head(_kept_positions(outputs.last_hidden_state, logits_to_keep))
         loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
-        return MoeCausalLMOutputWithPast(loss=loss, logits=logits, **outputs)
+        passed_on = {name: getattr(outputs, name) for name in (CACHE, "hidden_states", "attentions", "router_logits")}
+        return MoeCausalLMOutputWithPast(loss=loss, logits=logits, **passed_on)
 
 
 def _kept_positions(hidden_states: Tensor, kept: int | Tensor) -> Tensor:

@@ -95,6 +95,8 @@ class KimiK3(Architecture):
         model = served.model
         yield from kimi_obstacles(served)
         yield from needs_mla(model)
+        if "kda" not in model.kinds:
+            yield Obstacle("its Kimi class crashes without a KDA layer", {"model.attention": ["kda", "mla"]})
         # Training normalises KDA's queries and keys with 1e-6, and no rewrite of the weights makes up for another.
         if "kda" in model.kinds and model.norm_eps > 1e-5:
             yield Obstacle("it normalises KDA's keys with the norms' epsilon", {"model.norm_eps": 1e-6})

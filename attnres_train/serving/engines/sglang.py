@@ -3,10 +3,12 @@
 import math
 import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from attnres_train.huggingface.description import ENGINE_KEY
+from attnres_train.huggingface.layout import FolderLayout
 from attnres_train.huggingface.settings import block_size
 from attnres_train.serving import gpu_routes
 from attnres_train.serving.route import Obstacle, Served, needs, replacing_attention
@@ -44,6 +46,10 @@ class KimiClass(_SGLang, gpu_routes.KimiClass):
                 least = 2 * math.ceil(model.layers / (_MOST_SOURCES - 1))
                 reason = f"its kernel for AttnRes mixes at most {_MOST_SOURCES} sources"
                 yield Obstacle(reason, {"residual.block_size": least})
+
+    def layout(self, served: Served) -> FolderLayout:
+        """Only its class for the whole K3, with the vision tower, renames the experts' tensors."""
+        return replace(super().layout(served), moe_module="mlp")
 
 
 class TransformersBackend(_SGLang, gpu_routes.TransformersBackend):

@@ -21,7 +21,10 @@ class _VLLM(gpu_routes.GPURoute):
 
 
 class FamilyClass(_VLLM, gpu_routes.FamilyClass):
-    """Llama's, Qwen's or DeepSeek's."""
+    """Llama's or Qwen's. With MLA, the back end has the same kernels as DeepSeek's class, and training's epsilons."""
+
+    def applies(self, served: Served) -> bool:
+        return "mla" not in served.model.kinds and super().applies(served)
 
 
 class KimiClass(_VLLM, gpu_routes.KimiClass):

@@ -47,6 +47,11 @@ def write_gguf(
             f"warning: {len(spared)} matrices, such as {spared[0]}, stay in bfloat16: q8_0 needs rows of a multiple of "
             f"{_Q8_BLOCK} values."
         )
+    if "kda" in served.model.kinds and served.model.norm_eps != 1e-6:
+        log.warning(
+            f"warning: llama.cpp normalises KDA's keys with an epsilon of {served.model.norm_eps:g}, and training with "
+            "1e-06, so its logits differ slightly. A run with model.norm_eps=1e-6 is served exactly."
+        )
     with new_folder(out) as draft:
         writer = GGUFWriter(draft / FILE, route.architecture)
         for key, value in keys.items():
