@@ -41,10 +41,10 @@ def fits(memory: Memory, setup: Setup) -> bool:
 
 
 def could_fit(setup: Setup) -> bool:
-    """A quick test of the pipeline's first ranks and its last, which leaves out the messages under way."""
+    """A quicker test, which stops at the first rank that fails and leaves out the messages under way."""
     layout, ranks = setup.layout, setup.config.parallel.pp
     recomputes = setup.config.train.recompute != "none"
-    for rank in sorted({0, min(1, ranks - 1), ranks - 1}):
+    for rank in sorted(range(ranks), key=lambda rank: -setup.rank_cost(rank).parameters):
         order = training_order(layout.schedule, rank, ranks, layout.chunks, _enough_microbatches(setup), recomputes)
         if not fits(_rank_peak(setup, rank, with_late_weight_passes(order) if layout.defers_wgrads else order), setup):
             return False

@@ -5,7 +5,7 @@ import itertools
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple, get_args
 
@@ -41,7 +41,8 @@ TIE = 0.02  # a layout is skipped unless it could be faster by this share, which
 _LONG_PART = 4096  # a sequence is spread beyond a node only while each rank keeps this many positions
 MOST_TOKENS = 2**15  # of a microbatch on one rank, unless the configuration has more. Beyond it no product gains
 _BUBBLE_SHARE = 0.5  # of the bubble of even stages, which a layout is taken to have at least
-_MOST_PASSES = 200_000  # that one search simulates. A count and not a time, so that its result is repeatable
+_MOST_PASSES = 300_000  # that one search looks at
+_PLAYED_MICROBATCHES = 32  # about what the passes cost that a simulation plays in full, and does not remember
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,16 @@ class _Bound(NamedTuple):
 
     seconds: float
     setup: Setup | None = None  # once it is known to fit, and only its simulation is left
+
+
+@dataclass
+class _Effort:
+    """What a search has cost so far. It is a count and not a time, so that the result is repeatable."""
+
+    passes: int = 0
+
+    def add(self, setup: Setup, microbatches: int) -> None:
+        self.passes += microbatches * len(setup.pipeline.plan.stages) * (2 + setup.layout.splits_backward)
 
 
 class _Family:
@@ -137,6 +148,7 @@ def best_layouts(config: Config, cluster: Cluster, count: int, batches: Sequence
 
     It always works on the candidate with the lowest bound, so most never get beyond their first and cheapest one.
     """
+    effort = _Effort()
     numbers = itertools.count()  # so that equal bounds never compare the rest
     heap: list[tuple[float, int, Setup | None, Iterator[_Bound]]] = []
 
@@ -146,20 +158,19 @@ def best_layouts(config: Config, cluster: Cluster, count: int, batches: Sequence
 
     for family in _families(config, cluster, batches):
         for pipeline in family.pipelines:
-            tighten(_checks(family, pipeline))
+            tighten(_checks(family, pipeline, effort))
     best: list[tuple[float, Setup]] = []
-    simulated = 0
     while heap and heap[0][0] < (1 - TIE) * (best[-1][0] if len(best) == count else math.inf):
         least, _, setup, checks = heapq.heappop(heap)
-        if not setup:
-            tighten(checks)
-        elif simulated < _MOST_PASSES or len(best) < count:
-            simulated += _passes(setup)
-            best = sorted([*best, (step_seconds(setup), setup)], key=lambda pair: pair[0])[:count]
-        else:
+        if len(best) == count and effort.passes > _MOST_PASSES:
             gain = max(0, 1 - least / best[0][0])
             log.warning(f"The search stopped at its limit. A layout that it left out could save at most {gain:.0%}.")
             break
+        if setup:
+            effort.add(setup, setup.pipeline.microbatches + _PLAYED_MICROBATCHES)
+            best = sorted([*best, (step_seconds(setup), setup)], key=lambda pair: pair[0])[:count]
+        else:
+            tighten(checks)
     return [setup for _, setup in best]
 
 
@@ -179,7 +190,7 @@ def _divides(setup: Setup, batches: Sequence[int]) -> bool:
     return all(batch % (setup.config.train.micro_batch * setup.layout.dp) == 0 for batch in batches)
 
 
-def _checks(family: _Family, keys: Keys) -> Iterator[_Bound]:
+def _checks(family: _Family, keys: Keys, effort: _Effort) -> Iterator[_Bound]:
     """Yields ever tighter bounds for one layout. If some recomputation makes it fit, the last has the least such."""
     pp = keys["pp"]
     microbatches = family.microbatches(pp)
@@ -198,17 +209,15 @@ def _checks(family: _Family, keys: Keys) -> Iterator[_Bound]:
         except InputError:  # the sizes do not go together
             return
         seconds = bounds.step_seconds(setup)
+        effort.add(setup, 1)
         yield _Bound(seconds)
-        if could_fit(setup) and all(fits(memory, setup) for memory in peak_memory(setup)):
+        effort.add(setup, 1)
+        if not could_fit(setup):
+            continue
+        effort.add(setup, min(microbatches, 3 * pp))
+        if all(fits(memory, setup) for memory in peak_memory(setup)):
             yield _Bound(seconds, setup)
             return
-
-
-def _passes(setup: Setup) -> int:
-    """Returns what its simulation costs, in passes. Those that it plays in full count as one for each operation."""
-    pipeline = setup.pipeline
-    operations = sum(len(steps) for passes in pipeline.outlines for steps in passes)
-    return pipeline.microbatches * len(pipeline.plan.stages) * (2 + setup.layout.splits_backward) + operations
 
 
 def _families(config: Config, cluster: Cluster, batches: Sequence[int] = ()) -> Iterator[_Family]:

@@ -265,7 +265,9 @@ def test_the_search_finds_what_trying_every_layout_finds():
                     assert could_fit(setup)
                     peak = max(memory.total for memory in peak_memory(setup))
                     assert family.least_memory(keys["pp"], recompute) <= peak
-                    assert max(bound.seconds for bound in search._checks(family, keys)) <= seconds[-1] * (1 + 1e-9)
+                    assert max(bound.seconds for bound in search._checks(family, keys, search._Effort())) <= seconds[
+                        -1
+                    ] * (1 + 1e-9)
                     break
     assert 3 < len(seconds) < tried
     found = list(map(step_seconds, search.best_layouts(config, small_gpus, 3)))
