@@ -12,6 +12,7 @@ from attnres_train.files.disk import require_format
 from attnres_train.files.settings import Settings, read_object
 from attnres_train.huggingface.families import FAMILIES
 from attnres_train.huggingface.kimi import read_kimi
+from attnres_train.huggingface.kimi_k3 import text_settings
 from attnres_train.huggingface.layers import repeated
 from attnres_train.model.architecture import MOST_LAYERS
 from attnres_train.model.config import ModelConfig
@@ -19,10 +20,12 @@ from attnres_train.model.config import ModelConfig
 FORMAT_VERSION = 1  # of an export
 VERSION_KEY = "attnres_format_version"
 ENGINE_KEY = "attnres_exported_for"  # marks a folder whose keys and weights are rewritten for one engine
-_MODEL_TYPES = {name: name for name in (*FAMILIES, "kimi_linear", "attnres")} | {"kimi_k2": "deepseek_v3"}
+_MODEL_TYPES = {name: name for name in (*FAMILIES, "kimi_linear", "attnres")} | {
+    "kimi_k2": "deepseek_v3",
+    "kimi_k3": "kimi_linear",
+}
 # What would change any family's result, with the values that turn it off.
 _UNSUPPORTED: dict[str, list[Any]] = {
-    "hidden_act": ["silu"],
     "mlp_bias": [False],
     "attention_dropout": [0, None],
     "partial_rotary_factor": [1, None],
@@ -32,7 +35,7 @@ _UNSUPPORTED: dict[str, list[Any]] = {
     "per_layer_config": [None],
 }
 # The weights do not depend on these. A longer context goes with other rotary keys.
-_FREE = ("rope_", "init_std", "moe.bias_rate", "moe.balance_weight", "tie_embeddings", "family")
+_FREE = ("rope_", "init_std", "moe.balancing", "moe.bias_rate", "moe.balance_weight", "tie_embeddings", "family")
 
 
 class Description:
@@ -40,7 +43,7 @@ class Description:
 
     def __init__(self, folder: Path, content: Mapping[str, Any] | None = None) -> None:
         path = folder / CONFIG
-        values = flatten(content or read_object(path))
+        values = flatten(text_settings(content or read_object(path), path))
         require(
             ENGINE_KEY not in values,
             f"{folder} was rewritten for {values.get(ENGINE_KEY)}, and only that engine reads it rightly. Use the run, "
@@ -57,7 +60,7 @@ class Description:
             path, {"rms_norm_eps": 1e-6} | family.defaults | values if family else values
         )
         require_format(path, settings.number(VERSION_KEY, default=FORMAT_VERSION), FORMAT_VERSION)
-        settings.require_one_of(_UNSUPPORTED)
+        settings.require_one_of(_UNSUPPORTED | {"hidden_act": ["silu"] if family else ["silu", "situ"]})
         layers = settings.number("num_hidden_layers")
         settings.require_supported("num_hidden_layers", layers <= MOST_LAYERS, f"at most {MOST_LAYERS}")
         self.keys: dict[str, Any] = {
@@ -69,8 +72,12 @@ class Description:
             "norm_eps": settings.number("rms_norm_eps", kind=float),
             "init_std": settings.number("initializer_range", kind=float, default=0.02),
             "tie_embeddings": settings.flag("tie_word_embeddings", False),
+            **_activation(settings),
             **(family.read(settings) if family else read_kimi(settings)),
         }
+        if family:  # whose classes have none of Kimi K3's parts
+            self.keys |= {"mla.output_gate": False} if "mla.kv_rank" in self.keys else {}
+            self.keys |= {"moe.latent_dim": None} if "moe.top_k" in self.keys else {}
         self.has_router_bias = not family or family.has_router_bias
         # In sublayers, and 0 for PreNorm.
         self.block_size: int = 2 * settings.number("attn_res_block_size", default=0) or settings.number(
@@ -107,3 +114,13 @@ class Description:
 
     def _kinds(self, keys: Mapping[str, Any]) -> list[str]:
         return repeated(keys["attention"], keys["last_attention"], self.keys["layers"])
+
+
+def _activation(settings: Settings) -> dict[str, Any]:
+    if settings.values.get("hidden_act") != "situ":
+        return {"activation": "swiglu"}
+    return {
+        "activation": "situ",
+        "situ_beta": settings.number("activation_situ_beta", kind=float, default=1.0),
+        "situ_linear_beta": settings.number("activation_situ_linear_beta", kind=float, default=0) or None,
+    }

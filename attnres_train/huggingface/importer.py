@@ -51,7 +51,12 @@ class ModelFolder:
         self._entries = [entry for entry in expected if described.has_router_bias or not entry.is_router_bias]
         stored.check(self._entries)
         self._holders = {part: entry for entry in reversed(self._entries) for part in entry.parts}
-        self.has_predictors = stored.has_predictors
+
+    def warn_of_what_is_left_out(self) -> None:
+        if self._stored.has_vision:
+            log.warning("  that model's vision tower is left out: only its language model is read")
+        if self._stored.has_predictors:
+            log.warning("  that model's layers for multi-token prediction are left out")
 
     def fill(self, shards: Sequence[Shard]) -> None:
         """The shards are of weights and buffers that the folder has."""

@@ -1,4 +1,4 @@
-"""Reads the config.json of Kimi Linear and of our own exports. Kimi's names and those of transformers both count."""
+"""Reads the config.json of Kimi Linear, Kimi K3 and our own exports. Kimi's names and transformers' both count."""
 
 from typing import Any
 
@@ -12,18 +12,13 @@ from attnres_train.model.moe.spec import MoESpec
 # Features of Kimi's models that ours lack, each with the values that turn it off.
 _ALWAYS: dict[str, list[Any]] = {
     "logit_scale": [1],
-    "num_nextn_predict_layers": [0],
     "attention_bias": [False],
-    "mla_use_output_gate": [False, None],
-    "dsa_config": [None],
-    "linear_attn_config.use_full_rank_gate": [False],
-    "linear_attn_config.gate_lower_bound": [None],
     "moe_layer_freq": [1],
     "moe_router_activation_func": ["sigmoid", "softmax"],
-    "routed_expert_hidden_size": [None],
 }
 # Kimi's own code and that of transformers disagree on what these do.
 _IN_KIMI_LINEAR: dict[str, list[Any]] = {
+    "num_nextn_predict_layers": [0],
     "q_lora_rank": [None],
     "moe_router_activation_func": ["sigmoid"],
     "moe_renormalize": [True],
@@ -72,6 +67,8 @@ def _attention_kinds(settings: Settings, layers: int) -> list[str]:
 
 
 def _count_dense_layers(settings: Settings, layers: int) -> int:
+    if settings.values["model_type"] == "kimi_k3" and not settings.values.get("num_experts"):
+        return layers
     if kinds := settings.items("mlp_layer_types"):
         count = kinds.count("dense")
         is_ours = kinds == ["dense"] * count + ["sparse"] * (layers - count)

@@ -34,7 +34,10 @@ class Pretrained(Trained):
 
     def load(self, shards: Sequence[Shard], control: Control) -> Trained:
         with control.error_guard():
-            ModelFolder(self.path, self.config).fill(shards)
+            folder = ModelFolder(self.path, self.config)
+            if control.rank == 0:
+                folder.warn_of_what_is_left_out()
+            folder.fill(shards)
         return self
 
     @cached_property

@@ -68,7 +68,7 @@ def shared_settings(model: ModelConfig) -> dict[str, Any]:
     """The keys that every folder has, whatever class it is for."""
     return {
         VERSION_KEY: FORMAT_VERSION,
-        "hidden_act": "silu",
+        **_activation_settings(model),
         "vocab_size": model.vocab_size,
         "hidden_size": model.hidden,
         "num_hidden_layers": model.layers,
@@ -81,6 +81,12 @@ def shared_settings(model: ModelConfig) -> dict[str, Any]:
         "pad_token_id": None,
         "num_attention_heads": model.heads,
     }
+
+
+def _activation_settings(model: ModelConfig) -> dict[str, Any]:
+    if not (situ := model.situ):
+        return {"hidden_act": "silu"}
+    return {"hidden_act": "situ", "activation_situ_beta": situ.beta, "activation_situ_linear_beta": situ.linear_beta}
 
 
 def family_settings(model: ModelConfig, has_router_bias: bool) -> dict[str, Any] | None:
@@ -108,7 +114,8 @@ def is_in_kimi_convention(model: ModelConfig, residual: ResidualConfig) -> bool:
     """Whether the keys of Kimi Linear's config.json can state the model."""
     size = block_size(residual)
     has_other_blocks = size and (size % 2 or residual.like_sum)
-    return "mla" in model.kinds and not has_other_blocks and not any(spec.outside_kimi_linear() for spec in model.specs)
+    has_other_sublayers = model.situ or any(spec.outside_kimi_linear() for spec in model.specs)
+    return "mla" in model.kinds and not has_other_blocks and not has_other_sublayers
 
 
 def kimi_settings(model: ModelConfig, residual: ResidualConfig) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The tensors in a folder's safetensors files, under any of the names that writers give them."""
 
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,8 @@ from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.files.disk import unreadable
 from attnres_train.files.settings import Settings, read_object
 from attnres_train.files.tensors import open_tensors
+from attnres_train.huggingface.kimi_k3 import PREDICTOR_PREFIXES, TEXT_PREFIX, VISION_PREFIXES, usual_spelling
+from attnres_train.huggingface.mxfp4 import BLOCK, decode_mxfp4
 from attnres_train.huggingface.names import Entry, in_family
 from attnres_train.huggingface.notes import matches_checksum
 from attnres_train.model.shapes import Shape
@@ -21,14 +24,34 @@ _SCALE = "_scale_inv"
 COPY_AGAIN = "Copy or export the folder again."
 
 
+class _Packing(NamedTuple):
+    """How a writer stores a matrix in MXFP4."""
+
+    values: str  # the ending of their key
+    scales: str
+    density: int  # the values in one stored number
+
+
+_FLOATS = ("F32", "BF16", "F16")
+_PACKED = {"U8": _Packing(".weight_packed", ".weight_scale", 2), "U32": _Packing(".weight", ".scales", 8)}  # Kimi, MLX
+_QKV = {".conv1d.weight": "conv1d", ".qkv_conv.conv.weight": "conv1d", ".qkv_proj.weight": "proj"}
+_MLX_KEYS = ".embed_q.weight"
+
+
 class Place(NamedTuple):
     """A stored tensor, or a box of one that fuses several."""
 
     file: str
     key: str
     shape: Shape
-    box: tuple[int | slice, ...] = ()
-    is_fp8: bool = False
+    dtype: str
+    box: tuple[int | slice, ...] = ()  # along the first axes
+    mxfp4_scales: "Place | None" = None
+    head_values: "Place | None" = None  # MLA's, where this has only its keys
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.dtype == "F8_E4M3"
 
 
 class StoredTensors:
@@ -45,29 +68,52 @@ class StoredTensors:
         first = settings.number("num_hidden_layers")
         predictors = settings.number("num_nextn_predict_layers", "num_mtp_layers", least=0, default=0)
         unused = tuple(f"model.layers.{layer}." for layer in range(first, first + min(predictors, first)))
-        self.has_predictors = False  # DeepSeek's layers for multi-token prediction, which are left out
+        self.has_predictors = False  # layers for multi-token prediction, which are left out
+        self.has_vision = False  # and so is a vision tower
+        by_key: dict[str, Place] = {}
         for file in _weight_files(folder):
             reader = self._open(file)
             for key in reader.keys():  # noqa: SIM118 (it cannot be iterated)
-                if key.startswith(unused):
+                if key.startswith(VISION_PREFIXES):
+                    self.has_vision = True
+                elif key.removeprefix(TEXT_PREFIX).startswith(unused + PREDICTOR_PREFIXES):
                     self.has_predictors = True
                 elif not key.endswith(".rotary_emb.inv_freq"):  # older writers store what follows from the config
+                    require(key not in by_key, f"{folder} holds {key} twice. {COPY_AGAIN}")
                     stored = reader.get_slice(key)
-                    self._add(
-                        Place(file, key, tuple(stored.get_shape()), is_fp8=stored.get_dtype() == "F8_E4M3"),
-                        stored.get_dtype(),
-                    )
+                    by_key[key] = Place(file, key, tuple(stored.get_shape()), stored.get_dtype())
+        heads = settings.number("num_attention_heads")
+        for place in _with_mlx_pairs_joined(self._with_mxfp4_scales(by_key) if _is_mxfp4(settings) else by_key):
+            self._add(place, heads)
 
-    def _add(self, stored: Place, dtype: str) -> None:
+    def _with_mxfp4_scales(self, by_key: dict[str, Place]) -> dict[str, Place]:
+        """Each packed matrix takes its scales, and its shape once it is decoded."""
+        places = dict(by_key)
+        for key, packed in by_key.items():
+            if packed.dtype not in _PACKED or not key.endswith((ending := _PACKED[packed.dtype]).values):
+                continue
+            scales_key = key.removesuffix(ending.values) + ending.scales
+            scales = places.pop(scales_key, None)
+            shape = (*packed.shape[:-1], math.prod(packed.shape[-1:]) * ending.density)
+            require(
+                scales and scales.dtype == "U8" and scales.shape == (*shape[:-1], shape[-1] / BLOCK),
+                f"{self.folder} must have {scales_key}, with a byte for each {BLOCK} values of {key}, as MXFP4 has. "
+                f"{COPY_AGAIN}",
+            )
+            places[key] = packed._replace(shape=shape, mxfp4_scales=scales)
+        return places
+
+    def _add(self, stored: Place, heads: int) -> None:
+        is_scaled = stored.mxfp4_scales or (stored.is_fp8 and self._block and len(stored.shape) == 2)
         require(
-            dtype in ("F32", "BF16", "F16") or (stored.is_fp8 and self._block and len(stored.shape) == 2),
-            f"{stored.key} in {self.folder / stored.file} is {dtype}. Use weights in float32, bfloat16 or float16, or "
-            "matrices in block-scaled FP8 with their quantization_config.",
+            stored.dtype in _FLOATS or is_scaled,
+            f"{stored.key} in {self.folder / stored.file} is {stored.dtype}. Use weights in float32, bfloat16 or "
+            "float16, or matrices in block-scaled FP8 or MXFP4 with their quantization_config.",
         )
         if self._block and stored.key.endswith(_SCALE):
             self._scales[stored.key.removesuffix(_SCALE)] = stored
             return
-        for name, place in _unfused(stored):
+        for name, place in _unfused(stored, heads):
             require(name not in self._places, f"{self.folder} holds {stored.key} twice. {COPY_AGAIN}")
             self._places[name] = place
 
@@ -102,8 +148,19 @@ class StoredTensors:
     def read(self, name: str) -> tuple[Tensor, dict[str, str]]:
         """The tensor, and the notes of its file."""
         place = self._places[in_family(name)]
+        values = self._values(place)
+        if place.head_values:
+            values = torch.cat([values.mT, self._values(place.head_values)], dim=1).flatten(0, 1)
+        return values, self._notes
+
+    def _values(self, place: Place) -> Tensor:
+        if scales := place.mxfp4_scales:
+            return decode_mxfp4(
+                self._values(place._replace(mxfp4_scales=None)), self._values(scales._replace(box=place.box))
+            )
         if place.box:  # never from an export, and so without a checksum
-            return self._open(place.file).get_slice(place.key)[place.box], self._notes
+            part: Tensor = self._open(place.file).get_slice(place.key)[place.box]
+            return part
         values: Tensor = self._open(place.file).get_tensor(place.key)
         require(
             matches_checksum(place.key, values, self._notes),
@@ -113,7 +170,7 @@ class StoredTensors:
             scale = self._scales[place.key]
             rows, columns = (torch.arange(size) // side for size, side in zip(place.shape, self._block, strict=True))
             values = values.float().mul_(self._open(scale.file).get_tensor(scale.key)[rows][:, columns])
-        return values, self._notes
+        return values
 
     def _open(self, file: str) -> Any:
         if file != self._open_file:
@@ -132,16 +189,22 @@ class StoredTensors:
         return self._reader
 
 
+def _is_mxfp4(settings: Settings) -> bool:
+    """Kimi's folders say so in the terms of compressed-tensors, and MLX in its own."""
+    given = settings.section("quantization_config") or settings.section("quantization")
+    return given.get("format") == "mxfp4-pack-quantized" or "mxfp4" in (given.get("quant_method"), given.get("mode"))
+
+
 def _fp8_block(settings: Settings) -> list[int]:
-    """The rows and columns that share a scale. Empty if nothing is quantized."""
+    """The rows and columns that share a scale. Empty if nothing is in FP8."""
     given = settings.section("quantization_config")
-    if not given:
+    if not given or _is_mxfp4(settings):
         return []
     sides = given.get("weight_block_size")
     is_blocks = isinstance(sides, list) and len(sides) == 2 and all(type(side) is int and side > 0 for side in sides)
     key = "quant_method" if "quant_method" in given else min(given)
     settings.require_supported(
-        f"quantization_config.{key}", given[key] == "fp8" and is_blocks, "none, or fp8 with a weight_block_size"
+        f"quantization_config.{key}", given[key] == "fp8" and is_blocks, "none, mxfp4, or fp8 with a weight_block_size"
     )
     return list(given["weight_block_size"])
 
@@ -162,16 +225,41 @@ def _weight_files(folder: Path) -> list[str]:
     return sorted(set(files))
 
 
-def _unfused(place: Place) -> Iterator[tuple[str, Place]]:
-    """transformers fuses a layer's convolutions and its experts, and can save them so."""
-    name = in_family(place.key)
+def _with_mlx_pairs_joined(by_key: dict[str, Place]) -> Iterator[Place]:
+    """mlx-lm saves `kv_b_proj` as each head's keys [N, rank, D] and its values [N, D, rank]."""
+    joined = dict(by_key)
+    for key, keys in by_key.items():
+        values = by_key.get(key.replace(".embed_q.", ".unembed_out.")) if key.endswith(_MLX_KEYS) else None
+        if values and len(keys.shape) == 3 and (values.dtype in _FLOATS or values.mxfp4_scales):
+            heads, rank, width = keys.shape
+            if values.shape == (heads, width, rank):
+                joined[key] = keys._replace(shape=(2 * heads * width, rank), head_values=values)
+                del joined[values.key]
+    return iter(joined.values())
+
+
+def _unfused(place: Place, heads: int) -> Iterator[tuple[str, Place]]:
+    """transformers and mlx-lm fuse a layer's convolutions and its experts, and can save them so."""
+    key = place.key.removeprefix(TEXT_PREFIX)
+    name = usual_spelling(in_family(key.removesuffix("_packed") if place.mxfp4_scales else key))
     shape = place.shape
     stem, _, last = name.rpartition(".")
-    if name.endswith(".conv1d.weight") and len(shape) == 3 and shape[0] % 3 == 0:
+    fused = next((ending for ending in _QKV if name.endswith(ending)), None)
+    if place.head_values:
+        yield name.replace(_MLX_KEYS, ".kv_b_proj.weight"), place
+    elif last == "A_log" and len(shape) == 1 and shape[0] > heads:  # Kimi K3 pads it
+        yield name, place._replace(shape=(heads,), box=(slice(heads),))
+    elif ".switch_mlp." in name and len(shape) == 3:
+        for expert in range(shape[0]):
+            yield name.replace(".switch_mlp.", f".experts.{expert}."), place._replace(shape=shape[1:], box=(expert,))
+    elif fused and len(shape) > 1 and shape[0] % 3 == 0 and not place.is_fp8:
         rows = shape[0] // 3
         for i, part in enumerate("qkv"):
             box = (slice(i * rows, (i + 1) * rows),)
-            yield name.replace(".conv1d.", f".{part}_conv1d."), place._replace(shape=(rows, *shape[1:]), box=box)
+            yield (
+                name.replace(fused, f".{part}_{_QKV[fused]}.weight"),
+                place._replace(shape=(rows, *shape[1:]), box=box),
+            )
     elif last in ("gate_up_proj", "down_proj") and len(shape) == 3:
         parts = ("gate_proj", "up_proj") if last == "gate_up_proj" else ("down_proj",)
         rows = -(-shape[1] // len(parts))  # rounded up, so that a row too many shows in the shape

@@ -24,6 +24,8 @@ class Weights:
     def __init__(self, trained: Trained) -> None:
         self.trained = trained
         self._folder = ModelFolder(trained.path, trained.config) if isinstance(trained, Pretrained) else None
+        if self._folder:
+            self._folder.warn_of_what_is_left_out()
         chunks = (chunk for chunk in trained.manifest.chunks if chunk.name.startswith(MODEL_KINDS))
         self._chunks = chunks_by_name(chunk for chunk in chunks if not is_predictors(chunk.name))
         if extra := self._chunks.keys() - {name for entry in self.entries(True) for name in entry.parts}:

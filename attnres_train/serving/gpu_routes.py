@@ -7,7 +7,7 @@ from attnres_train.huggingface.layout import TRANSFORMERS_CODE, FolderLayout
 from attnres_train.huggingface.settings import family_settings, kimi_settings, own_settings, with_own_code
 from attnres_train.model.attention.spec import SoftmaxSpec
 from attnres_train.model.config import ModelConfig
-from attnres_train.serving.kimi import gpu_kernel_obstacles, kimi_obstacles, latent_factors
+from attnres_train.serving.kimi import gpu_kernel_obstacles, kimi_obstacles, latent_factors, without_k3_parts
 from attnres_train.serving.route import FolderRoute, Obstacle, Served, only_for
 
 # How their transformers back ends split the model under tensor parallelism. They split the experts by themselves.
@@ -76,6 +76,7 @@ class TransformersBackend(GPURoute):
 
     def obstacles(self, served: Served) -> Iterator[Obstacle]:
         model = served.model
+        yield from without_k3_parts(served, "its transformers back end")
         excess = self._key_width(model) - max(self.head_widths)
         if excess > 0:
             reason = f"its attention takes heads of at most {max(self.head_widths)} channels"

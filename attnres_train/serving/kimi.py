@@ -25,6 +25,15 @@ def kimi_obstacles(served: Served) -> Iterator[Obstacle]:
             yield Obstacle("its Kimi class has one epsilon for all pre-norms", {"residual.like_sum": False})
 
 
+def without_k3_parts(served: Served, reason: str) -> Iterator[Obstacle]:
+    """For code that has none of what Kimi K3 adds to MLPs, experts and MLA."""
+    kinds = served.model.kinds
+    wanted: dict[str, object] = {"model.activation": "swiglu"}
+    wanted |= {"model.moe.latent_dim": None} if "moe" in kinds else {}
+    wanted |= {"model.mla.output_gate": False} if "mla" in kinds else {}
+    return needs(served, f"{reason} has no SiTU-GLU, latent experts or gated MLA", wanted)
+
+
 def needs_mla(model: ModelConfig) -> Iterator[Obstacle]:
     if model.kinds.isdisjoint({"mla", "gqa", "swa"}):
         yield Obstacle("it needs a layer with softmax attention", {"model.last_attention": "mla"})

@@ -81,5 +81,10 @@ def replacing_attention(model: ModelConfig, reason: str, substitutes: Mapping[st
 
 def only_for(engine: str, settings: dict[str, Any]) -> dict[str, Any]:
     """Marks a folder that other readers would get wrong, so that transformers and our own import refuse it."""
+    return guarded_for(engine, settings) | {ENGINE_KEY: engine}
+
+
+def guarded_for(engine: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """Makes transformers refuse a folder whose class is not its own."""
     refusal = f"this folder is rewritten for {engine}: for transformers, run `attnres export` without --for"
-    return settings | {ENGINE_KEY: engine, GUARD_KEY: refusal}
+    return settings | {GUARD_KEY: refusal}

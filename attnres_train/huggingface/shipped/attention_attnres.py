@@ -160,6 +160,7 @@ class MLA(SoftmaxAttention):
         self.kv_a_layernorm = RMSNorm(self.rank, _LATENT_EPS)
         self.kv_b_proj = linear(self.rank, heads * 2 * self.own)
         self.o_proj = linear(heads * self.own, hidden)
+        self.g_proj = linear(hidden, heads * self.own) if getattr(config, "mla_use_output_gate", False) else None
 
     def forward(
         self,
@@ -187,7 +188,10 @@ class MLA(SoftmaxAttention):
         q, k, v = self.fitted(q, k, v)
         attend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention)
         mixed, weights = attend(self, q, k, v, attention_mask, scaling=self.scaling, **kwargs)
-        return self.o_proj(_joined(mixed, q, self.own)), weights
+        mixed = _joined(mixed, q, self.own)
+        if self.g_proj is not None:
+            mixed = mixed * self.g_proj(hidden_states).sigmoid()
+        return self.o_proj(mixed), weights
 
     def expand(self, latent: Tensor, shared_k: Tensor) -> tuple[Tensor, Tensor]:
         """Returns every head's keys and values."""

@@ -10,9 +10,9 @@ import mlx.core as mx
 from mlx import nn
 from mlx_lm.models.base import create_attention_mask, create_ssm_mask, scaled_dot_product_attention
 from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache
-from mlx_lm.models.kimi_k3 import KimiK3DeltaAttention
+from mlx_lm.models.kimi_k3 import KimiK3DeltaAttention, SiTU
 from mlx_lm.models.mla import MultiLinear
-from mlx_lm.models.switch_layers import SwitchGLU
+from mlx_lm.models.switch_layers import SwiGLU, SwitchGLU
 
 _LATENT_EPS = 1e-6
 
@@ -37,6 +37,11 @@ class ModelArgs(SimpleNamespace):
 
 def linear(inputs: int, outputs: int) -> Any:
     return nn.Linear(inputs, outputs, bias=False)
+
+
+def activation(args: ModelArgs) -> Any:
+    """Returns a module that takes the linear factor and then the gate."""
+    return SiTU(args.activation_situ_beta, args.activation_situ_linear_beta) if args.hidden_act == "situ" else SwiGLU()
 
 
 def by_head(hidden_states: Any, width: int) -> Any:
@@ -110,6 +115,7 @@ class MLA(nn.Module):  # type: ignore[misc]
         self.k_up = MultiLinear(self.rank, self.own, heads)
         self.v_up = MultiLinear(self.rank, self.own, heads)
         self.o_proj = linear(heads * self.own, hidden)
+        self.g_proj = linear(hidden, heads * self.own) if getattr(args, "mla_use_output_gate", False) else None
 
     def __call__(self, x: Any, mask: Any, cache: Any) -> Any:
         q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if self.q_rank else self.q_proj(x)
@@ -129,20 +135,22 @@ class MLA(nn.Module):  # type: ignore[misc]
         mixed = scaled_dot_product_attention(q, k, v, cache=cache, scale=self.scale, mask=mask)
         if x.shape[1] == 1:
             mixed = self.v_up(mixed)
-        return self.o_proj(mixed.swapaxes(1, 2).flatten(2))
+        mixed = mixed.swapaxes(1, 2).flatten(2)
+        return self.o_proj(mixed if self.g_proj is None else mixed * mx.sigmoid(self.g_proj(x)))
 
 
 class MLP(nn.Module):  # type: ignore[misc]
-    """A SwiGLU network."""
+    """A network with SwiGLU or SiTU-GLU."""
 
     def __init__(self, args: ModelArgs, width: int) -> None:
         super().__init__()
         self.gate_proj = linear(args.hidden_size, width)
         self.up_proj = linear(args.hidden_size, width)
         self.down_proj = linear(width, args.hidden_size)
+        self.activation = activation(args)
 
     def __call__(self, x: Any) -> Any:
-        return self.down_proj(nn.silu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(self.activation(self.up_proj(x), self.gate_proj(x)))
 
 
 class Router(nn.Module):  # type: ignore[misc]
@@ -178,12 +186,20 @@ class MoE(nn.Module):  # type: ignore[misc]
         super().__init__()
         shared_width = args.num_shared_experts * args.moe_intermediate_size
         self.gate = Router(args)
-        self.experts = SwitchGLU(args.hidden_size, args.moe_intermediate_size, args.num_experts)
+        latent = getattr(args, "routed_expert_hidden_size", None)
+        self.experts = SwitchGLU(
+            latent or args.hidden_size, args.moe_intermediate_size, args.num_experts, activation(args)
+        )
+        self.routed_expert_down_proj = linear(args.hidden_size, latent) if latent else nn.Identity()
+        has_norm = latent and args.latent_moe_use_norm
+        self.routed_expert_norm = nn.RMSNorm(latent, args.rms_norm_eps) if has_norm else nn.Identity()
+        self.routed_expert_up_proj = linear(latent, args.hidden_size) if latent else nn.Identity()
         self.shared_experts = MLP(args, shared_width) if shared_width else None
 
     def __call__(self, x: Any) -> Any:
         choices, weights = self.gate(x)
-        routed = (self.experts(x, choices) * weights[..., None]).sum(-2).astype(x.dtype)
+        routed = (self.experts(self.routed_expert_down_proj(x), choices) * weights[..., None]).sum(-2).astype(x.dtype)
+        routed = self.routed_expert_up_proj(self.routed_expert_norm(routed))
         return routed if self.shared_experts is None else routed + self.shared_experts(x)
 
 

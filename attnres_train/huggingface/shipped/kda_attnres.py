@@ -28,8 +28,13 @@ class KDA(nn.Module):
         )
         self.f_a_proj = linear(hidden, self.width)
         self.f_b_proj = linear(self.width, channels)
-        self.g_a_proj = linear(hidden, self.width)
-        self.g_b_proj = linear(self.width, channels)
+        self.lower_bound = own.get("gate_lower_bound")
+        self.has_full_rank_gate = own.get("use_full_rank_gate", False)
+        if self.has_full_rank_gate:
+            self.g_proj = linear(hidden, channels)
+        else:
+            self.g_a_proj = linear(hidden, self.width)
+            self.g_b_proj = linear(self.width, channels)
         self.A_log = nn.Parameter(torch.zeros(1, 1, heads, 1))
         self.dt_bias = nn.Parameter(torch.zeros(channels))
         self.b_proj = linear(hidden, heads)
@@ -57,9 +62,10 @@ class KDA(nn.Module):
         by_head = (*hidden_states.shape[:2], -1, self.width)
         has_state = cache is not None and cache.has_previous_state(self.layer_idx)
         decay = (self.f_b_proj(self.f_a_proj(hidden_states)).float() + self.dt_bias).view(by_head)
+        rate = self.A_log.float().exp()
         mixed, state = _delta_rule(has_state and hidden_states.shape[1] == 1, hidden_states.is_cuda)(
             *(part.reshape(by_head) for part in self._convolved(hidden_states, cache)),
-            g=-self.A_log.float().exp() * softplus(decay),
+            g=self.lower_bound * (rate * decay).sigmoid() if self.lower_bound else -rate * softplus(decay),
             beta=self.b_proj(hidden_states).sigmoid(),
             initial_state=cache.layers[self.layer_idx].recurrent_states[0] if has_state else None,
             output_final_state=cache is not None,
@@ -67,8 +73,8 @@ class KDA(nn.Module):
         )
         if cache is not None:
             cache.update_recurrent_state(state.float(), self.layer_idx)
-        gate = self.g_b_proj(self.g_a_proj(hidden_states)).view(by_head)
-        return self.o_proj((self.o_norm(mixed) * gate.sigmoid()).flatten(2))
+        gate = self.g_proj(hidden_states) if self.has_full_rank_gate else self.g_b_proj(self.g_a_proj(hidden_states))
+        return self.o_proj((self.o_norm(mixed) * gate.view(by_head).sigmoid()).flatten(2))
 
     def _convolved(self, hidden_states: Tensor, cache: Any) -> tuple[Tensor, ...]:
         """Queries, keys and values, each [B, S, N x D]."""

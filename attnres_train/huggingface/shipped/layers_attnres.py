@@ -41,6 +41,31 @@ class MLP(nn.Module):
         return self.down_proj(self.act_fn(self.gate_proj(hidden_states)) * self.up_proj(hidden_states))
 
 
+def situ(gate: Tensor, up: Tensor, config: AttnResConfig) -> Tensor:
+    """Kimi K3's SiTU-GLU, computed in float32."""
+    beta, linear_beta = config.activation_situ_beta, config.activation_situ_linear_beta
+    wide_gate, wide_up = gate.float(), up.float()
+    if linear_beta is not None:
+        wide_up = linear_beta * (wide_up / linear_beta).tanh()
+    output: Tensor = beta * (wide_gate / beta).tanh() * wide_gate.sigmoid() * wide_up
+    return output.to(gate.dtype)
+
+
+class SiTUMLP(MLP):
+    """The same network with SiTU-GLU."""
+
+    def __init__(self, config: AttnResConfig, width: int) -> None:
+        super().__init__(config, width)
+        self.config = config
+
+    def forward(self, hidden_states: Tensor) -> Any:
+        return self.down_proj(situ(self.gate_proj(hidden_states), self.up_proj(hidden_states), self.config))
+
+
+def make_mlp(config: AttnResConfig, width: int) -> MLP:
+    return SiTUMLP(config, width) if config.hidden_act == "situ" else MLP(config, width)
+
+
 class Router(nn.Module):
     """Picks each token's experts."""
 

@@ -19,7 +19,7 @@ from transformers.utils.output_capturing import OutputRecorder, capture_outputs
 from .attention_attnres import GQA, MLA, Rope, SoftmaxAttention
 from .configuration_attnres import AttnResConfig
 from .kda_attnres import KDA
-from .layers_attnres import MLP, DepthVector, RMSNorm, Router, linear, read
+from .layers_attnres import DepthVector, RMSNorm, Router, linear, make_mlp, read, situ
 from .masks_attnres import CACHE, masks_by_layer_type, packed_starts, positions_from
 from .registration_attnres import register
 
@@ -35,7 +35,9 @@ class Experts(nn.Module):
     def __init__(self, config: AttnResConfig) -> None:
         super().__init__()
         self.num_experts = config.num_experts
-        hidden, width = config.hidden_size, config.moe_intermediate_size
+        self.config = config
+        hidden = getattr(config, "routed_expert_hidden_size", None) or config.hidden_size
+        width = config.moe_intermediate_size
         self.gate_up_proj = nn.Parameter(torch.empty(self.num_experts, 2 * width, hidden))
         self.down_proj = nn.Parameter(torch.empty(self.num_experts, hidden, width))
         self.act_fn = nn.SiLU()
@@ -43,7 +45,7 @@ class Experts(nn.Module):
     def _apply_gate(self, gate_up: Tensor) -> Any:
         """The activation, which the grouped kernels call too."""
         gate, up = gate_up.chunk(2, dim=-1)
-        return self.act_fn(gate) * up
+        return situ(gate, up, self.config) if self.config.hidden_act == "situ" else self.act_fn(gate) * up
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """This loop runs only under `experts_implementation="eager"`."""
@@ -65,7 +67,7 @@ class MoE(nn.Module):
         shared_width = config.num_shared_experts * config.moe_intermediate_size
         self.gate = Router(config)
         self.experts = Experts(config)
-        self.shared_experts = MLP(config, shared_width) if shared_width else None
+        self.shared_experts = make_mlp(config, shared_width) if shared_width else None
 
     def forward(self, hidden_states: Tensor) -> Any:
         tokens = hidden_states.reshape(-1, hidden_states.shape[-1])
@@ -74,6 +76,26 @@ class MoE(nn.Module):
             return self.experts(tokens, choices, weights).view(hidden_states.shape)
         shared = self.shared_experts(tokens)  # first, since an engine's experts may overwrite their input
         return (self.experts(tokens, choices, weights) + shared).view(hidden_states.shape)
+
+
+class LatentMoE(MoE):
+    """The routed experts work on a narrower projection of the input, which the router reads whole."""
+
+    def __init__(self, config: AttnResConfig) -> None:
+        super().__init__(config)
+        latent = config.routed_expert_hidden_size
+        self.routed_expert_down_proj = linear(config.hidden_size, latent)
+        self.routed_expert_norm = RMSNorm(latent, config.rms_norm_eps) if config.latent_moe_use_norm else nn.Identity()
+        self.routed_expert_up_proj = linear(latent, config.hidden_size)
+
+    def forward(self, hidden_states: Tensor) -> Any:
+        tokens = hidden_states.reshape(-1, hidden_states.shape[-1])
+        _, weights, choices = self.gate(tokens)
+        routed = self.experts(self.routed_expert_down_proj(tokens), choices, weights)
+        output = self.routed_expert_up_proj(self.routed_expert_norm(routed))
+        if self.shared_experts is not None:
+            output = output + self.shared_experts(tokens)
+        return output.view(hidden_states.shape)
 
 
 class AttnResLayer(GradientCheckpointingLayer):  # type: ignore[misc]
@@ -89,9 +111,9 @@ class AttnResLayer(GradientCheckpointingLayer):  # type: ignore[misc]
         self.self_attn = _ATTENTION[config.attention_kind(layer)](config, layer)
         self.is_dense = layer < config.first_k_dense_replace
         if self.is_dense:
-            self.mlp = MLP(config, config.intermediate_size)
+            self.mlp = make_mlp(config, config.intermediate_size)
         else:
-            self.block_sparse_moe = MoE(config)
+            self.block_sparse_moe = (LatentMoE if hasattr(config, "routed_expert_hidden_size") else MoE)(config)
         self.input_layernorm = RMSNorm(hidden, config.pre_norm_eps(2 * layer))
         self.post_attention_layernorm = RMSNorm(hidden, config.pre_norm_eps(2 * layer + 1))
         if self.attends:

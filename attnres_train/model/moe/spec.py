@@ -22,7 +22,7 @@ from attnres_train.model.spec import SublayerSpec
 if TYPE_CHECKING:
     from attnres_train.model.sublayer import Sublayer
 
-_BALANCING = ("bias_rate", "balance_weight")  # an export keeps them, for a run that goes on from it
+_BALANCING = ("balancing", "bias_rate", "balance_weight")  # an export keeps them, for a run that goes on from it
 
 
 class MoESpec(SublayerSpec):
@@ -187,7 +187,9 @@ class MoESpec(SublayerSpec):
         moe = self.options
         if not layers:
             return {}
+        latent = {"routed_expert_hidden_size": moe.latent_dim, "latent_moe_use_norm": moe.latent_norm}
         return {
+            **(latent if moe.latent_dim else {}),
             "moe_layer_freq": 1,
             "moe_intermediate_size": moe.expert_hidden,
             "num_experts": moe.experts,
@@ -204,7 +206,10 @@ class MoESpec(SublayerSpec):
 
     @classmethod
     def import_settings(cls, settings: Settings) -> dict[str, Any]:
+        latent_dim = settings.number("routed_expert_hidden_size", default=0) or None
         return {
+            "moe.latent_dim": latent_dim,
+            **({"moe.latent_norm": settings.flag("latent_moe_use_norm", False)} if latent_dim else {}),
             "moe.experts": settings.number("num_experts", "num_local_experts"),
             "moe.top_k": settings.number("num_experts_per_token", "num_experts_per_tok"),
             "moe.expert_hidden": settings.number("moe_intermediate_size"),
@@ -221,4 +226,6 @@ class MoESpec(SublayerSpec):
         moe = self.options
         if (moe.score, moe.renormalise, moe.groups) != ("sigmoid", True, 1):
             return "it has another router"
+        if moe.latent_dim:
+            return "its experts work on a latent"
         return "" if moe.shared_experts else "it has no shared expert"

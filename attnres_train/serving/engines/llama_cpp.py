@@ -7,7 +7,7 @@ from typing import Any
 
 from attnres_train.huggingface.settings import block_size
 from attnres_train.model.config import ModelConfig
-from attnres_train.serving.kimi import SWIGLU_BETA, kimi_obstacles, latent_factors, needs_mla
+from attnres_train.serving.kimi import SWIGLU_BETA, kimi_obstacles, latent_factors, needs_mla, without_k3_parts
 from attnres_train.serving.route import Obstacle, Route, Served, needs, replacing_attention
 
 FILE = "model.gguf"
@@ -105,17 +105,20 @@ class KimiK3(Architecture):
 
     def keys(self, served: Served) -> dict[str, Any]:
         model = served.model
+        beta, linear_beta = model.situ or (SWIGLU_BETA, None)  # it has only SiTU
+        bound, latent = model.kda.decay_lower_bound, model.moe.latent_dim
         return (
             super().keys(served)
             | _expert_keys(model)
+            | ({"kda.gate_lower_bound": float(bound)} if bound else {})
+            | ({"expert_latent_length": latent} if latent else {})
             | {
                 "attention.head_count_kv": [int(model.kind(2 * layer) == "mla") for layer in range(model.layers)],
                 "ssm.conv_kernel": model.kda.conv_size,
                 "kda.head_dim": model.head_dim,
                 "attn_res.block_size": (block_size(served.residual) or 0) // 2,
-                # It has only SiTU. A linear beta of 0 leaves the second factor as it is.
-                "activation.situ_beta": SWIGLU_BETA,
-                "activation.situ_linear_beta": 0.0,
+                "activation.situ_beta": float(beta),
+                "activation.situ_linear_beta": float(linear_beta or 0),  # 0 leaves the second factor as it is
             }
         )
 
@@ -125,9 +128,10 @@ class _PreNorm(Architecture):
         return served.residual.name == "prenorm"
 
 
-def _gqa_obstacles(model: ModelConfig) -> Iterator[Obstacle]:
+def _gqa_obstacles(served: Served) -> Iterator[Obstacle]:
+    yield from without_k3_parts(served, "this architecture")
     reason = "none of its architectures has these kinds of attention together, or such a window"
-    yield from replacing_attention(model, reason, {"swa": "gqa", "mla": "gqa", "kda": "gqa"})
+    yield from replacing_attention(served.model, reason, {"swa": "gqa", "mla": "gqa", "kda": "gqa"})
 
 
 def _unscaled_rope(served: Served) -> Iterator[Obstacle]:
@@ -145,7 +149,7 @@ class Llama(_PreNorm):
         return super().applies(served) and "moe" not in served.model.kinds and not served.model.qk_norm
 
     def obstacles(self, served: Served) -> Iterator[Obstacle]:
-        return _gqa_obstacles(served.model)
+        return _gqa_obstacles(served)
 
     def factors(self, served: Served) -> dict[str, float]:
         return dict.fromkeys(["q", "q_bias"], served.model.rope_scaling.amplitude**2)
@@ -160,7 +164,7 @@ class Qwen3(_PreNorm):
         return super().applies(served) and "moe" not in served.model.kinds and served.model.qk_norm
 
     def obstacles(self, served: Served) -> Iterator[Obstacle]:
-        yield from _gqa_obstacles(served.model)
+        yield from _gqa_obstacles(served)
         yield from _unscaled_rope(served)
         yield from needs(served, "this architecture has no bias on attention's output", {"model.out_bias": False})
 
@@ -189,6 +193,7 @@ class DeepSeek2(_PreNorm):
 
     def obstacles(self, served: Served) -> Iterator[Obstacle]:
         yield from _unscaled_rope(served)
+        yield from without_k3_parts(served, "this architecture")
         if served.model.layers in (26, 27):  # by which it recognises DeepSeek-V2-Lite
             yield from needs(served, "it has no low-rank queries at this depth", {"model.mla.q_rank": None})
 

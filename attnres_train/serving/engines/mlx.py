@@ -8,7 +8,7 @@ from attnres_train.huggingface.layout import SHIPPED, FolderLayout
 from attnres_train.huggingface.settings import family_settings, kimi_settings, own_settings
 from attnres_train.model.rope import Rope
 from attnres_train.serving.kimi import SWIGLU_BETA, kimi_obstacles
-from attnres_train.serving.route import FolderRoute, Obstacle, Served, needs, only_for
+from attnres_train.serving.route import FolderRoute, Obstacle, Served, guarded_for, needs, only_for
 
 MODEL_FILE = SHIPPED / "attnres_mlx.py"
 
@@ -53,8 +53,9 @@ class KimiClass(_MLX):
     def layout(self, served: Served) -> FolderLayout:
         settings = kimi_settings(served.model, served.residual) | {"model_type": "kimi_k3"}
         settings |= {"tie_word_embeddings": served.model.tie_embeddings}
-        if settings["hidden_act"] == "silu":  # it has only SiTU
-            settings |= {"hidden_act": "situ", "activation_situ_beta": SWIGLU_BETA}
+        if served.model.situ:  # nothing is rewritten, so our own import reads it too
+            return FolderLayout(guarded_for("mlx", settings))
+        settings |= {"hidden_act": "situ", "activation_situ_beta": SWIGLU_BETA}  # it has only SiTU
         return FolderLayout(only_for("mlx", settings))
 
 

@@ -38,6 +38,8 @@ _RENAMED = {
     # MLPs
     **{f"mlp.{x}_proj.weight": f"ffn_{x}.weight" for x in _PROJECTIONS},
     **{f"block_sparse_moe.shared_experts.{x}_proj.weight": f"ffn_{x}_shexp.weight" for x in _PROJECTIONS},
+    **{f"block_sparse_moe.routed_expert_{x}_proj.weight": f"ffn_routed_{x}.weight" for x in ("down", "up")},
+    "block_sparse_moe.routed_expert_norm.weight": "ffn_routed_norm.weight",
     "block_sparse_moe.gate.weight": "ffn_gate_inp.weight",
     "block_sparse_moe.gate.e_score_correction_bias": "exp_probs_b.bias",
 }
@@ -93,6 +95,8 @@ class _Converter:
         yield from self._depth_score(f"{theirs}attn_res_score.weight", f"{ours}self_attention")
         yield from self._depth_score(f"{theirs}ffn_res_score.weight", f"{ours}mlp")
         yield from self._attention(f"{ours}self_attn.", theirs)
+        gate = "ssm_g" if model.kind(2 * layer) == "kda" else "attn_gate"
+        yield from self._made(f"{theirs}{gate}.weight", [f"{ours}self_attn.g_proj.weight"])
         if model.kind(2 * layer + 1) == "moe":
             yield from self._experts(f"{ours}block_sparse_moe.", theirs)
         if self._architecture == "glm4moe":

@@ -129,8 +129,7 @@ def _checked_folder(config: Config, corpus: Corpus, origin: str) -> Path:
         log.warning(
             f"  its rotary positions change: that model had {as_overrides({f'model.{k}': v for k, v in rope.items()})}"
         )
-    if folder.has_predictors:
-        log.warning("  that model's layers for multi-token prediction are left out")
+    folder.warn_of_what_is_left_out()
     return path
 
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 
 _CHUNK = 64  # positions that the scan takes at a time
+_BOUND_KEY = "linear_attn_config.gate_lower_bound"
 
 
 @dataclass(frozen=True)
@@ -135,23 +136,35 @@ class KDASpec(AttentionSpec):
 
     def export_settings(self, layers: list[int]) -> dict[str, Any]:
         """Code for Kimi Linear reads these even without such a layer."""
-        section = {
+        section: dict[str, Any] = {
             "kda_layers": layers,
             "full_attn_layers": [layer for layer in range(1, self.model.layers + 1) if layer not in layers],
             "num_heads": self.model.heads,
             "head_dim": self.model.head_dim,
             "short_conv_kernel_size": self.options.conv_size,
         }
+        if layers and self.options.full_rank_gate:
+            section["use_full_rank_gate"] = True
+        if layers and self.options.decay_lower_bound:
+            section["gate_lower_bound"] = self.options.decay_lower_bound
         return {"linear_attn_config": section}
 
     @classmethod
     def import_settings(cls, settings: Settings) -> dict[str, Any]:
         heads = settings.number("num_attention_heads")
         settings.require_equal(heads, "num_attention_heads", "linear_attn_config.num_heads", "linear_num_heads")
-        return {"kda.conv_size": settings.number("linear_attn_config.short_conv_kernel_size", "linear_conv_kernel_dim")}
+        bound = settings.values.get(_BOUND_KEY)
+        is_safe = bound is None or (type(bound) in (int, float) and SAFE_LOG_DECAY <= bound < 0)
+        settings.require_supported(_BOUND_KEY, is_safe, f"null, or a number from {SAFE_LOG_DECAY} to below 0")
+        return {
+            "kda.conv_size": settings.number("linear_attn_config.short_conv_kernel_size", "linear_conv_kernel_dim"),
+            "kda.full_rank_gate": settings.flag("linear_attn_config.use_full_rank_gate", False),
+            "kda.decay_lower_bound": bound,
+        }
 
     def outside_kimi_linear(self) -> str:
-        return ""
+        is_k3s = self.options.full_rank_gate or self.options.decay_lower_bound
+        return "its KDA has a full-rank gate or a bounded decay" if is_k3s else ""
 
 
 def _draw_log_rate(noise: Tensor) -> Tensor:

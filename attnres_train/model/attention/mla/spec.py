@@ -132,19 +132,24 @@ class MLASpec(SoftmaxSpec):
             "qk_rope_head_dim": self.options.shared_key_dim,
             "v_head_dim": self.model.head_dim,
             "mla_use_nope": not is_rotary,
+            **({"mla_use_output_gate": True} if layers and self.options.output_gate else {}),
             **(export_rope(self.model.rope) | {"rope_interleave": self.options.interleaved} if is_rotary else {}),
         }
 
     @classmethod
     def import_settings(cls, settings: Settings) -> dict[str, Any]:
         is_rotary = not settings.flag("mla_use_nope", True)
-        is_kimi = settings.values["model_type"] == "kimi_linear"
+        is_kimi = settings.values["model_type"] in ("kimi_linear", "kimi_k3")
         settings.require_supported("mla_use_nope", not (is_kimi and is_rotary), "true")
+        has_gate = settings.values.get("mla_use_output_gate") is not None and settings.flag(
+            "mla_use_output_gate", False
+        )
         return {
             "mla.kv_rank": settings.number("kv_lora_rank"),
             "mla.shared_key_dim": settings.number("qk_rope_head_dim"),
             "mla.rope": is_rotary,
             "mla.q_rank": settings.number("q_lora_rank", default=0) or None,
+            "mla.output_gate": has_gate,
             **(
                 import_rope(settings) | {"mla.interleaved": settings.flag("rope_interleave", False)}
                 if is_rotary
@@ -153,7 +158,8 @@ class MLASpec(SoftmaxSpec):
         }
 
     def outside_kimi_linear(self) -> str:
-        return "its MLA has rotary positions or low-rank queries" * bool(self.options.rope or self.options.q_rank)
+        is_other = self.options.rope or self.options.q_rank or self.options.output_gate
+        return "its MLA has rotary positions, low-rank queries or an output gate" if is_other else ""
 
 
 SPEC = MLASpec
