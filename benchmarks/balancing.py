@@ -19,9 +19,9 @@ from benchmarks.record import write_record
 EVEN = 0.25  # the load counts as even once every expert is within this share of the mean
 RULES = ("model.moe.balancing=quantile", "model.moe.bias_rate=0.001", "model.moe.bias_rate=0.01")
 MODEL = (
-    "model.layers=1 model.hidden=32 model.heads=2 model.head_dim=8 model.vocab_size=16384 model.moe.dense_layers=0 "
-    "model.moe.experts=64 model.moe.top_k=4 model.moe.expert_hidden=8 model.moe.shared_experts=0 residual=prenorm "
-    "train.seq_len=16 train.global_batch=512 train.micro_batch=512 optim=adamw run.device=cpu"
+    "model.layers=1 model.hidden=32 model.heads=2 model.head_dim=8 model.vocab_size=512 model.moe.dense_layers=0 "
+    "model.moe.experts=32 model.moe.top_k=4 model.moe.expert_hidden=8 model.moe.shared_experts=0 residual=prenorm "
+    "train.seq_len=16 train.global_batch=128 train.micro_batch=128 optim=adamw run.device=cpu"
 )
 
 
