@@ -38,10 +38,17 @@ QUICK = {
     "llama": "residual.name=prenorm model.qk_norm=false model.moe.experts=0 model.layers=2 model.head_dim=32",
 }
 PRENORM = "residual.name=prenorm model.layers=2"
+K3_PARTS = (
+    "model.activation=situ model.situ_beta=0.7 model.situ_linear_beta=1.1 model.moe.latent_dim=32 "
+    "model.mla.output_gate=true model.kda.full_rank_gate=true model.kda.decay_lower_bound=-5"
+)
 OTHERS = {
     "kimi_usual_eps": f"{MLA} model.attention=[kda,mla] model.norm_eps=1e-5 residual.block_size=2",
     "kimi_groups": f"{MLA} model.attention=[mla,kda] model.norm_eps=1e-6 model.moe.groups=4 model.moe.top_groups=2 "
     "model.moe.shared_experts=0 residual.block_size=2",
+    "k3": f"{MLA} {K3_PARTS} model.attention=[kda,mla] model.mla.q_rank=28 model.norm_eps=1e-6 residual.block_size=4",
+    "k3_released": f"{RELEASED} {K3_PARTS} model.attention=[kda,mla] model.hidden=1024 model.norm_eps=1e-5 "
+    "model.layers=2 residual.block_size=2 model.init_std=0.03",
     "kimi_dense": f"{MLA} {PRENORM} model.attention=[kda,mla] model.norm_eps=1e-6 model.moe.experts=0",
     "kimi_released": f"{RELEASED} model.attention=[kda,mla] model.hidden=1024 model.norm_eps=1e-5 model.layers=2 "
     "residual.block_size=2 model.init_std=0.03",

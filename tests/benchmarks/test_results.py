@@ -57,3 +57,9 @@ def test_the_exposed_shares_are_those_of_the_record():
             "{exposed_by_time:.2f}, {exposed_by_sleep:.2f}".format(**arms[arm]) for arm in ("overlap", "blocking")
         ]
         assert any(f"**{shares[0]}**" in line and f"| {shares[1]} |" in line for line in page.splitlines())
+
+
+def test_the_manual_has_the_steps_that_each_rule_took_to_balance():
+    rules = json.loads((RESULTS / "balancing.json").read_text())["results"]["rules"]
+    page = (ROOT / "docs" / "model.md").read_text()
+    assert len(rules) == 3 and all(f"| {rule['updates']} |" in page for rule in rules.values())

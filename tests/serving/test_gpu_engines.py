@@ -35,8 +35,9 @@ RUN = {
     },
 }
 ONLY_LOADED = {
-    "vllm": {"kimi_released": "KimiLinearForCausalLM"},
-    "sglang": {"kimi_released": "KimiK3LinearForCausalLM", "deepseek_released": "DeepseekV3ForCausalLM"},
+    "vllm": dict.fromkeys(["kimi_released", "k3_released"], "KimiLinearForCausalLM"),
+    "sglang": dict.fromkeys(["kimi_released", "k3_released"], "KimiK3LinearForCausalLM")
+    | {"deepseek_released": "DeepseekV3ForCausalLM"},
 }
 
 

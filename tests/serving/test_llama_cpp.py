@@ -57,7 +57,7 @@ def fields_of(folder):
 @pytest.mark.parametrize(
     ("name", "architecture", "tolerance"),
     [
-        *((name, "kimi-k3", 1e-5) for name in ("kimi", "kimi_groups", "kimi_dense")),
+        *((name, "kimi-k3", 1e-5) for name in ("kimi", "k3", "kimi_groups", "kimi_dense")),
         ("kimi_usual_eps", "kimi-k3", 2e-3),  # it normalises KDA's keys with 1e-5, and training with 1e-6
         ("llama", "llama", 1e-5),
         ("scaled_llama", "llama", 1e-5),
