@@ -40,19 +40,20 @@ def resident(key: str) -> int:
     return 1024 * int(re.findall(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def measure(checkpoint: Path, shard_bytes: int) -> None:
+def measure(checkpoint: Path, engine: str, shard_bytes: int) -> None:
     writer.SHARD_BYTES, before, started = shard_bytes, resident("VmRSS"), time.monotonic()
     with tempfile.TemporaryDirectory() as out:
-        export(Trained.at(str(checkpoint)), Path(out), "transformers", "float32", "bytes")
+        export(Trained.at(str(checkpoint)), Path(out), engine, "float32", "bytes")
     growth, seconds = resident("VmHWM") - before, time.monotonic() - started
-    print(f"shards of {shard_bytes / 1e6:.0f} MB: the peak is {growth / 1e6:.0f} MB above the start; {seconds:.1f} s")
+    files = "one GGUF file" if engine == "llama.cpp" else f"shards of {shard_bytes / 1e6:.0f} MB"
+    print(f"{files}: the peak is {growth / 1e6:.0f} MB above the start; {seconds:.1f} s")
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as checkpoint:
         print(f"checkpoint: {write_checkpoint(Path(checkpoint)) / 1e6:.0f} MB")
-        for shard_bytes in (200 * 10**6, 400 * 10**6):
-            process = multiprocessing.get_context("spawn").Process(target=measure, args=(Path(checkpoint), shard_bytes))
+        for case in [("transformers", 200 * 10**6), ("transformers", 400 * 10**6), ("llama.cpp", 0)]:
+            process = multiprocessing.get_context("spawn").Process(target=measure, args=(Path(checkpoint), *case))
             process.start()
             process.join()
 

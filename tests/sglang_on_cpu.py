@@ -43,6 +43,7 @@ from sglang.srt.configs.load_config import LoadConfig  # noqa: E402
 from sglang.srt.configs.model_config import ModelConfig  # noqa: E402
 from sglang.srt.distributed import init_distributed_environment, initialize_model_parallel  # noqa: E402
 from sglang.srt.layers.radix_attention import RadixAttention  # noqa: E402
+from sglang.srt.layers.rotary_embedding import factory  # noqa: E402
 from sglang.srt.model_loader import get_model  # noqa: E402
 from sglang.srt.server_args import ServerArgs  # noqa: E402
 
@@ -76,4 +77,5 @@ def load(folder, world):
 if __name__ == "__main__":
     RadixAttention.forward = attention
     torch.cuda.Stream = torch.cuda.Event = MagicMock  # its Kimi class asks for some while it is built
+    factory.get_rope_cpu = lambda *arguments: factory.get_rope(*arguments[:-1])  # its CPU's takes only YaRN
     run_engine(load, json.loads(Path(sys.argv[1]).read_text()))

@@ -218,6 +218,7 @@ class DeepseekV3(Llama):
             "routed_scaling_factor": moe.route_scale,
             "n_group": moe.groups,
             "topk_group": moe.top_groups,
+            "moe_layer_freq": 1,  # SGLang has no default for it
             "scoring_func": "sigmoid",
             "topk_method": "noaux_tc",
             "num_nextn_predict_layers": 0,

@@ -38,7 +38,7 @@ from ranks import run_command, run_ranks
 from small import assert_close, engine_for, metrics_of, small_config
 
 NO_DATA = SimpleNamespace(tokenizer=None, description=list, sources=[])
-VERSION_1 = Path(__file__).parents[1] / "fixtures" / "export_1"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def start(config, origin, with_logits=False):
@@ -239,9 +239,11 @@ def test_a_damaged_or_foreign_folder_is_refused_by_name(exports, tmp_path, messa
     assert message in str(caught.value) and str(folder) in str(caught.value)
 
 
-def test_an_export_of_version_1_still_starts_a_run():
-    """Never regenerate it. The expected logits are those of the run that it was exported from."""
-    words = (VERSION_1 / "overrides.txt").read_text().strip()
-    (logits,) = run_ranks(1, start, small_config(words), VERSION_1, True)
-    expected = torch.tensor(json.loads((VERSION_1 / "last_logits.json").read_text()))
+@pytest.mark.parametrize("name", ["export_1", "export_0.2"])
+def test_an_export_of_each_release_still_starts_a_run(name):
+    """Never regenerate them. The expected logits are those of the run that each was exported from."""
+    folder = FIXTURES / name
+    words = (folder / "overrides.txt").read_text().strip()
+    (logits,) = run_ranks(1, start, small_config(words), folder, True)
+    expected = torch.tensor(json.loads((folder / "last_logits.json").read_text()))
     assert (logits[:, -1, :8] - expected).abs().max() < 1e-5

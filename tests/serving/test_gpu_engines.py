@@ -76,18 +76,18 @@ def assert_equals_training(seen, ours):
 def assert_loaded_whole(seen, folder):
     """`folder` is the export for transformers, which has the weights as they were trained."""
     ours, theirs = tensors_in(folder), seen["weights"]
-    latent = "model.layers.1.self_attn.kv_a_"
     rank = settings_in(folder)["kv_lora_rank"]
-    ours_down, their_down = ours.pop(f"{latent}proj_with_mqa.weight"), theirs[f"{latent}proj_with_mqa.weight"]
-    factor = (seen["epsilons"][f"{latent}layernorm"] / 1e-6) ** 0.5
-    torch.testing.assert_close(their_down, torch.cat([ours_down[:rank] * factor, ours_down[rank:]]))
-    norms = {eps for name, eps in seen["epsilons"].items() if eps and not name.startswith(latent)}
+    for name in [name for name in ours if name.endswith("kv_a_proj_with_mqa.weight")]:
+        down = ours.pop(name)
+        factor = (seen["epsilons"][name.replace("proj_with_mqa.weight", "layernorm")] / 1e-6) ** 0.5
+        torch.testing.assert_close(theirs[name], torch.cat([down[:rank] * factor, down[rank:]]))
+    norms = {eps for name, eps in seen["epsilons"].items() if eps and not name.endswith("kv_a_layernorm")}
     assert norms == {settings_in(folder)["rms_norm_eps"]}
     values = torch.cat([weight.flatten().float() for weight in theirs.values()]).unique()
     for name, tensor in ours.items():
         if name in theirs:
             assert torch.equal(theirs[name].flatten()[: tensor.numel()], tensor.flatten()), name
-        elif ".kv_a_" not in name:  # the engine has joined it with others
+        else:  # the engine has joined it with others
             sample = tensor.flatten()[::97]
             assert torch.equal(values[torch.searchsorted(values, sample.contiguous())], sample), name
 

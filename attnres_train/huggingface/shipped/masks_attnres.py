@@ -28,8 +28,9 @@ def masks_by_layer_type(
     masks = {}
     for layer_type in dict.fromkeys(config.layer_types):
         if layer_type in _MAKERS:
+            layer = config.layer_types.index(layer_type)  # left to choose, older releases may ask a KDA layer's cache
             given = {"inputs_embeds": embedded, "attention_mask": attention_mask, CACHE: cache}
-            masks[layer_type] = _MAKERS[layer_type](config=config, position_ids=positions, **given)
+            masks[layer_type] = _MAKERS[layer_type](config=config, position_ids=positions, layer_idx=layer, **given)
         elif attention_mask is None or attention_mask.ndim == 2:
             masks[layer_type] = None if attention_mask is None else attention_mask[:, -embedded.shape[1] :]
         else:
