@@ -157,3 +157,12 @@ def with_bytes(pattern, edit):
         path.write_bytes(edit(path.read_bytes()))
 
     return damage
+
+
+def exported_losses(origin, out, batch):
+    """Each token's loss in the export of `origin`."""
+    from attnres_train.huggingface.shipped.modeling_attnres import AttnResForCausalLM
+
+    assert export(origin, out, "--tokenizer", "bytes") == 0
+    logits = AttnResForCausalLM.from_pretrained(out)(torch.as_tensor(batch["tokens"])).logits
+    return torch.nn.functional.cross_entropy(logits.mT, torch.as_tensor(batch["labels"]), reduction="none")

@@ -53,6 +53,7 @@ def add_attnres(model: Model, block_size: int) -> Model:
     config = copy(given.config)  # other models may share the original
     config.__class__ = _CONVERTED[type(config)]
     config.attnres_block_size = block_size
+    config.attnres_key_eps = config.rms_norm_eps  # as in the trainer's model, which can then take these weights
     config.model_type = given.config.model_type
     _wire(given.base_model, config)
     original = given.config
@@ -67,7 +68,8 @@ def add_attnres(model: Model, block_size: int) -> Model:
 def _wire(base: Any, config: Any) -> None:
     like = base.layers[0].input_layernorm.weight
     sizes = config.hidden_size, READS_OF_A_LAYER * len(base.layers), config.attnres_block_size
-    depth = AttnRes(*sizes, like_sum=True, device=like.device, dtype=like.dtype)
+    eps = getattr(config, "attnres_key_eps", 1e-5)  # release 0.2 stored none
+    depth = AttnRes(*sizes, eps, like_sum=True, device=like.device, dtype=like.dtype)
     for module in (base, *base.layers):
         module.__class__ = _CONVERTED.get(type(module), type(module))
     for number, layer in enumerate(base.layers):

@@ -10,10 +10,13 @@ from attnres_train.config.typed import flatten
 from attnres_train.data.tokenizer_files import CONFIG
 from attnres_train.files.disk import require_format
 from attnres_train.files.settings import Settings, read_object
+from attnres_train.huggingface.added import as_family
 from attnres_train.huggingface.families import FAMILIES
 from attnres_train.huggingface.kimi import read_kimi
 from attnres_train.huggingface.kimi_k3 import text_settings
 from attnres_train.huggingface.layers import repeated
+from attnres_train.huggingface.megatron.checkpoint import MegatronCheckpoint, find_iteration
+from attnres_train.huggingface.megatron.family import MegatronGPT, as_config
 from attnres_train.model.architecture import MOST_LAYERS
 from attnres_train.model.config import ModelConfig
 
@@ -42,8 +45,10 @@ class Description:
     """The model of a folder. `keys` are those of the section `model`, flat, for the kinds of sublayer that it has."""
 
     def __init__(self, folder: Path, content: Mapping[str, Any] | None = None) -> None:
-        path = folder / CONFIG
-        values = flatten(text_settings(content or read_object(path), path))
+        self.is_megatron = not content and find_iteration(folder) == folder
+        path = folder if self.is_megatron else folder / CONFIG
+        content = content or (as_config(MegatronCheckpoint(folder)) if self.is_megatron else read_object(path))
+        values = flatten(text_settings(as_family(content, path), path))
         require(
             ENGINE_KEY not in values,
             f"{folder} was rewritten for {values.get(ENGINE_KEY)}, and only that engine reads it rightly. Use the run, "
@@ -51,11 +56,11 @@ class Description:
         )
         kind = values.get("model_type")
         require(
-            kind in list(_MODEL_TYPES),
+            kind in list(_MODEL_TYPES) or self.is_megatron,
             f"{path} has model_type={kind}, and attnres-train knows only {', '.join(_MODEL_TYPES)}. Choose one.",
         )
-        name = _MODEL_TYPES[str(kind)]
-        family = FAMILIES.get(name)
+        name = "attnres" if self.is_megatron else _MODEL_TYPES[str(kind)]
+        family = MegatronGPT() if self.is_megatron else FAMILIES.get(name)
         self.settings = settings = Settings(
             path, {"rms_norm_eps": 1e-6} | family.defaults | values if family else values
         )

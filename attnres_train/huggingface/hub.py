@@ -6,6 +6,7 @@ from pathlib import Path
 from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.data.tokenizer_files import CONFIG, KEPT, PATTERNS, Files, read_folder, write_folder
 from attnres_train.files.disk import replace_text, writing
+from attnres_train.huggingface.megatron.checkpoint import find_iteration
 
 _COPIES = ".copies"  # in `KEPT`: the names of the files that the run has put there
 WEIGHTS = ("model*.safetensors", "model.safetensors.index.json")
@@ -17,8 +18,10 @@ def is_hub_name(name: str) -> bool:
 
 
 def locate(key: str, name: str, with_weights: bool) -> Path:
-    """A folder with config.json. Only what the Hub's cache lacks is downloaded."""
+    """Returns a folder with config.json, or a Megatron checkpoint. Only what the Hub's cache lacks is downloaded."""
     if not is_hub_name(name):
+        if iteration := find_iteration(Path(name)):
+            return iteration
         require(
             Path(name, CONFIG).is_file(),
             f"{key}={name} is neither a checkpoint, nor a run with one, nor a Hugging Face folder with a {CONFIG}. "

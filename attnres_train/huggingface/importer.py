@@ -17,6 +17,7 @@ from attnres_train.data.load_tokenizer import load_tokenizer
 from attnres_train.data.tokenizer_files import VOCABULARIES, Files, files_in
 from attnres_train.files.tensors import is_finite
 from attnres_train.huggingface.description import Description
+from attnres_train.huggingface.megatron.tensors import MegatronTensors
 from attnres_train.huggingface.names import EMBEDDING, HEAD, entries
 from attnres_train.huggingface.notes import unscaled_query
 from attnres_train.huggingface.settings import as_overrides, block_size, unusual_options
@@ -32,7 +33,11 @@ class ModelFolder:
     def __init__(self, folder: Path, config: Config) -> None:
         self._config = config
         self.description = described = Description(folder)
-        self._stored = stored = StoredTensors(folder, described.settings)
+        self._stored = stored = (
+            MegatronTensors(folder, config.model)
+            if described.is_megatron
+            else StoredTensors(folder, described.settings)
+        )
         wanted = differences(described, config)
         is_tied = described.keys["tie_embeddings"]
         has_head = HEAD in stored or not is_tied

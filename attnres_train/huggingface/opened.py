@@ -19,6 +19,7 @@ from attnres_train.files.remote import is_url
 from attnres_train.huggingface.description import Description
 from attnres_train.huggingface.hub import is_hub_name, locate
 from attnres_train.huggingface.importer import ModelFolder
+from attnres_train.huggingface.megatron.checkpoint import find_iteration
 
 LONGEST_CONTEXT = 4096  # by default: open models state lengths that few machines hold
 
@@ -49,10 +50,14 @@ class Pretrained(Trained):
         return [TokenizerIdentity.of(self.original_tokenizer)] if self.original_tokenizer else []
 
 
+def _is_foreign(folder: Path) -> bool:
+    return not find_checkpoint(folder) and bool((folder / CONFIG).is_file() or find_iteration(folder))
+
+
 def open_model(origin: str) -> Trained:
-    """A run, a checkpoint, or a Hugging Face folder or name."""
+    """Opens a run, a checkpoint of ours or of Megatron-LM, or a Hugging Face folder or name."""
     name = expanduser(origin)
-    if is_url(name) or (not is_hub_name(name) and (find_checkpoint(Path(name)) or not Path(name, CONFIG).is_file())):
+    if is_url(name) or not (is_hub_name(name) or _is_foreign(Path(name))):
         return Trained.at(origin)
     folder = locate("RUN", name, with_weights=True)
     described = Description(folder)

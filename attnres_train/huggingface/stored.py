@@ -13,6 +13,7 @@ from attnres_parallel.runtime.errors import InputError, require
 from attnres_train.files.disk import unreadable
 from attnres_train.files.settings import Settings, read_object
 from attnres_train.files.tensors import open_tensors
+from attnres_train.huggingface.added import DEPTH_TENSORS, read_name
 from attnres_train.huggingface.kimi_k3 import PREDICTOR_PREFIXES, TEXT_PREFIX, VISION_PREFIXES, usual_spelling
 from attnres_train.huggingface.mxfp4 import BLOCK, decode_mxfp4
 from attnres_train.huggingface.names import Entry, in_family
@@ -247,6 +248,9 @@ def _unfused(place: Place, heads: int) -> Iterator[tuple[str, Place]]:
     fused = next((ending for ending in _QKV if name.endswith(ending)), None)
     if place.head_values:
         yield name.replace(_MLX_KEYS, ".kv_b_proj.weight"), place
+    elif name in DEPTH_TENSORS and len(shape) == 2:
+        for read in range(shape[0]):
+            yield read_name(read, shape[0], DEPTH_TENSORS[name]), place._replace(shape=shape[1:], box=(read,))
     elif last == "A_log" and len(shape) == 1 and shape[0] > heads:  # Kimi K3 pads it
         yield name, place._replace(shape=(heads,), box=(slice(heads),))
     elif ".switch_mlp." in name and len(shape) == 3:

@@ -1,5 +1,6 @@
 """Turns one chunk of a `GPTModel` into a chunk with AttnRes, or says why it cannot."""
 
+from functools import partial
 from typing import Any, TypeVar
 
 from megatron.core.models.gpt import GPTModel
@@ -7,13 +8,13 @@ from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_layer import TransformerLayer
 
 from attnres_train.dropin.stream import READS_OF_A_LAYER, Depth, Kernels
+from attnres_train.megatron.checkpoints import check_every_load, sharded_state_dict
 from attnres_train.megatron.chunk import ModelChunk
 
 Model = TypeVar("Model", bound=GPTModel)
 
 # The options of `TransformerConfig` that must be off, and why.
 UNSUPPORTED = {
-    "mtp_num_layers": "its extra layers have a residual path of their own",
     "enable_mhc_connections": "it replaces the residual path too",
     "fp32_residual_connection": "blocks are kept and sent in the model's dtype",
     "overlap_moe_expert_parallel_comm": "that schedule takes the layers apart",
@@ -38,6 +39,8 @@ def add_attnres(model: Model, block_size: int, *, eps: float = 1e-5, kernels: Ke
     decoder = model.decoder
     # DDP expects parameters in the order of their use, so the queries go ahead of the layers.
     decoder._modules = {"attnres": ModelChunk(model, depth), **decoder._modules}
+    decoder.sharded_state_dict = partial(sharded_state_dict, decoder.sharded_state_dict, decoder.attnres)
+    check_every_load()
     return model
 
 
@@ -51,8 +54,11 @@ def _require_supported(model: Any) -> None:
         value = getattr(model.config, option, None)
         if value and value != "none":
             raise ValueError(f"AttnRes does not work with {option}={value}: {reason}. Turn it off.")
-    if model.post_process and decoder.final_layernorm is None:
-        raise ValueError("AttnRes needs the final norm, whose input is its last read. Give the block spec one.")
+    if model.post_process == (decoder.final_layernorm is None):
+        raise ValueError(
+            "AttnRes needs the final norm, whose input is its last read, on the last stage. Give the block spec one. "
+            "With multi-token prediction, put the last decoder layer on the stage of the loss."
+        )
     for layer in decoder.layers:
         is_usual = (
             isinstance(layer, TransformerLayer)

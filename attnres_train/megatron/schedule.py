@@ -3,12 +3,13 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from copy import copy
+from dataclasses import replace
 from functools import wraps
-from importlib import metadata
 from itertools import accumulate
 from typing import Any
 
 import torch.distributed as dist
+from megatron.core import __version__
 from megatron.core.pipeline_parallel import schedules
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -87,7 +88,7 @@ def _chunk_of(model: Any) -> ModelChunk:
 
 
 def _require_sound_sends(config: Any, ranks: int, chunks: int) -> None:
-    is_old = Version(metadata.version("megatron-core")).release < (0, 21)
+    is_old = Version(__version__).release < (0, 21)
     if is_old and ranks == 2 and chunks > 1 and (config.batch_p2p_comm or config.variable_seq_lengths):
         raise ValueError(
             "With two interleaved ranks, megatron-core before 0.21 swaps batched messages, which gives wrong "
@@ -101,7 +102,7 @@ def _agree_on_plan(chunks: tuple[ModelChunk, ...], group: Any) -> Plan:
     everyone: list[Any] = [None] * group.size()
     dist.all_gather_object(everyone, [(chunk.depth, len(chunk.reads)) for chunk in chunks], group)
     stages = [stage for same_chunk in zip(*everyone, strict=True) for stage in same_chunk]
-    if any(other != depth for other, _ in stages):
+    if any(replace(other, like_sum=depth.like_sum) != depth for other, _ in stages):  # a checkpoint sets that
         raise ValueError("The model chunks were given different arguments of add_attnres. Give all the same.")
 
     def carried(read: int) -> Carried:
