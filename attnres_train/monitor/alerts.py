@@ -11,6 +11,7 @@ T = TypeVar("T")
 
 FEWEST_TOKENS = 16  # that an expert can expect in a step, for its idleness to be more than chance
 DOMINANT_WEIGHT = 3 / 4  # between the Block runs with and without a gain that chose the queries' default rate
+FEWEST_READS = 4  # in a shallower model, one source dominates even in runs that beat PreNorm
 NEARLY_AN_EPOCH = 0.9
 SLOWER = 1.25  # than the ranks that do the same work
 NOTICEABLE_SHARE = 0.1  # of a step
@@ -70,7 +71,8 @@ class Alerts:
                 if sum(read_weights) > 0
             }
             narrow = [layer for layer, share in shares.items() if share >= DOMINANT_WEIGHT]
-            if narrow and statistics.fmean(shares.values()) >= DOMINANT_WEIGHT and self._new("depth", [first], step):
+            has_collapsed = len(shares) >= FEWEST_READS and statistics.fmean(shares.values()) >= DOMINANT_WEIGHT
+            if has_collapsed and self._new("depth", [first], step):
                 worst = max(narrow, key=shares.__getitem__)
                 source = max(range(len(reads[worst])), key=reads[worst].__getitem__)
                 self._warn(

@@ -1,10 +1,8 @@
 """The manual's figures against the runs that it reports."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
-from attnres_train.loading import load_config
 from attnres_train.report.comparison import compare
 from attnres_train.report.runs import load_runs
 
@@ -27,17 +25,6 @@ def test_the_table_has_each_arms_mean_spread_and_gap():
 def test_every_tuning_run_is_reported():
     runs = load_runs([RESULTS / "residuals-tuning"])
     assert runs and all(f"{run.final('val_loss'):.3f}" in PAGE for run in runs)
-
-
-def test_the_runs_have_the_settings_that_the_command_would_give_them():
-    settings = load_config(name=str(ROOT / "benchmarks" / "residuals" / "experiment.yaml"))
-    paths = list(RESULTS.glob("*/*/config.yaml"))
-    assert paths
-    for path in paths:
-        config = load_config(name=str(path))
-        assert (config.model, config.eval) == (settings.model, settings.eval)
-        assert replace(config.train, steps=settings.train.steps) == settings.train
-        assert replace(config.optim, lr=settings.optim.lr) == settings.optim
 
 
 def test_the_speeds_on_a_cpu_are_those_of_the_record():

@@ -1,5 +1,6 @@
 """The figures that explain a run, and the warnings that follow from them."""
 
+import json
 import math
 import os
 import re
@@ -22,8 +23,6 @@ from attnres_train.training.callbacks import layers
 from attnres_train.training.callbacks.layers import LayerProbe, layer_of
 from ranks import run_ranks
 from small import engine_for, gradients_of, metrics_of, random_batch, rows_in, small_config, state_of
-
-TUNING = Path(__file__).parents[2] / "benchmarks" / "results" / "residuals-tuning"
 
 
 def probed_step(config, largest_whole_span):
@@ -154,17 +153,18 @@ def warnings_of(check):
     return texts
 
 
-def test_the_depth_warning_spares_the_runs_that_tuned_the_queries():
-    """They have another seed than the runs that chose the threshold, and both beat PreNorm."""
-    for name in ("queries0.03", "queries0.2"):
-        weights = rows_in(TUNING / name / "diagnostics.jsonl")[-1]["depth_weights"]
-        assert not warnings_of(partial(Alerts.check_depth, step=1, weights=weights, config=small_config()))
+def test_the_depth_warning_spares_runs_that_beat_prenorm():
+    """They have other text and other seeds than the runs that chose the threshold."""
+    runs = json.loads((Path(__file__).parents[1] / "fixtures" / "depth_weights.json").read_text())
+    for name, weights in runs.items():
+        assert not warnings_of(partial(Alerts.check_depth, step=1, weights=weights, config=small_config())), name
+    assert len(runs) == 6
 
 
 def test_queries_that_learn_far_too_fast_raise_the_depth_warning(train):
-    keys = "eval.every=0 diagnostics.every=3 residual.query_lr_multiplier"
-    assert "collapsed onto" not in train(1, f"{keys}=1", "calm").stdout
-    assert "Try residual.query_lr_multiplier=60." in train(1, f"{keys}=300").stdout
+    keys = "model.layers=6 model.moe.experts=0 residual.block_size=2 eval.every=0 diagnostics.every=3"
+    assert "collapsed onto" not in train(1, keys, "calm").stdout
+    assert "Try residual.query_lr_multiplier=60." in train(1, f"{keys} residual.query_lr_multiplier=300").stdout
 
 
 def test_uneven_stages_and_one_slow_row_are_no_stragglers():
