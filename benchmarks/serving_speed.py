@@ -44,7 +44,8 @@ def write_checkpoint(folder: Path) -> int:
     parts = [part for entry in entries(config.model, with_depth=True, with_head=True) for part in entry.parts.items()]
     torch.manual_seed(0)
     shards = [
-        Shard(name, shape, (0,) * len(shape), 0.02 * torch.randn(shape) + name.endswith("norm")) for name, shape in parts
+        Shard(name, shape, (0,) * len(shape), 0.02 * torch.randn(shape) + name.endswith("norm"))
+        for name, shape in parts
     ]
     manifest = Manifest(Progress(), as_plain(config), [], [])
     replace(manifest, chunks=write_shards(folder / "rank_00000.safetensors", shards)).write(folder)

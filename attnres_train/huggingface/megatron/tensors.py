@@ -34,7 +34,7 @@ class _Source(NamedTuple):
     """A stored tensor, the layer and the expert within it, and the rows of that."""
 
     key: str
-    index: tuple[int, ...] = ()
+    position: tuple[int, ...] = ()
     rows: Callable[[Tensor], Tensor] = Tensor.contiguous
 
 
@@ -61,20 +61,20 @@ class MegatronTensors:
         """Requires that the checkpoint has exactly these. A router may lack its bias."""
         unused = {key for key in self._shapes if not key.startswith("mtp.")}
         for entry in entries:
-            key, index, rows = self._source(entry.name)
+            key, position, rows = self._source(entry.name)
             if key in self._shapes:
                 unused.discard(key)
-                size = rows(torch.empty(self._shapes[key][len(index) :], device="meta")).numel()
+                size = rows(torch.empty(self._shapes[key][len(position) :], device="meta")).numel()
                 require(size == torch.Size(entry.shape).numel(), f"{key} in {self.folder} does not fit its arguments.")
             elif not entry.is_router_bias:
                 raise InputError(f"{self.folder} lacks {key}, which its arguments call for. Name another checkpoint.")
         require(not unused, f"{self.folder} holds {min(unused, default='')}, for which our model has no place.")
 
     def read(self, name: str) -> tuple[Tensor, dict[str, str]]:
-        key, index, rows = self._source(name)
+        key, position, rows = self._source(name)
         if key not in self._shapes:
             return torch.zeros(self._model.moe.experts), {}
-        return rows(self._checkpoint.read(key, index)), {}
+        return rows(self._checkpoint.read(key, position)), {}
 
     def _source(self, name: str) -> _Source:
         name = in_family(name)
@@ -96,7 +96,7 @@ class MegatronTensors:
         if mlp := _MLP.fullmatch(inner):
             owner = "experts.experts." if mlp[2] else mlp[1]
             source = self._in_layer(layer, f"mlp.{owner}linear_fc{2 if mlp[3] == 'down' else 1}.weight")
-            source = source._replace(index=(*source.index, int(mlp[2]))) if mlp[2] else source
+            source = source._replace(position=(*source.position, int(mlp[2]))) if mlp[2] else source
             return source if mlp[3] == "down" else source._replace(rows=lambda fused: fused.chunk(2)[mlp[3] == "up"])
         return self._in_layer(layer, *_KEYS[inner])
 
