@@ -105,7 +105,7 @@ def test_the_keys_choices_targets_and_modules_that_a_page_names_exist(page):
     keys = re.findall(rf"(?<![\w./-])((?:{sections})\.[\w.]*\w)(?![\w{{])(?:=([a-z0-9_]+))?", code)
     for key, value in keys:
         is_key = any(f"{name}.".startswith(f"{key}.") or key.startswith(f"{name}.") for name in kinds)
-        assert is_key or key.endswith((".json", ".jsonl", ".yaml", ".safetensors")), key
+        assert is_key or key.endswith((".json", ".jsonl", ".yaml", ".safetensors", ".gguf")), key
         if value and get_origin(kinds.get(key)) is Literal:
             assert value in get_args(kinds[key]), key
     targets = re.findall(r"^make ([a-z-]+)", code, re.MULTILINE)

@@ -3,6 +3,7 @@
 import json
 import random
 import shlex
+from pathlib import Path
 
 import pytest
 
@@ -116,3 +117,11 @@ def test_a_folder_can_be_exported_again_unless_it_is_one_engines(served, tmp_pat
     assert settings_in(out)["eos_token_id"] == 256
     assert export(direct, tmp_path / "back") == 2
     assert "was rewritten for mlx" in capsys.readouterr().err
+
+
+def test_a_model_with_your_own_classes_has_no_engine(monkeypatch):
+    examples = Path(__file__).parents[2] / "examples" / "extending"
+    monkeypatch.syspath_prepend(examples)
+    refusals = engine_refusals(load_config(name=str(examples / "mine.yaml")))
+    assert all("no code for your own" in reason for reason in refusals.values())
+    assert describe_engines(refusals).startswith("Engines: none can serve it, since an export has no code")

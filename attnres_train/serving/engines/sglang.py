@@ -68,7 +68,8 @@ class TransformersBackend(_SGLang, gpu_routes.TransformersBackend):
         settings = super().settings(served)
         if "mla" in served.model.kinds:  # it sizes its cache of values by this key
             settings |= {"v_head_dim": settings["head_dim"], ENGINE_KEY: self.engine}
-        if settings.get("num_shared_experts"):  # it would add them once for each rank. Without a plan it refuses to
+        # It would add shared experts once for each rank. Without a plan, it refuses tensor parallelism.
+        if settings.get("num_shared_experts"):
             del settings["base_model_tp_plan"]
         return settings
 
