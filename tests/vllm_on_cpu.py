@@ -77,9 +77,10 @@ def simulate_kernels():
     CPUUnquantizedExperts.apply = experts
     CPUUnquantizedExperts.process_weights_after_loading = lambda self, layer: None
     CPUUnquantizedExperts._supports_grouped_gemm = classmethod(lambda cls, config: (True, None))
+    CPUUnquantizedExperts._supports_activation = staticmethod(lambda activation: True)  # only its GPU kernels have SiTU
     KimiGatedDeltaNetAttention._forward = delta_rule
     # Its Kimi class asks for these while it is built.
-    torch.cuda.Stream = MagicMock
+    torch.cuda.Stream = torch.cuda.Event = MagicMock
     kimi.maybe_init_gemm_rs_ar = lambda *arguments: False
     # vLLM would inspect each class in a new process, which takes as long as this one's start.
     _LazyRegisteredModel.inspect_model_cls = lambda self: _ModelInfo.from_model_cls(self.load_model_cls())

@@ -72,7 +72,9 @@ def compare_with_one_process(config: Config, layout: Layout, groups: Groups) -> 
     _restore(engine, expected)
     _fill(gradient_shards(engine), expected.gradients)
     engine.update(LR, expected.result.grad_norm, EARLIER_UPDATES)
-    optimizer = Comparison("updates from equal gradients", OPTIMIZER_TOLERANCE, _update_errors(engine, expected))
+    # A router's bias follows from the layout's own scores, and not from gradients. `updates` has judged it.
+    of_weights = {name: error for name, error in _update_errors(engine, expected).items() if name.startswith("weight/")}
+    optimizer = Comparison("updates from equal gradients", OPTIMIZER_TOLERANCE, of_weights)
     return [initial, gradients, Comparison("totals", GRADIENT_TOLERANCE, totals), optimizer, updates]
 
 
