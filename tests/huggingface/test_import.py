@@ -240,9 +240,9 @@ def test_a_damaged_or_foreign_folder_is_refused_by_name(exports, tmp_path, messa
 
 
 @pytest.mark.parametrize("name", ["export_1", "export_0.2"])
-def test_an_export_of_each_release_still_starts_a_run(name):
+def test_an_export_of_each_release_still_starts_a_run(name, tmp_path):
     """Never regenerate them. The expected logits are those of the run that each was exported from."""
-    folder = FIXTURES / name
+    folder = shutil.copytree(FIXTURES / name, tmp_path / name)
     words = (folder / "overrides.txt").read_text().strip()
     (logits,) = run_ranks(1, start, small_config(words), folder, True)
     expected = torch.tensor(json.loads((folder / "last_logits.json").read_text()))

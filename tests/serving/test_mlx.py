@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from exported import settings_in
+from exported import settings_in, tensors_in
 from served import LENGTH, PROMPT, QUICK, TEXT, assert_decodes, error_of
 
 mx = pytest.importorskip("mlx.core", reason="MLX has no build for this platform")
@@ -48,10 +48,14 @@ def test_its_own_loader_and_batched_generation_give_our_ids(served):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["aligned", "hybrid_dense"])
-def test_bfloat16_and_its_own_quantization_stay_close(served, name, tmp_path):
-    ours = served(name, "mlx", "bfloat16")
+@pytest.mark.parametrize(("name", "dtype"), [("aligned", "float32"), ("hybrid_dense", "bfloat16")])
+def test_its_own_quantization_stays_close(served, name, dtype, tmp_path):
+    """On a CPU, MLX has experts only in float32."""
+    ours = served(name, "mlx", dtype)
     mlx_lm.convert(str(ours.folder), str(tmp_path / "q8"), True, q_group_size=32, q_bits=8, trust_remote_code=True)
+    assert any(name.endswith(".scales") for name in tensors_in(tmp_path / "q8"))
     for folder in (ours.folder, tmp_path / "q8"):
         model, _ = load_model(folder, trust_remote_code=True)
-        assert 0 < error_of(as_array(model(mx.array(ours.tokens.numpy()))), ours.logits) < 0.1
+        logits = as_array(model(mx.array(ours.tokens.numpy())))
+        errors = [error_of(*pair) for pair in zip(logits.reshape(-1, 264), ours.logits.flatten(0, 1), strict=True)]
+        assert 0 < np.median(errors) < 0.1  # rounding sends a few tokens to other experts, which changes them wholly

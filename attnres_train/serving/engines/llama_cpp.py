@@ -124,6 +124,8 @@ class KimiK3(Architecture):
 
 
 class _PreNorm(Architecture):
+    """An architecture without AttnRes."""
+
     def applies(self, served: Served) -> bool:
         return served.residual.name == "prenorm"
 

@@ -14,6 +14,8 @@ MODEL_FILE = SHIPPED / "attnres_mlx.py"
 
 
 class _MLX(FolderRoute):
+    """What all its routes share."""
+
     flags: tuple[str, ...] = ()
 
     def command(self, served: Served, out: Path) -> str:

@@ -18,6 +18,8 @@ _MOST_SOURCES = 16
 
 
 class _SGLang(gpu_routes.GPURoute):
+    """What all its routes share."""
+
     engine = "sglang"
     head_widths = (64, 128, 256)
     flags: tuple[str, ...] = ()

@@ -12,6 +12,8 @@ from attnres_train.vllm_plugin import ARCHITECTURE
 
 
 class _VLLM(gpu_routes.GPURoute):
+    """What all its routes share."""
+
     engine = "vllm"
     head_widths = (32, 64, 96, 128, 192, 256)
     flags: tuple[str, ...] = ()
