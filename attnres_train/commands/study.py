@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="a residual scheme to set against prenorm; may be repeated (default: the configuration's, or else block)",
     )
+    parser.add_argument("--keep-query-rate", action="store_true", help="do not tune the depth queries' rate")
     parser.add_argument("--check", action="store_true", help="print the plan and its cost, and do not train")
     parser.add_argument("--member", type=int, metavar="N", help="what a job array adds. All members do the same")
 
@@ -70,7 +71,7 @@ def run(args: argparse.Namespace) -> None:
     from attnres_train.study.summary import plan_as_text
 
     try:
-        request = Request(args.budget, args.sizes, args.seeds, schemes or ("block",))
+        request = Request(args.budget, args.sizes, args.seeds, schemes or ("block",), args.keep_query_rate)
         study = Study(target, request, Path(expanduser(args.out)), world_size())
         if args.check:
             print(plan_as_text(study))

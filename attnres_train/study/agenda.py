@@ -17,7 +17,7 @@ class StudyRun(NamedTuple):
     width: int
     scheme: str
     lr: float
-    query_lr: float | None  # None in a scheme without queries
+    query_lr: float | None  # None where it is not tuned
     seed: int
 
     @property
@@ -44,7 +44,7 @@ class Agenda:
     def __init__(
         self, widths: Sequence[int], schemes: Mapping[str, bool], seeds: int, first_lr: float, loss_of: LossOf
     ) -> None:
-        """`schemes` says of each scheme but the baseline whether it has queries."""
+        """`schemes` says of each scheme but the baseline whether to tune its queries' rate."""
         self._loss_of = loss_of
         self.pending: list[StudyRun] = []
         self.notes: list[str] = []
@@ -53,9 +53,9 @@ class Agenda:
         if not baseline:
             return
         self.best[BASELINE] = baseline
-        for scheme, has_queries in schemes.items():
+        for scheme, tunes_queries in schemes.items():
             run: StudyRun | None = baseline._replace(scheme=scheme)
-            if run and has_queries:
+            if run and tunes_queries:
                 run = self._best_on_grid(run._replace(query_lr=min(run.lr, MAX_QUERY_LR)), "query_lr", _QUERY_FACTOR)
             if run and (run := self._best_on_grid(run, "lr", _LR_FACTOR)):
                 self.best[scheme] = run

@@ -34,6 +34,7 @@ class Request:
     sizes: int
     seeds: int
     schemes: tuple[str, ...]  # beside the baseline
+    keep_query_rate: bool = False
 
 
 class Study:
@@ -44,7 +45,7 @@ class Study:
         self.request = request
         self.folder = folder
         self._ranks = ranks
-        self.schemes = {scheme: self._has_queries(scheme) for scheme in request.schemes}
+        self.schemes = {scheme: self._has_queries(scheme) and not request.keep_query_rate for scheme in request.schemes}
         self._losses: dict[StudyRun, float] = {}
         stored = self._stored_ladder()
         arms = 1 + len(self.schemes)
@@ -81,9 +82,10 @@ class Study:
     def config_of(self, run: StudyRun) -> Config:
         (rung,) = (rung for rung in self.ladder.rungs if rung.width == run.width)
         config = small_run(self.target, self.ladder, rung, self._ranks)
+        residual = self._residual(run.scheme)
         config = replace(
             config,
-            residual=replace(self._residual(run.scheme), query_lr_multiplier=run.query_lr_multiplier),
+            residual=replace(residual, query_lr_multiplier=run.query_lr_multiplier) if run.query_lr else residual,
             optim=replace(config.optim, lr=run.lr),
             run=replace(config.run, seed=run.seed, dir=str(self.folder / run.folder)),
         )
@@ -112,7 +114,7 @@ class Study:
 
     def _identity(self) -> dict[str, Any]:
         keys = {key: value for key, value in flatten(as_plain(self.target)).items() if not is_non_semantic(key)}
-        flags = {f"--{name}": value for name, value in as_plain(self.request).items()}
+        flags = {f"--{name.replace('_', '-')}": value for name, value in as_plain(self.request).items()}
         return flags | {key: zlib.crc32(json.dumps(value).encode()) for key, value in keys.items()}
 
     def _stored_ladder(self) -> Ladder | None:

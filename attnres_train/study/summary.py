@@ -74,8 +74,10 @@ def conclude(study: Study, agenda: Agenda) -> str:
             f"optim.lr={best.lr:g}",
             f"optim.mup_width={mup_width(study.target, study.ladder)}",
         ]
-        if best.query_lr_multiplier is not None:
-            keys.append(f"residual.query_lr_multiplier={best.query_lr_multiplier:g}")
+        if (multiplier := best.query_lr_multiplier) is not None:
+            keys.append(f"residual.query_lr_multiplier={multiplier:g}")
+        elif best.query_lr and study.target.residual.query_lr_multiplier is not None:
+            keys.append("residual.query_lr_multiplier=null")
         lines.append(f"  {' '.join(keys)}")
     lines.append("The rates carry over to its width. A much larger batch or a much longer run can move them.")
     return "\n".join([*lines, f"Wrote {page}"])

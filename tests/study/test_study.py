@@ -12,8 +12,9 @@ from attnres_train.loading import load_config
 from attnres_train.report import pictures
 from attnres_train.schema.cost import training_flops_per_token
 from attnres_train.study import job
-from attnres_train.study.agenda import TUNING_SEED, Agenda, most_tuning_runs
+from attnres_train.study.agenda import TUNING_SEED, Agenda, StudyRun, most_tuning_runs
 from attnres_train.study.ladder import plan_ladder, small_run
+from attnres_train.study.study import Request, Study
 from ranks import exit_codes, run_command, started_command, wait_until
 from small import status_of
 
@@ -123,6 +124,15 @@ def test_two_jobs_share_a_study_that_was_stopped_and_it_ends_with_keys(study_wor
     assert (advised.optim.lr, advised.optim.mup_width) == (trained.optim.lr, trained.optim.mup_width)
     assert advised.residual.query_lr_multiplier == trained.residual.query_lr_multiplier
     assert "another optim.beta1" in run_command(1, *study_words, "optim.beta1=0.5")[0].stderr
+
+
+def test_a_kept_query_rate_is_not_tuned(tmp_path):
+    target = load_config(["residual.query_lr_multiplier=0.5"])
+    tuned, kept = (Study(target, Request(1e13, 1, 2, ("block",), keep), tmp_path, 1) for keep in (False, True))
+    assert (tuned.schemes, kept.schemes) == ({"block": True}, {"block": False})
+    run = StudyRun(kept.ladder.rungs[0].width, "block", 0.01, None, 0)
+    assert kept.config_of(run).residual.query_lr_multiplier == 0.5
+    assert kept.config_of(run._replace(query_lr=0.002)).residual.query_lr_multiplier is None
 
 
 def test_check_prints_the_plan_and_a_small_budget_is_told_the_least(study_words, tmp_path, capsys):
