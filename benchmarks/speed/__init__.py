@@ -1,1 +1,1 @@
-"""The speed targets of docs/performance.md."""
+"""The speed targets of CONTRIBUTING.md."""

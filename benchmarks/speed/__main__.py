@@ -1,4 +1,4 @@
-"""Measures one row of docs/performance.md on one GPU, and writes it as JSON: python -m benchmarks.speed ROW
+"""Measures one row of CONTRIBUTING.md on one GPU, and writes it as JSON: python -m benchmarks.speed ROW
 
 `throughput --device cpu` measures a smaller model on the CPU.
 """
