@@ -11,20 +11,12 @@ RESULTS = ROOT / "benchmarks" / "results"
 PAGE = (ROOT / "docs" / "results.md").read_text()
 
 
-def test_the_table_has_each_arms_mean_spread_and_gap():
-    comparison = compare(load_runs([RESULTS / "residuals"]))
-    assert len(comparison.experiments) == 5
-    for experiment in comparison.experiments:
-        loss, gap = experiment.final("val_loss"), comparison.gaps.get(experiment)
-        seeds = ", ".join(f"{run.final('val_loss'):.3f}" for run in experiment.runs)
-        (row,) = (line for line in PAGE.splitlines() if seeds in line)
-        assert loss.count == 3 and f"{loss.mean:.3f} ± {loss.std:.3f}" in row
-        assert not gap or f"{gap.difference:+.3f} ± {gap.standard_error:.3f}" in row
-
-
-def test_every_tuning_run_is_reported():
-    runs = load_runs([RESULTS / "residuals-tuning"])
-    assert runs and all(f"{run.final('val_loss'):.3f}" in PAGE for run in runs)
+def test_the_default_query_rates_differences_are_those_of_the_record():
+    results = json.loads((RESULTS / "query_rate.json").read_text())["results"]
+    assert len(results) == 4
+    for size, found in results.items():
+        cells = ["{difference:+.3f} ± {standard_error:.3f}".format(**found[rate]) for rate in list(found)[1:]]
+        assert f"| {size} | {found['best']['lr']} | {' | '.join(cells)} |" in PAGE
 
 
 def test_the_speeds_on_a_cpu_are_those_of_the_record():

@@ -64,7 +64,8 @@ def check_commands(lines):
 def users_folder(tmp_path, monkeypatch):
     """Has the files that examples take for granted."""
     monkeypatch.chdir(tmp_path)
-    Path("examples").symlink_to(ROOT / "examples")
+    for name in ("examples", "benchmarks"):
+        Path(name).symlink_to(ROOT / name)
     for name in ("mine.yaml", "runs/first/config.yaml", "tuned/config.yaml"):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text("{}")

@@ -46,7 +46,8 @@ def importers_of(package, *folders):
 
 
 def test_the_packages_keep_their_boundaries():
-    assert set(importers_of("megatron", "parallel", "attnres_train")) == {"mcore.py", "convert.py", "schedule.py"}
+    drop_in = set(importers_of("megatron", "attnres_train/megatron"))
+    assert set(importers_of("megatron", "parallel", "attnres_train")) - drop_in == {"mcore.py"}
     assert set(importers_of("deepspeed", "parallel", "attnres_train")) == {"package.py"}
 
 

@@ -31,6 +31,8 @@ class Record:
 
 
 class _Unpickler(pickle.Unpickler):
+    """It imports nothing."""
+
     def find_class(self, module: str, name: str) -> type[Record]:
         return type("Record", (Record,), {"name": f"{module}.{name}"})
 
