@@ -3,9 +3,6 @@
 import json
 from pathlib import Path
 
-from attnres_train.report.comparison import compare
-from attnres_train.report.runs import load_runs
-
 ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "benchmarks" / "results"
 PAGE = (ROOT / "docs" / "results.md").read_text()
