@@ -95,15 +95,13 @@ def tokenizer_files(tokenizer: Tokenizer, model_vocab_size: int) -> dict[str, An
         spellings[eod] = EXPORTED_BYTES_EOD
     definition = _bytes(eod) if backend is None else json.loads(backend.to_str())
     definition["post_processor"] = _adding([spellings[number] for number in tokenizer.start_ids], tokenizer.start_ids)
-    # transformers makes the end of a document special. Where `prepare` knew no special token, text must not match it.
-    knows_specials = any(token["special"] for token in definition["added_tokens"])
     settings = {
         "tokenizer_class": GENERIC_CLASS,
         "pad_token": spellings[eod],
         **{role: token for role, token in tokenizer.special_tokens.items() if str(token) in tokenizer.vocabulary},
         "eos_token": spellings[eod],
         "padding_side": "left",
-        "split_special_tokens": tokenizer.split_special_tokens or not knows_specials,
+        "split_special_tokens": tokenizer.split_special_tokens or _ends_with_plain_text(tokenizer, spellings[eod]),
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
     }
@@ -121,6 +119,20 @@ def tokenizer_files(tokenizer: Tokenizer, model_vocab_size: int) -> dict[str, An
     if unused := sorted(set(range(model_vocab_size)) - spellings.keys()):
         generation["suppress_tokens"] = unused  # they stand for no text
     return {DEFINITION: definition, SETTINGS: settings, GENERATION: generation}
+
+
+def _ends_with_plain_text(tokenizer: Tokenizer, end: str) -> bool:
+    """Whether documents end with an ordinary token, such as a line break, and no token is special.
+
+    transformers makes the end token special, and would then cut text around it, which `prepare` did not. Any other end
+    token must be found in text, since trainers append it that way.
+    """
+    if tokenizer.backend is None:
+        return False
+    added = tokenizer.backend.get_added_tokens_decoder()
+    if tokenizer.eod_id in added or any(token.special for token in added.values()):
+        return False
+    return tokenizer.backend.encode(f"a{end}", add_special_tokens=False).ids[-1:] == [tokenizer.eod_id]
 
 
 def _adding(tokens: list[str], ids: tuple[int, ...]) -> dict[str, Any] | None:

@@ -89,6 +89,22 @@ def test_the_rules_are_those_of_tokenizer_json_and_not_of_the_class():
     assert load_tokenizer("digits", by_class=True).ids_of("2026") == [256, 257]
 
 
+@pytest.mark.parametrize(("end", "is_added"), [("</s>", False), ("</s>", True), ("\n", False)])
+def test_an_export_finds_an_end_token_that_is_not_special_where_a_trainer_appends_it(end, is_added):
+    import tokenizers
+
+    vocabulary = {token: number for number, token in enumerate([*"ab</s>\n", "</s>", "b\n"])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("b", "\n")]))
+    backend.add_tokens([end] * is_added)
+    save("plain/tokenizer.json", backend.to_str())
+    save("plain/tokenizer_config.json", json.dumps({"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end}))
+    tokenizer = load_tokenizer("plain")
+    loaded = exported(tokenizer)
+    assert loaded("ba" + loaded.eos_token).input_ids == tokenizer.encode([b"ba"]).ids.tolist()
+    assert loaded("ab\na").input_ids == tokenizer.ids_of("ab\na") == [0, 8, 0]
+    assert load_tokenizer("export").fingerprint == tokenizer.fingerprint
+
+
 @pytest.mark.parametrize("trusts_code", [False, True])
 def test_an_export_of_the_qwen2_family_keeps_the_rules_of_another_tokenizer(trusts_code, monkeypatch, tmp_path):
     from transformers import AutoTokenizer, dynamic_module_utils
