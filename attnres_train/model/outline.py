@@ -13,17 +13,19 @@ from attnres_train.model.mtp.spec import PREFIX, predictor_parameters
 from attnres_train.model.passes import Computation, Op, OpTracer, Passes, Wgrad, chain
 from attnres_train.model.shapes import COLUMN, ParameterSpec, Workload
 from attnres_train.model.spec import SublayerSpec
+from attnres_train.residual.scheme import Scheme
 
 
-def stage_outline(model: ModelConfig, load: Workload, parts: range) -> Passes:
+def stage_outline(model: ModelConfig, load: Workload, parts: range, scheme: Scheme) -> Passes:
     """Part 0 is the embedding, and the sublayers and the head follow."""
     by_part = _parts(model, load)
+    sublayers = range(max(parts.start - 1, 0), min(parts.stop - 1, model.sublayers))
+    segments = scheme.segments(sublayers, by_layer=True) if load.recompute == "full" else []
+    by_last_part = {segment.stop: segment for segment in segments}
     backward: list[Op] = []
     for part in reversed(parts):
-        ends_layer = part % 2 == 0 or part == parts[-1]
-        if load.recompute == "full" and ends_layer and 0 < part <= model.sublayers:
-            layer = [member for member in (part - 1, part) if member in parts and (member + 1) // 2 == (part + 1) // 2]
-            backward += _repeated([step for member in layer for step in by_part[member].forward])
+        if segment := by_last_part.get(part):
+            backward += _repeated([step for sublayer in segment for step in by_part[sublayer + 1].forward])
         backward += by_part[part].backward
     return Passes(tuple(step for part in parts for step in by_part[part].forward), tuple(backward))
 

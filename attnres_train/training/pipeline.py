@@ -82,7 +82,7 @@ class Pipeline:
     @cached_property
     def outlines(self) -> list[Passes]:
         """The operations of each stage's passes."""
-        return [stage_outline(self._model, self.load, range(part.start, part.stop)) for part in self.parts]
+        return [stage_outline(self._model, self.load, range(part.start, part.stop), self.scheme) for part in self.parts]
 
     @cached_property
     def overlap_budgets(self) -> dict[tuple[Pass, int], OverlapBudget]:

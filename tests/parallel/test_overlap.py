@@ -73,6 +73,8 @@ def posts_of(config):
             (4, f"{HYBRID} parallel.cp=4 model.heads=2 train.global_batch=1"),
             (4, "parallel.pp=2 parallel.tp=2 parallel.ep=2 model.mtp_layers=1"),
             (2, f"{K3} parallel.tp=2 parallel.ep=2 train.recompute=full train.global_batch=1 residual.block_size=2"),
+            (2, "parallel.tp=2 train.recompute=full train.global_batch=1 residual.block_size=3"),
+            (2, "parallel.tp=2 train.recompute=full train.global_batch=1 residual=full"),
         ),
     ],
 )
