@@ -35,4 +35,4 @@ def export(trained: Trained, out: Path, engine: str, dtype: str, tokenizer_choic
         assert isinstance(route, FolderRoute)
         write_model(weights, tokenizer, route.layout(served), dtype, out)
     # An engine would take a relative name with one slash for a model on the Hub, if it ran in another folder.
-    return f"{engine} runs it through {route.name}. Serve it with:\n  {route.command(served, out.absolute())}"
+    return f"{engine} runs it through {route.name}. {route.invitation}:\n  {route.command(served, out.absolute())}"

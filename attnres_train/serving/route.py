@@ -35,6 +35,7 @@ class Route(ABC):
     """One of an engine's classes or back ends."""
 
     name: str  # as in "vllm runs it through ..."
+    invitation = "Serve it with"  # ahead of its command
 
     def applies(self, served: Served) -> bool:
         """A route that does not apply is never suggested. Nobody should be told to give up AttnRes."""

@@ -1,6 +1,9 @@
 """The shipped code on transformers' interfaces, and in the libraries that fine-tune it."""
 
 import json
+import os
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -44,6 +47,15 @@ def test_each_implementation_and_cache_gives_trainings_logits(served, name, atte
     assert error_of(model(ours.tokens).logits, ours.logits) < 1e-5
     assert_generates(ours, model)
     assert_generates(ours, model, cache_implementation="static")
+
+
+@pytest.mark.slow
+def test_the_command_that_export_prints_generates(served, tmp_path, capsys):
+    assert export(served("default", "transformers").run, tmp_path / "my model") == 0
+    _, *words = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "code"), "HF_HUB_OFFLINE": "1"}
+    printed = subprocess.check_output([sys.executable, *words], env=environment, stdin=subprocess.DEVNULL, text=True)
+    assert re.search("generated_text.{4}Once upon.{4}", printed)
 
 
 def flash_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, softmax_scale, causal, window_size=(-1, -1), **unused):

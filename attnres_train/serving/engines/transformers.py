@@ -13,6 +13,11 @@ from attnres_train.huggingface.settings import (
 )
 from attnres_train.serving.route import FolderRoute, Served
 
+_GENERATE = (
+    "import sys, transformers; "
+    'print(transformers.pipeline("text-generation", sys.argv[1], trust_remote_code=True)(sys.argv[2]))'
+)
+
 
 class OwnClass(FolderRoute):
     """A PreNorm model of an open family, or in Kimi Linear's convention."""
@@ -37,13 +42,15 @@ class ShippedCode(FolderRoute):
     """The code in huggingface/shipped/. It reads Kimi Linear's keys too, which other programs know."""
 
     name = "the folder's code, with trust_remote_code=True"
+    # `transformers serve` looks up the class in its own package, even with --trust-remote-code.
+    invitation = "`transformers serve` cannot load it, so to serve it, export --for another engine. Try it with"
 
     def layout(self, served: Served) -> FolderLayout:
         describe = kimi_settings if is_in_kimi_convention(served.model, served.residual) else own_settings
         return FolderLayout(with_own_code(describe(served.model, served.residual)), TRANSFORMERS_CODE)
 
     def command(self, served: Served, out: Path) -> str:
-        return shlex.join(["transformers", "serve", str(out), "--trust-remote-code"])
+        return shlex.join(["python", "-c", _GENERATE, str(out), "Once upon"])
 
 
 ROUTES = (OwnClass(), ShippedCode())
