@@ -1,29 +1,25 @@
-"""Makes the defaults of transformers' `Trainer` and of PEFT right for the depth weights.
+"""Makes the defaults of transformers' `Trainer` right for the depth weights.
 
-Neither lets a model say how its parameters are trained, so one method of each is wrapped. The wrappers leave every
-model without AttnRes as it is.
+It does not let a model say how it is trained and resumed, so two of its methods are wrapped. The wrappers leave every
+run without AttnRes as it is.
 """
 
-import re
-from copy import copy
-from functools import partial, wraps
-from importlib.util import find_spec
+import json
+from functools import wraps
+from pathlib import Path
 from typing import Any
 
 import transformers
 from torch import nn
 
+from attnres_train.dropin.adapters import without_guard
 from attnres_train.dropin.module import AttnRes
 from attnres_train.query_rate import default_query_multiplier
 
-DEPTH_MODULE = "layers.0.depth"
-# In place of an adapter's base model, where that is a PreNorm model which was converted after it was loaded.
-_CONVERTED_BASE = "{} after add_attnres(block_size={})"
-_BLOCK_SIZE = re.compile(r" after add_attnres\(block_size=(\d+)\)$")
 
-
-def adapt_trainers() -> None:
+def adapt_trainer() -> None:
     create_optimizer = transformers.Trainer.create_optimizer
+    load_optimizer = transformers.Trainer._load_optimizer_and_scheduler  # which every way of resuming calls
 
     @wraps(create_optimizer)
     def create_with_depth_groups(trainer: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -33,19 +29,14 @@ def adapt_trainers() -> None:
             _regroup(optimizer, _depth_modules(trainer.model))
         return optimizer
 
+    @wraps(load_optimizer)
+    def load_if_it_fits(trainer: Any, checkpoint: str | None) -> None:
+        if checkpoint:
+            _require_its_block_size(Path(checkpoint), trainer.model)
+        load_optimizer(trainer, checkpoint)
+
     transformers.Trainer.create_optimizer = create_with_depth_groups
-    if not find_spec("peft"):
-        return
-    from peft.tuners.tuners_utils import BaseTuner
-
-    inject_adapter = BaseTuner.inject_adapter
-
-    @wraps(inject_adapter)
-    def inject_with_depth(tuner: Any, model: nn.Module, adapter_name: str, *arguments: Any, **keywords: Any) -> Any:
-        tuner.peft_config[adapter_name] = _with_depth(tuner.peft_config[adapter_name], model)
-        return inject_adapter(tuner, model, adapter_name, *arguments, **keywords)
-
-    BaseTuner.inject_adapter = inject_with_depth
+    transformers.Trainer._load_optimizer_and_scheduler = load_if_it_fits
 
 
 def _depth_modules(model: nn.Module) -> list[AttnRes]:
@@ -63,26 +54,15 @@ def _regroup(optimizer: Any, modules: list[AttnRes]) -> None:
                 optimizer.add_param_group(group | {"params": moved, "lr": lr, "weight_decay": 0.0})
 
 
-def _with_depth(adapter: Any, model: Any) -> Any:
-    """A new adapter trains and saves the depth weights. A model that they do not fit refuses such an adapter."""
-    block_size = getattr(getattr(model, "config", None), "attnres_block_size", None) if _depth_modules(model) else None
-    base = adapter.base_model_name_or_path
-    saved = list(getattr(adapter, "modules_to_save", None) or ())
-    stated = _BLOCK_SIZE.search(base or "")
-    if (DEPTH_MODULE in saved and not block_size) or (stated and int(stated[1]) != block_size):
-        raise ValueError(f"This adapter has depth weights, and belongs to {base}. Load it onto that model.")
-    is_new = not adapter.inference_mode and base in (None, getattr(model, "name_or_path", None))
-    if not (block_size and is_new):
-        return adapter
-    adapter = copy(adapter)  # the user may give the same one to another model
-    if not any(DEPTH_MODULE.endswith(name) or name.endswith(DEPTH_MODULE) for name in saved):
-        adapter.modules_to_save = [*saved, DEPTH_MODULE]
-    if getattr(model, "attnres_was_added", False):
-        adapter.to_dict = partial(_as_saved, adapter, block_size)
-    return adapter
-
-
-def _as_saved(adapter: Any, block_size: int) -> dict[str, Any]:
-    """With the plain name, `AutoPeftModel` would load the PreNorm model. In memory, PEFT still needs that name."""
-    base = _CONVERTED_BASE.format(adapter.base_model_name_or_path or "its model", block_size)
-    return type(adapter).to_dict(adapter) | {"base_model_name_or_path": base}
+def _require_its_block_size(checkpoint: Path, model: nn.Module) -> None:
+    """`Trainer` takes only a checkpoint's tensors, whose shapes are the same for all block sizes."""
+    configs = [json.loads(path.read_bytes()) for path in checkpoint.glob("config.json")]
+    adapters = [json.loads(path.read_bytes()) for path in checkpoint.glob("**/adapter_config.json")]
+    stored = [config.get("attnres_block_size") for config in configs]
+    stored += [without_guard(adapter.get("task_type"))[1] for adapter in adapters]
+    present = {module._depth.block_size for module in _depth_modules(model)}
+    if missing := set(filter(None, stored)) - present:
+        raise ValueError(
+            f"{checkpoint} was trained after add_attnres(block_size={min(missing)}), but this model has "
+            f"{f'block_size={min(present)}' if present else 'no AttnRes'}. Load the model again, and convert it so."
+        )

@@ -6,6 +6,7 @@ it has a type of its own, so that nothing loads it as PreNorm. Saved folders imp
 
 from copy import copy
 from functools import wraps
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,15 +15,16 @@ import transformers
 from torch import nn
 from transformers import initialization
 
+from attnres_train.dropin.adapters import adapt_peft
 from attnres_train.dropin.decoder_layer import DecoderLayer, DepthPass, has_user_hooks
 from attnres_train.dropin.module import AttnRes
 from attnres_train.dropin.stream import READS_OF_A_LAYER
-from attnres_train.dropin.trainers import adapt_trainers
+from attnres_train.dropin.trainers import adapt_trainer
 
 Model = TypeVar("Model", bound=nn.Module)
 
 FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe", "DeepseekV3")
-HEADS = ("Model", "ForCausalLM", "ForSequenceClassification")
+HEADS = ("Model", "ForCausalLM", "ForSequenceClassification", "ForTokenClassification")
 LOADER = "modeling_added_attnres"  # the file in a saved folder that names the classes
 _PREFIX = "AttnRes"
 # A family's own class ignores a model type that it does not know, but fails on such an activation, and prints it.
@@ -43,7 +45,8 @@ def add_attnres(model: Model, block_size: int) -> Model:
     if type(model) not in _CONVERTED or not isinstance(model, transformers.PreTrainedModel):
         raise ValueError(
             f"add_attnres does not know {type(model).__name__} from {type(model).__module__}. It takes transformers' "
-            f"own {', '.join(FAMILIES)}, before any wrapper. For another model, use the AttnRes module in its code."
+            f"own {', '.join(FAMILIES)}, each as {', '.join(HEADS)}, before any wrapper. For another model, use the "
+            "AttnRes module in its code."
         )
     if any("forward" in vars(layer) for layer in given.base_model.layers):
         raise ValueError(
@@ -61,7 +64,6 @@ def add_attnres(model: Model, block_size: int) -> Model:
         if vars(module).get("config") is original:
             module.config = config
     model.__class__ = _CONVERTED.get(type(model), type(model))
-    given.attnres_was_added = True
     return model
 
 
@@ -183,4 +185,6 @@ def _register(family: str) -> None:
 
 for _family in FAMILIES:
     _register(_family)
-adapt_trainers()
+adapt_trainer()
+if find_spec("peft"):
+    adapt_peft()

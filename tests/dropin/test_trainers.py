@@ -87,7 +87,7 @@ def test_lora_trains_the_depth_weights_and_they_come_back_or_are_refused(variant
     adapted.eval().save_pretrained(adapter := tmp_path / "adapter")
 
     original, converted = both(variant, tmp_path)
-    with pytest.raises((OSError, ValueError), match=r"add_attnres\(block_size=3\)"):
+    with pytest.raises(ValueError, match=r"add_attnres\(block_size=3\)"):
         peft.AutoPeftModelForCausalLM.from_pretrained(adapter)
     for other in (original, add_attnres(copy.deepcopy(original), 2)):
         with pytest.raises(ValueError, match=r"add_attnres\(block_size=3\)"):
@@ -106,6 +106,47 @@ def test_an_adapter_on_a_saved_model_loads_by_itself(tmp_path):
     adapted.save_pretrained(tmp_path / "adapter")
     loaded = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
     assert torch.equal(loaded(IDS).logits, adapted(IDS).logits) and not torch.allclose(before, adapted(IDS).logits)
+
+
+@pytest.mark.parametrize("task_type", [None, "CAUSAL_LM", peft.TaskType.CAUSAL_LM])
+def test_peft_alone_refuses_an_adapter_with_depth_weights(task_type, tmp_path, monkeypatch):
+    adapted = peft.get_peft_model(add_attnres(family_model("llama"), 3), peft.LoraConfig(task_type=task_type))
+    adapted.save_pretrained(tmp_path / "first")
+    again = peft.PeftModel.from_pretrained(add_attnres(family_model("llama"), 3), tmp_path / "first")
+    assert again.peft_config["default"].task_type == task_type
+    copy.deepcopy(again).save_pretrained(tmp_path / "second")
+
+    unwrapped = classmethod(peft.PeftConfig.from_peft_type.__wrapped__)
+    monkeypatch.setattr(peft.config.PeftConfigMixin, "from_peft_type", unwrapped)
+    for name in ("first", "second"):
+        with pytest.raises(ValueError, match=r"Invalid task type.*import attnres_train.*block_size=3"):
+            peft.PeftModel.from_pretrained(family_model("llama"), tmp_path / name)
+
+
+def test_an_adapter_without_depth_weights_trains_on_as_it_was_saved(tmp_path):
+    original, converted = both("llama", tmp_path)
+    adapted = peft.get_peft_model(original, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
+    adapted.save_pretrained(tmp_path / "adapter")
+    loaded = peft.PeftModel.from_pretrained(converted, tmp_path / "adapter", is_trainable=True)
+    assert trainable(loaded) == trainable(adapted)
+    torch.testing.assert_close(loaded(IDS).logits, adapted(IDS).logits, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_trainer_resumes_with_its_block_size_and_no_other(lora, tmp_path):
+    def trained(block_size, checkpoint=None):
+        model = add_attnres(family_model("llama"), block_size) if block_size else family_model("llama")
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")) if lora else model
+        options = {"save_strategy": "steps", "save_steps": 1, "learning_rate": 0.01}
+        arguments = transformers.TrainingArguments(tmp_path, **ARGUMENTS | options)
+        transformers.Trainer(model, arguments, train_dataset=ROWS).train(checkpoint)
+        return model(IDS).logits
+
+    first = str(tmp_path / "checkpoint-1")
+    assert torch.equal(trained(3), trained(3, first))
+    for block_size, message in [(2, "block_size=2"), (None, "no AttnRes")]:
+        with pytest.raises(ValueError, match=rf"block_size=3\), but this model has {message}"):
+            trained(block_size, first)
 
 
 @pytest.mark.slow

@@ -69,6 +69,13 @@ def test_a_saved_folder_loads_with_its_queries_and_generates_with_its_cache(vari
     torch.testing.assert_close(cached, uncached, atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("head", ["AutoModelForSequenceClassification", "AutoModelForTokenClassification"])
+def test_a_saved_folder_takes_a_classifiers_head(head, tmp_path):
+    model = trained("llama")
+    model.save_pretrained(tmp_path)
+    assert torch.equal(getattr(transformers, head).from_pretrained(tmp_path).model(IDS)[0], model.model(IDS)[0])
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing_changes_no_gradient(reentrant):
     model, calls = trained("qwen3_moe"), []
