@@ -10,6 +10,7 @@ import torch
 
 from attnres_train import add_attnres
 from attnres_train.commands.main import main
+from attnres_train.huggingface.megatron.checkpoint import MegatronCheckpoint, find_iteration
 from attnres_train.huggingface.shipped.modeling_attnres import AttnResForCausalLM
 from exported import export, exported_losses
 from families import family_model
@@ -25,6 +26,15 @@ def test_a_megatron_checkpoint_exports_as_the_same_function(tmp_path):
     dump = json.loads((MEGATRON / "losses.json").read_text())
     found = exported_losses(MEGATRON, tmp_path / "out", dump)
     torch.testing.assert_close(found, torch.tensor(dump["losses"]), atol=1e-5, rtol=0)
+
+
+def test_groups_that_megatron_ranks_by_their_logits_are_refused(tmp_path, monkeypatch, capsys):
+    router = {"score_function": "softmax", "enable_expert_bias": False, "topk": 2, "num_groups": 2, "group_topk": 1}
+    arguments = MegatronCheckpoint(find_iteration(MEGATRON)).arguments()
+    arguments |= {f"moe_router_{name}": value for name, value in router.items()}
+    monkeypatch.setattr(MegatronCheckpoint, "arguments", lambda _: arguments)
+    assert export(MEGATRON, tmp_path / "out", "--tokenizer", "bytes") == 2
+    assert "moe_router_pre_softmax" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("variant", only(["qwen3_moe"], ["llama", "qwen2", "qwen3_moe", "deepseek_v3"]))

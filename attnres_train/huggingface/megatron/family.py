@@ -90,6 +90,10 @@ class MegatronGPT(Llama):
         settings.require_supported("moe_router_group_topk", is_by_two, "half of moe_router_topk")
         score = values.get("moe_router_score_function", "softmax")
         settings.require_supported("moe_router_score_function", score in ("softmax", "sigmoid"), "softmax or sigmoid")
+        is_of_logits = score == "softmax" and not values.get("moe_router_pre_softmax")  # our groups add up scores
+        settings.require_supported(
+            "moe_router_group_topk", not (top_groups and is_of_logits), "a sigmoid, or moe_router_pre_softmax, with it"
+        )
         has_bias = settings.flag("moe_router_enable_expert_bias", False)
         return (super().read_mlps(settings) if 0 in pattern else {}) | {
             "moe.dense_layers": pattern.count(0),
@@ -99,7 +103,7 @@ class MegatronGPT(Llama):
             "moe.shared_experts": shared,
             "moe.route_scale": settings.number("moe_router_topk_scaling_factor", kind=float, default=1.0),
             "moe.score": score,
-            "moe.renormalise": top_k > 1 if score == "sigmoid" else not values.get("moe_router_pre_softmax"),
+            "moe.renormalise": top_k > 1 if score == "sigmoid" else is_of_logits,
             "moe.groups": settings.number("moe_router_num_groups") if top_groups else 1,
             "moe.top_groups": top_groups or 1,
             "moe.bias_rate": values["moe_router_bias_update_rate"] if has_bias else 0.0,
