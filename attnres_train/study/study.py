@@ -106,7 +106,8 @@ class Study:
         given = self.target.residual
         if scheme == given.name and scheme != BASELINE:
             return given
-        return ResidualConfig(name=scheme, block_size=given.block_size, kernels=given.kernels)
+        rate = None if scheme == BASELINE else given.query_lr_multiplier
+        return ResidualConfig(name=scheme, block_size=given.block_size, kernels=given.kernels, query_lr_multiplier=rate)
 
     def _has_queries(self, scheme: str) -> bool:
         weights = scheme_for(self._residual(scheme), self.target.model).weights(self.target.model.sublayers)

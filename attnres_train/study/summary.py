@@ -1,15 +1,17 @@
 """What a study prints at its start and at its end."""
 
+import json
+
 from tabulate import tabulate
 
+from attnres_train.config.typed import as_plain, flatten
 from attnres_train.report.comparison import compare
 from attnres_train.report.output import write_report
 from attnres_train.report.runs import load_runs
 from attnres_train.report.scaling import PFLOPS_DAY
 from attnres_train.schema.cost import training_flops_per_token
 from attnres_train.schema.recipe import Recipe
-from attnres_train.study.agenda import BASELINE, TUNING_SEED, Agenda, most_tuning_runs
-from attnres_train.study.ladder import mup_width
+from attnres_train.study.agenda import BASELINE, TUNING_SEED, Agenda, StudyRun, most_tuning_runs
 from attnres_train.study.study import Study
 
 
@@ -68,19 +70,25 @@ def conclude(study: Study, agenda: Agenda) -> str:
     winner = min(winners, key=lambda verdict: verdict.found.difference, default=None)
     advice = f"{winner.ours.scheme} wins" if winner else f"no scheme is shown to beat {BASELINE}"
     lines.append(f"\nAt the largest size, {advice}. The keys for the large run, as tuned on seed {TUNING_SEED}:")
-    for scheme, best in agenda.best.items():
-        keys = [
-            f"residual.name={scheme}",
-            f"optim.lr={best.lr:g}",
-            f"optim.mup_width={mup_width(study.target, study.ladder)}",
-        ]
-        if (multiplier := best.query_lr_multiplier) is not None:
-            keys.append(f"residual.query_lr_multiplier={multiplier:g}")
-        elif best.query_lr and study.target.residual.query_lr_multiplier is not None:
-            keys.append("residual.query_lr_multiplier=null")
-        lines.append(f"  {' '.join(keys)}")
+    lines += [f"  {' '.join(advised_keys(study, best))}" for best in agenda.best.values()]
     lines.append("The rates carry over to its width. A much larger batch or a much longer run can move them.")
+    lines += [
+        f"stages.{name} has an optim.lr of its own, which optim.mup_width scales too. Change it by the same factor."
+        for name, stage in as_plain(study.target.stages).items()
+        if "optim.lr" in flatten(stage)
+    ]
     return "\n".join([*lines, f"Wrote {page}"])
+
+
+def advised_keys(study: Study, best: StudyRun) -> list[str]:
+    """The words that give the large run this arm's rates and scheme, without the options of another scheme."""
+    config = study.config_of(best)
+    keys = [f"residual.name={best.scheme}", f"optim.lr={best.lr:g}", f"optim.mup_width={config.optim.mup_width}"]
+    given, studied = as_plain(study.target.residual), as_plain(config.residual)
+    for name, value in studied.items():
+        if best.scheme != BASELINE and name not in ("name", "_target_", "arguments") and value != given[name]:
+            keys.append(f"residual.{name}={value if isinstance(value, str) else json.dumps(value)}")
+    return keys
 
 
 def _target_flops(study: Study) -> float:

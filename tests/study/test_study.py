@@ -15,6 +15,7 @@ from attnres_train.study import job
 from attnres_train.study.agenda import TUNING_SEED, Agenda, StudyRun, most_tuning_runs
 from attnres_train.study.ladder import plan_ladder, small_run
 from attnres_train.study.study import Request, Study
+from attnres_train.study.summary import advised_keys
 from ranks import exit_codes, run_command, started_command, wait_until
 from small import status_of
 
@@ -132,7 +133,16 @@ def test_a_kept_query_rate_is_not_tuned(tmp_path):
     assert (tuned.schemes, kept.schemes) == ({"block": True}, {"block": False})
     run = StudyRun(kept.ladder.rungs[0].width, "block", 0.01, None, 0)
     assert kept.config_of(run).residual.query_lr_multiplier == 0.5
+    assert kept.config_of(run._replace(scheme="full")).residual.query_lr_multiplier == 0.5
     assert kept.config_of(run._replace(query_lr=0.002)).residual.query_lr_multiplier is None
+
+
+@pytest.mark.parametrize(("scheme", "query_lr"), [("block", 0.002), ("full", 0.0005), ("full", None)])
+def test_the_advised_keys_give_the_large_run_the_scheme_that_was_studied(scheme, query_lr, tmp_path):
+    words = ["residual.weighting=sigmoid", "residual.key_norm=false", "residual.query_lr_multiplier=0.5"]
+    study = Study(load_config(words), Request(1e13, 1, 2, (scheme,)), tmp_path, 1)
+    best = StudyRun(study.ladder.rungs[0].width, scheme, 0.01, query_lr, 0)
+    assert load_config([*words, *advised_keys(study, best)]).residual == study.config_of(best).residual
 
 
 def test_check_prints_the_plan_and_a_small_budget_is_told_the_least(study_words, tmp_path, capsys):
