@@ -4,7 +4,7 @@ import json
 
 from tabulate import tabulate
 
-from attnres_train.config.typed import as_plain, flatten
+from attnres_train.config.typed import as_plain
 from attnres_train.report.comparison import compare
 from attnres_train.report.output import write_report
 from attnres_train.report.runs import load_runs
@@ -72,11 +72,6 @@ def conclude(study: Study, agenda: Agenda) -> str:
     lines.append(f"\nAt the largest size, {advice}. The keys for the large run, as tuned on seed {TUNING_SEED}:")
     lines += [f"  {' '.join(advised_keys(study, best))}" for best in agenda.best.values()]
     lines.append("The rates carry over to its width. A much larger batch or a much longer run can move them.")
-    lines += [
-        f"stages.{name} has an optim.lr of its own, which optim.mup_width scales too. Change it by the same factor."
-        for name, stage in as_plain(study.target.stages).items()
-        if "optim.lr" in flatten(stage)
-    ]
     return "\n".join([*lines, f"Wrote {page}"])
 
 
@@ -88,6 +83,9 @@ def advised_keys(study: Study, best: StudyRun) -> list[str]:
     for name, value in studied.items():
         if best.scheme != BASELINE and name not in ("name", "_target_", "arguments") and value != given[name]:
             keys.append(f"residual.{name}={value if isinstance(value, str) else json.dumps(value)}")
+    for name, stage in study.target.stages.items():
+        if "lr" in stage.optim:  # it keeps its ratio to the first stage's
+            keys.append(f"stages.{name}.optim.lr={float(stage.optim['lr']) * best.lr / study.target.optim.lr:g}")
     return keys
 
 

@@ -145,6 +145,17 @@ def test_the_advised_keys_give_the_large_run_the_scheme_that_was_studied(scheme,
     assert load_config([*words, *advised_keys(study, best)]).residual == study.config_of(best).residual
 
 
+def test_a_stages_own_rate_is_advised_in_proportion(tmp_path):
+    words = [
+        "optim.lr=0.004",
+        "stages={late:{first_step:100,optim:{lr:1e-3}},long:{first_step:150,train:{seq_len:256}}}",
+    ]
+    study = Study(load_config(words), Request(1e13, 1, 2, ("block",)), tmp_path, 1)
+    best = StudyRun(study.ladder.rungs[0].width, "block", 0.016, 0.002, 0)
+    stages = load_config([*words, *advised_keys(study, best)]).stages
+    assert (stages["late"].optim, stages["long"].optim) == ({"lr": 0.004}, {})
+
+
 def test_check_prints_the_plan_and_a_small_budget_is_told_the_least(study_words, tmp_path, capsys):
     assert main([*study_words, "--budget", "1000"]) == 2
     least = re.search(r"needs (\S+) FLOPs", capsys.readouterr().err)[1]
