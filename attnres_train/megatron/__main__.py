@@ -15,6 +15,8 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
+from attnres_train.megatron.keys import DEFAULT_ROPE_FACTOR
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(
@@ -61,6 +63,7 @@ def _install(ours: argparse.Namespace) -> None:
     def construct_with_attnres(model: Any, *arguments: Any, **keywords: Any) -> None:
         _require_sharded_checkpoints(get_args())
         vars(get_args()).update(vars(ours))  # which Megatron-LM logs, and saves in each checkpoint
+        get_args().attnres_rope_factor = keywords.get("rope_scaling_factor", DEFAULT_ROPE_FACTOR)
         construct(model, *arguments, **keywords)
         add_attnres(model, ours.attnres_block_size, eps=model.config.layernorm_epsilon)
 

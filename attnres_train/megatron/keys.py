@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 PLAIN_KEY = "decoder.final_layernorm.weight"
 DEPTH_PREFIX = "decoder.attnres."
+DEFAULT_ROPE_FACTOR = 8.0  # `GPTModel`'s, which it keeps under a script that does not pass --rope-scaling-factor on
 _KEY = re.compile(r"decoder\.attnres\.block_size=(\d+),eps=([\d.e+-]+),like_sum=([01])\.final_norm")
 
 

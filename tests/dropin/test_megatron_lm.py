@@ -90,6 +90,15 @@ def test_it_continues_prenorm_and_two_ranks_train_as_one(checkout, tmp_path, mod
         torch.testing.assert_close(found, dump["losses"], atol=tolerance, rtol=0)
 
 
+def test_an_export_has_the_rotary_factor_that_the_script_used_and_not_its_argument(checkout, tmp_path):
+    pretrain(
+        checkout, tmp_path, 1, f"{ATTNRES} --use-rope-scaling --rope-scaling-factor 1 --rotary-base 500000 --save run"
+    )
+    dump = torch.load(tmp_path / "dump.pt")
+    found = exported_losses(tmp_path / "run", tmp_path / "export", dump)
+    torch.testing.assert_close(found, dump["losses"], atol=1e-5, rtol=0)
+
+
 @pytest.mark.timeout(1200)
 def test_a_run_resumes_with_its_settings_and_no_others(checkout, tmp_path):
     pretrain(checkout, tmp_path, 1, "--save prenorm --train-iters 1")

@@ -28,13 +28,34 @@ def test_a_megatron_checkpoint_exports_as_the_same_function(tmp_path):
     torch.testing.assert_close(found, torch.tensor(dump["losses"]), atol=1e-5, rtol=0)
 
 
-def test_groups_that_megatron_ranks_by_their_logits_are_refused(tmp_path, monkeypatch, capsys):
-    router = {"score_function": "softmax", "enable_expert_bias": False, "topk": 2, "num_groups": 2, "group_topk": 1}
-    arguments = MegatronCheckpoint(find_iteration(MEGATRON)).arguments()
-    arguments |= {f"moe_router_{name}": value for name, value in router.items()}
+def change_arguments(monkeypatch, changes):
+    arguments = MegatronCheckpoint(find_iteration(MEGATRON)).arguments() | changes
     monkeypatch.setattr(MegatronCheckpoint, "arguments", lambda _: arguments)
+
+
+BY_LOGITS = {"score_function": "softmax", "enable_expert_bias": False, "topk": 2, "num_groups": 2, "group_topk": 1}
+STRETCHED = {"use_rope_scaling": True, "rope_scaling_factor": 32.0}
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({f"moe_router_{name}": value for name, value in BY_LOGITS.items()}, "moe_router_pre_softmax"),
+        (STRETCHED, "ignores that and takes 8"),
+        ({"spec": ["mine", "layer"]}, "spec="),
+        ({"moe_router_force_load_balancing": True}, "moe_router_force_load_balancing"),
+    ],
+)
+def test_megatrons_arguments_that_may_give_another_function_are_refused(changes, words, tmp_path, monkeypatch, capsys):
+    change_arguments(monkeypatch, changes)
     assert export(MEGATRON, tmp_path / "out", "--tokenizer", "bytes") == 2
-    assert "moe_router_pre_softmax" in capsys.readouterr().err
+    assert words in capsys.readouterr().err
+
+
+def test_rotary_positions_are_stretched_by_the_factor_that_megatrons_model_had(tmp_path, monkeypatch):
+    change_arguments(monkeypatch, STRETCHED | {"attnres_rope_factor": 8.0})
+    assert export(MEGATRON, tmp_path / "out", "--tokenizer", "bytes") == 0
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["rope_extension"]["factor"] == 8
 
 
 @pytest.mark.parametrize("variant", only(["qwen3_moe"], ["llama", "qwen2", "qwen3_moe", "deepseek_v3"]))

@@ -6,17 +6,18 @@ from attnres_parallel.runtime.errors import require
 from attnres_train.files.settings import Settings
 from attnres_train.huggingface.families import Llama
 from attnres_train.huggingface.megatron.checkpoint import MegatronCheckpoint
-from attnres_train.megatron.keys import DEPTH_PREFIX, settings_in
+from attnres_train.megatron.keys import DEFAULT_ROPE_FACTOR, DEPTH_PREFIX, settings_in
 
 EMBEDDING_KEY = "embedding.word_embeddings.weight"
 # Each changes what the weights compute, in a way that our model has no key for.
 _MUST_BE_OFF = """
 activation_func_clamp_value activation_func_tanh_clamp_scale activation_func_tanh_clamp_scale_linear add_bias_linear
 apply_layernorm_1p apply_residual_connection_post_layernorm attention_output_gate attn_logit_softcapping
-experimental_attention_variant glu_linear_offset layernorm_zero_centered_gamma moe_apply_probs_on_input
-moe_expert_capacity_factor moe_latent_size moe_mlp_glu_interleave_size moe_num_hash_layers moe_shared_expert_gate
-moe_shared_expert_glu_interleave_size moe_shortcut_connection multi_latent_attention no_rope_freq qk_l2_norm
-rotary_interleaved rotary_seq_len_interpolation_factor softmax_scale use_mup wide_residual window_size
+experimental_attention_variant glu_linear_offset heterogeneous_layers_config_path layernorm_zero_centered_gamma
+moe_apply_probs_on_input moe_expert_capacity_factor moe_latent_size moe_mlp_glu_interleave_size moe_num_hash_layers
+moe_router_force_biased moe_router_force_load_balancing moe_shared_expert_gate moe_shared_expert_glu_interleave_size
+moe_shortcut_connection multi_latent_attention no_rope_freq qk_l2_norm rotary_interleaved
+rotary_seq_len_interpolation_factor softmax_scale spec use_mup wide_residual window_size yaml_cfg
 """.split()  # noqa: SIM905
 
 
@@ -50,9 +51,21 @@ def as_config(checkpoint: MegatronCheckpoint) -> dict[str, Any]:
         "attn_res_like_sum": bool(stored and stored.like_sum),
     }
     if args.get("use_rope_scaling"):
-        scaling = {"factor": args.get("rope_scaling_factor"), "original_max_position_embeddings": 8192}
+        scaling = {"factor": _rope_factor(args, checkpoint), "original_max_position_embeddings": 8192}
         config["rope_scaling"] = {"rope_type": "llama3", **scaling}
     return args | config
+
+
+def _rope_factor(args: dict[str, Any], checkpoint: MegatronCheckpoint) -> Any:
+    """Our launcher records the one that the model was built with."""
+    recorded, given = args.get("attnres_rope_factor"), args.get("rope_scaling_factor", DEFAULT_ROPE_FACTOR)
+    require(
+        recorded or given == DEFAULT_ROPE_FACTOR,
+        f"{checkpoint.folder} has --rope-scaling-factor {given}, but the pretrain_gpt.py of Megatron-LM 0.16 and 0.19 "
+        f"ignores that and takes {DEFAULT_ROPE_FACTOR:g}, so its factor is unknown. Load it and save it again, under "
+        "`-m attnres_train.megatron` or without that argument.",
+    )
+    return recorded or given
 
 
 class MegatronGPT(Llama):
