@@ -118,7 +118,7 @@ def weights_in_fp8(config):
 
 def test_only_the_sublayers_matrices_are_in_fp8():
     config = small_config(f"{FP8} model.attention=[kda,gqa] residual=full_input_query")
-    assert run_ranks(1, weights_in_fp8, config)[0] == {"qkv", "out", "down", "decay_up", "gate_up"}
+    assert run_ranks(1, weights_in_fp8, config)[0] == {"qkv", "out", "down", "decay_up", "gate", "gate_up"}
 
 
 def gradients_for_each(configs):
