@@ -66,7 +66,6 @@ def run(args: argparse.Namespace) -> None:
     schemes = tuple(dict.fromkeys(name for name in args.scheme or [target.residual.name] if name != "prenorm"))
     stops = StopRequests()  # ahead of the slow imports
 
-    from attnres_train.study.job import work_on
     from attnres_train.study.study import Request, Study
     from attnres_train.study.summary import plan_as_text
 
@@ -76,6 +75,8 @@ def run(args: argparse.Namespace) -> None:
         if args.check:
             print(plan_as_text(study))
         else:
+            from attnres_train.study.job import work_on
+
             work_on(study, stops)
     finally:
         stops.restore_signals()

@@ -24,6 +24,7 @@ _NAME, _BLOCK_SIZE = "residual.name", "residual.block_size"
 _INIT_FROM, _FORK_FROM = "checkpoint.init_from", "checkpoint.fork_from"
 _FIRST = itemgetter(0)
 _QUERY_RATE = "residual.query_lr_multiplier"  # a setting of a scheme, and no other scheme
+PEAK_QUERY_RATE = "query rate"  # which a study puts in its place
 _MOST_KEYS_IN_A_LABEL = 4
 
 
@@ -121,7 +122,7 @@ def prenorm_twin(experiment: Experiment, experiments: Sequence[Experiment]) -> E
     """The experiment that differs only in having plain residuals."""
 
     def backbone(other: Experiment) -> Settings:
-        return tuple(item for item in other.settings if not item[0].startswith("residual."))
+        return tuple(item for item in other.settings if not item[0].startswith(("residual.", PEAK_QUERY_RATE)))
 
     twins = (other for other in experiments if other.is_prenorm and backbone(other) == backbone(experiment))
     return None if experiment.is_prenorm else next(twins, None)

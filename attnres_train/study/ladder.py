@@ -40,12 +40,12 @@ class Ladder:
     rungs: tuple[Rung, ...]  # from the smallest
     batch: int
 
+    def cost(self, runs_a_size: int, tuning_runs: int) -> float:
+        return tuning_runs * self.rungs[0].flops + runs_a_size * sum(rung.flops for rung in self.rungs)
+
 
 def plan_ladder(target: Config, budget: float, sizes: int, runs_a_size: int, tuning_runs: int, ranks: int) -> Ladder:
     """Returns the widest ladder that `budget` pays for. The narrowest one gets fewer tokens if it must."""
-
-    def cost(ladder: Ladder) -> float:
-        return tuning_runs * ladder.rungs[0].flops + runs_a_size * sum(rung.flops for rung in ladder.rungs)
 
     candidates = _ladders_of_widths(target, sizes)
     require(
@@ -56,15 +56,16 @@ def plan_ladder(target: Config, budget: float, sizes: int, runs_a_size: int, tun
     tokens_a_parameter = min(_MOST_TOKENS_A_PARAMETER, last.tokens_after(last.last) / _active_parameters(target))
     for widths in reversed(candidates):
         ladder = _ladder(target, widths, tokens_a_parameter, ranks)
-        if cost(ladder) <= budget:
+        if ladder.cost(runs_a_size, tuning_runs) <= budget:
             return ladder
     while ladder.rungs[0].steps > _FEWEST_STEPS:
         tokens_a_parameter *= 0.9
         ladder = _ladder(target, candidates[0], tokens_a_parameter, ranks)
-        if cost(ladder) <= budget:
+        if ladder.cost(runs_a_size, tuning_runs) <= budget:
             return ladder
+    least = 1.005 * ladder.cost(runs_a_size, tuning_runs)  # so that it still suffices once it is rounded
     raise InputError(
-        f"--budget {budget:.3g} is too small: the least study of this model needs {1.005 * cost(ladder):.3g} FLOPs. "
+        f"--budget {budget:.3g} is too small: the least study of this model needs {least:.3g} FLOPs. "
         "Raise it, or lower --sizes, --seeds or train.seq_len."
     )
 

@@ -47,10 +47,13 @@ class Study:
         self._ranks = ranks
         self.schemes = {scheme: self._has_queries(scheme) and not request.keep_query_rate for scheme in request.schemes}
         self._losses: dict[StudyRun, float] = {}
-        stored = self._stored_ladder()
-        arms = 1 + len(self.schemes)
-        self.ladder = stored or plan_ladder(
-            target, request.budget, request.sizes, arms * request.seeds, most_tuning_runs(self.schemes), ranks
+        runs = (1 + len(self.schemes)) * request.seeds, most_tuning_runs(self.schemes)
+        self.ladder = self._stored_ladder() or plan_ladder(target, request.budget, request.sizes, *runs, ranks)
+        self.cost = self.ladder.cost(*runs)
+        require(
+            self.cost <= request.budget,
+            f"With {request.seeds} seeds, the study in {folder} costs up to {1.005 * self.cost:.3g} FLOPs in all. "
+            "Raise --budget to that.",
         )
 
     def create(self) -> None:
@@ -128,9 +131,12 @@ class Study:
             record = json.loads(path.read_bytes())
             require_format(path, record["format_version"], FORMAT_VERSION)
             differing = [key for key, value in self._identity().items() if record["request"].get(key, value) != value]
+            if self.request.seeds > record["request"]["--seeds"]:  # a verdict may ask for more, on the same ladder
+                differing = [key for key in differing if key not in ("--seeds", "--budget")]
             stored = record["ladder"]
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             raise InputError(f"{path} is not the plan of a study. Move it, or choose another --out.") from None
         if differing:
-            raise InputError(f"{self.folder} holds a study with another {differing[0]}. Choose another --out.")
+            name = differing[0].replace("--schemes", "--scheme")
+            raise InputError(f"{self.folder} holds a study with another {name}. Choose another --out.")
         return build(Ladder, stored)

@@ -1,13 +1,16 @@
 """What a study prints at its start and at its end."""
 
 import json
+from dataclasses import replace
 
 from tabulate import tabulate
 
 from attnres_train.config.typed import as_plain
+from attnres_train.query_rate import default_query_multiplier
 from attnres_train.report.comparison import compare
+from attnres_train.report.experiments import PEAK_QUERY_RATE
 from attnres_train.report.output import write_report
-from attnres_train.report.runs import load_runs
+from attnres_train.report.runs import Run, load_runs
 from attnres_train.report.scaling import PFLOPS_DAY
 from attnres_train.schema.cost import training_flops_per_token
 from attnres_train.schema.recipe import Recipe
@@ -36,18 +39,18 @@ def plan_as_text(study: Study) -> str:
     table = tabulate(
         rows, ["width", "active parameters", "steps", "tokens", "runs", "FLOPs"], "plain", disable_numparse=True
     )
-    cost = sum(count * rung.flops for _, count, rung in counts)
     return (
         f"A study of {', '.join(study.schemes)} against {BASELINE}, on {request.seeds} paired seeds. Every run has "
         f"{study.target.model.layers} layers, and batches of {ladder.batch} x {length} tokens.\n\n{table}\n\n"
-        f"It costs at most {cost:.3g} FLOPs of the budget's {request.budget:.3g}, which is "
-        f"{cost / _target_flops(study):.2g} times the large run."
+        f"It costs at most {study.cost:.3g} FLOPs, which is {study.cost / _target_flops(study):.2g} times the large "
+        f"run. The budget is {request.budget:.3g}."
     )
 
 
 def conclude(study: Study, agenda: Agenda) -> str:
     """Writes the reports, and returns the verdicts and the keys for the large run."""
-    write_report(compare(load_runs([study.folder / "tuning"])), study.folder / "report" / "tuning")
+    tuning = [_on_its_grids(study, run) for run in load_runs([study.folder / "tuning"])]
+    write_report(compare(tuning), study.folder / "report" / "tuning")
     comparison = compare(load_runs([study.folder / "ladder"]), [_target_flops(study)])
     page = write_report(comparison, study.folder / "report")
     lines = [verdict.sentence for verdict in comparison.verdicts]
@@ -87,6 +90,16 @@ def advised_keys(study: Study, best: StudyRun) -> list[str]:
         if "lr" in stage.optim:  # it keeps its ratio to the first stage's
             keys.append(f"stages.{name}.optim.lr={float(stage.optim['lr']) * best.lr / study.target.optim.lr:g}")
     return keys
+
+
+def _on_its_grids(study: Study, run: Run) -> Run:
+    """The grids hold or vary the queries' own rate, and its factor on `optim.lr` would scatter them."""
+    if not study.schemes.get(run.config["residual.name"]):
+        return run
+    config = dict(run.config)
+    lr, factor = config["optim.lr"], config.pop("residual.query_lr_multiplier")
+    rate = lr * (default_query_multiplier(lr) if factor is None else factor)
+    return replace(run, config=config | {PEAK_QUERY_RATE: float(f"{rate:.4g}")})
 
 
 def _target_flops(study: Study) -> float:

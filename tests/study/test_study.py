@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from attnres_parallel.runtime.errors import InputError
 from attnres_train.commands.main import main
 from attnres_train.loading import load_config
 from attnres_train.report import pictures
@@ -124,6 +125,9 @@ def test_two_jobs_share_a_study_that_was_stopped_and_it_ends_with_keys(study_wor
     trained = load_config(name=str(next(folder.glob("ladder/*block*")) / "config.yaml"))
     assert (advised.optim.lr, advised.optim.mup_width) == (trained.optim.lr, trained.optim.mup_width)
     assert advised.residual.query_lr_multiplier == trained.residual.query_lr_multiplier
+    sweeps = json.loads((folder / "report" / "tuning" / "report.json").read_text())["sweeps"]
+    for sweep, grids in zip(sorted(sweeps, key=lambda sweep: sweep["key"]), (2, 1), strict=True):  # optim.lr, queries
+        assert sum(len(arm["trials"]) >= 3 for arm in sweep["arms"]) == grids
     assert "another optim.beta1" in run_command(1, *study_words, "optim.beta1=0.5")[0].stderr
 
 
@@ -154,6 +158,21 @@ def test_a_stages_own_rate_is_advised_in_proportion(tmp_path):
     best = StudyRun(study.ladder.rungs[0].width, "block", 0.016, 0.002, 0)
     stages = load_config([*words, *advised_keys(study, best)]).stages
     assert (stages["late"].optim, stages["long"].optim) == ({"lr": 0.004}, {})
+
+
+def test_more_seeds_join_a_study_on_its_own_ladder_if_the_budget_pays(tmp_path):
+    def opened(budget, seeds):
+        return Study(load_config([]), Request(budget, 1, seeds, ("block",)), tmp_path, 1)
+
+    first = opened(1e11, 3)
+    first.create()
+    with pytest.raises(InputError, match="Raise --budget") as refusal:
+        opened(1e11, 100)
+    enough = float(re.search(r"up to (\S+) FLOPs", str(refusal.value))[1])
+    assert opened(enough, 100).ladder == first.ladder
+    for budget, seeds in [(enough, 3), (1e11, 2)]:
+        with pytest.raises(InputError, match="holds a study with another"):
+            opened(budget, seeds)
 
 
 def test_check_prints_the_plan_and_a_small_budget_is_told_the_least(study_words, tmp_path, capsys):
