@@ -23,6 +23,8 @@ def shrink(config: Config, layout: Layout) -> Config:
     lanes = model.lanes(parallel.tp, parallel.cp)
     micro_batch = min(train.micro_batch, 2)
     microbatches = min(pipeline.microbatches, 2 * parallel.pp + 1)
+    # Fresh logits reach a few times hidden * init_std**2. A usual limit lies far above, and would never act.
+    qk_clip = config.optim.qk_clip and min(config.optim.qk_clip, hidden * model.init_std**2)
     return replace(
         config,
         model=replace(
@@ -35,7 +37,7 @@ def shrink(config: Config, layout: Layout) -> Config:
             vocab_size=88 * parallel.tp,
             **options,
         ),
-        optim=replace(config.optim, mup_width=config.optim.mup_width and hidden // 2),
+        optim=replace(config.optim, mup_width=config.optim.mup_width and hidden // 2, qk_clip=qk_clip),
         parallel=replace(parallel, cuts=tuple(pipeline.plan.cuts)),
         train=replace(
             train,

@@ -8,6 +8,9 @@ from attnres_train.data.batch import Batch
 from attnres_train.loading import load_config
 from attnres_train.optim import muon
 from attnres_train.optim.config import OptimConfig
+from attnres_train.training.job import join_job
+from attnres_train.verify.one_process import record
+from attnres_train.verify.shrink import shrink
 from ranks import run_ranks
 from small import (
     HYBRID,
@@ -144,6 +147,18 @@ def test_the_query_multiplier_scales_the_queries_updates_alone():
     for name in plain[2]:
         change, faster_change = (step[3][f"weight/{name}"] - step[0][f"weight/{name}"] for step in (plain, faster))
         assert_close({name: faster_change}, {name: change * (3 if name.endswith("depth_query") else 1)}, 1e-5)
+
+
+def logit_in_verify(config):
+    with join_job([config]) as job:
+        return record(config, job.begin(config)[1]).result.metrics["max_attention_logit"]
+
+
+@pytest.mark.parametrize("model", ["model.qk_norm=false", "model=tiny_k3"])
+def test_verify_makes_a_usual_qk_clip_act(model):
+    given = load_config(f"{model} model.layers=1 train.global_batch=2 optim.qk_clip=100 run.device=cpu".split())
+    config = shrink(given, given.layout(1))
+    assert run_ranks(1, logit_in_verify, config)[0] > config.optim.qk_clip
 
 
 def clip_without_learning(config, batch):
