@@ -9,6 +9,7 @@ from attnres_train.files.disk import replace_text, writing
 from attnres_train.huggingface.megatron.checkpoint import find_iteration
 
 _COPIES = ".copies"  # in `KEPT`: the names of the files that the run has put there
+ADAPTER = "adapter_config.json"  # of PEFT
 WEIGHTS = ("model*.safetensors", "model.safetensors.index.json")
 
 
@@ -22,6 +23,11 @@ def locate(key: str, name: str, with_weights: bool) -> Path:
     if not is_hub_name(name):
         if iteration := find_iteration(Path(name)):
             return iteration
+        require(
+            not Path(name, ADAPTER).is_file(),
+            f"{name} holds a PEFT adapter, which would be left out. Load it in PEFT, and save the result of "
+            "merge_and_unload() in a new folder.",
+        )
         require(
             Path(name, CONFIG).is_file(),
             f"{key}={name} is neither a checkpoint, nor a run with one, nor a Hugging Face folder with a {CONFIG}. "

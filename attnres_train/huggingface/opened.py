@@ -17,7 +17,7 @@ from attnres_train.data.tokenizer import Tokenizer
 from attnres_train.data.tokenizer_files import CONFIG, TokenizerArchive, read_folder
 from attnres_train.files.remote import is_url
 from attnres_train.huggingface.description import Description
-from attnres_train.huggingface.hub import is_hub_name, locate
+from attnres_train.huggingface.hub import ADAPTER, is_hub_name, locate
 from attnres_train.huggingface.importer import ModelFolder
 from attnres_train.huggingface.megatron.checkpoint import find_iteration
 
@@ -51,7 +51,8 @@ class Pretrained(Trained):
 
 
 def _is_foreign(folder: Path) -> bool:
-    return not find_checkpoint(folder) and bool((folder / CONFIG).is_file() or find_iteration(folder))
+    has_settings = any((folder / name).is_file() for name in (CONFIG, ADAPTER))
+    return not find_checkpoint(folder) and bool(has_settings or find_iteration(folder))
 
 
 def open_model(origin: str) -> Trained:

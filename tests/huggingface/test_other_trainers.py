@@ -111,6 +111,16 @@ def test_megatrons_files_run_no_code_and_their_damage_is_named(tmp_path, capsys)
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
 
 
+@pytest.mark.parametrize("has_base", [False, True])
+def test_an_adapter_that_is_not_merged_is_refused(has_base, tmp_path, capsys):
+    (folder := tmp_path / "in").mkdir()
+    if has_base:
+        family_model("llama").save_pretrained(folder)
+    (folder / "adapter_config.json").write_text("{}")
+    assert export(folder, tmp_path / "out", "--tokenizer", "bytes") == 2
+    assert "merge_and_unload" in capsys.readouterr().err
+
+
 def test_a_folder_with_two_epsilons_is_refused(tmp_path, capsys):
     assert export(FIXTURES / "added_0.2" / "llama", tmp_path / "out", "--tokenizer", "bytes") == 2
     assert "epsilon of 1e-05" in capsys.readouterr().err
