@@ -28,7 +28,7 @@ def adapt_peft() -> None:
         return inject_adapter(tuner, model, adapter_name, *arguments, **keywords)
 
     @wraps(from_peft_type)
-    def from_stored(cls: type, **stored: Any) -> Any:
+    def from_stored(cls: type, /, **stored: Any) -> Any:
         task_type, block_size = without_guard(stored.get("task_type"))
         adapter = from_peft_type(cls, **stored | ({"task_type": task_type} if block_size else {}))
         adapter.attnres_was_loaded = True
