@@ -12,6 +12,7 @@ T = TypeVar("T")
 FEWEST_TOKENS = 16  # that an expert can expect in a step, for its idleness to be more than chance
 DOMINANT_WEIGHT = 3 / 4  # between the Block runs with and without a gain that chose the queries' default rate
 FEWEST_READS = 4  # in a shallower model, one source dominates even in runs that beat PreNorm
+SATURATED_ENTROPY = 0.3  # nats, as of weights of 0.91 and 0.09. Our runs that beat PreNorm had 0.89 or more
 NEARLY_AN_EPOCH = 0.9
 SLOWER = 1.25  # than the ranks that do the same work
 NOTICEABLE_SHARE = 0.1  # of a step
@@ -82,6 +83,17 @@ class Alerts:
                     f"{f'its source {source}' if source else 'the embedding'}. Such a model may gain nothing over "
                     f"PreNorm. Try residual.query_lr_multiplier={config.query_lr_multiplier / 5:.3g}.",
                 )
+
+    def check_saturation(self, step: int, entropies: Sequence[float], config: Config) -> None:
+        """Of the reads with three sources or more. Mean weights look even if each token takes another source."""
+        is_saturated = len(entropies) >= 2 * FEWEST_READS and statistics.fmean(entropies) < SATURATED_ENTROPY
+        if is_saturated and self._new("saturation", [0], step):
+            self._warn(
+                "Depth weights have collapsed",
+                f"At step {step} the depth weights have collapsed onto one source for each token: their entropy is "
+                f"{statistics.fmean(entropies):.2f} nats, which leaves the queries little gradient. "
+                f"Try residual.query_lr_multiplier={config.query_lr_multiplier / 5:.3g}.",
+            )
 
     def check_source(self, step: int, name: str, epochs: float, planned: float) -> None:
         if NEARLY_AN_EPOCH <= epochs < planned and planned > 1 and name not in self._repeating:

@@ -63,7 +63,10 @@ class Monitor:
         with _going_on_regardless():
             self._folder.append("diagnostics", row)
         self._depth = without_nan(row)  # for the step's row, which follows
-        self.alerts.check_depth(row["step"], row.get("depth_weights") or [], self._config)
+        weights = row.get("depth_weights") or []
+        self.alerts.check_depth(row["step"], weights, self._config)
+        entropies = [row["entropy"][read] for read, sources in enumerate(weights) if len(sources) >= 3]
+        self.alerts.check_saturation(row["step"], entropies, self._config)
 
     def lacks_scores_of(self, step: int) -> bool:
         """Only of the run's newest checkpoint, which a fork does not have at first."""
