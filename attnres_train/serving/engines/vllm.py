@@ -19,7 +19,8 @@ class _VLLM(gpu_routes.GPURoute):
     flags: tuple[str, ...] = ()
 
     def command(self, served: Served, out: Path) -> str:
-        return shlex.join(["vllm", "serve", str(out), *self.flags])
+        # Unlike the other engines, it would listen on every interface, without a key.
+        return shlex.join(["vllm", "serve", str(out), "--host", "127.0.0.1", *self.flags])
 
 
 class FamilyClass(_VLLM, gpu_routes.FamilyClass):
