@@ -73,8 +73,9 @@ def config_of(name, more=""):
 
 def train_and_decode(config, run_dir):
     """Inside a rank. Returns sequences whose ends are greedy, and training's logits for them."""
-    windows = torch.tensor(list(TEXT[: 3 * (LENGTH + 1)])).view(3, -1)
-    batch = Batch(windows[:, :-1].clone(), windows[:, 1:], starts=torch.zeros(3, LENGTH, dtype=torch.bool))
+    length = config.train.seq_len
+    windows = torch.tensor(list((TEXT * length)[: 3 * (length + 1)])).view(3, -1)
+    batch = Batch(windows[:, :-1].clone(), windows[:, 1:], starts=torch.zeros(3, length, dtype=torch.bool))
     with engine_for(config) as engine:
         perturb(engine)
         for step in range(2):
@@ -85,10 +86,10 @@ def train_and_decode(config, run_dir):
 
         seen = []
         engine.model.stage(0).head.register_forward_pre_hook(lambda head, inputs: seen.append(head.logits(inputs[0])))
-        for position in range(PROMPT, LENGTH + 1):
+        for position in range(length - (LENGTH - PROMPT), length + 1):
             engine.evaluate(batch)
-            logits = seen.pop().view(LENGTH, 3, -1).transpose(0, 1)
-            if position < LENGTH:
+            logits = seen.pop().view(length, 3, -1).transpose(0, 1)
+            if position < length:
                 batch.tokens[:, position] = logits[:, position - 1, :256].argmax(-1)
         return {"tokens": batch.tokens, "logits": logits.clone()}
 
