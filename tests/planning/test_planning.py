@@ -345,7 +345,8 @@ def test_the_command_draws_warns_and_never_imports_megatron(tmp_path):
     process = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120, check=True)
     assert all(text in process.stdout for text in ("dp=256", "3 to 3", "Estimated peak memory", "Simulated step"))
     assert "will not fit" in process.stderr
-    assert "megatron" not in process.stderr
+    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in process.stderr.splitlines()}
+    assert "attnres_train" in imported and "megatron" not in imported
     assert (tmp_path / "step.png").read_bytes().startswith(b"\x89PNG")
 
 
