@@ -1,7 +1,7 @@
 """Sends requests through an installed vLLM, with its scheduler, paged cache and kernels.
 
 `python vllm_requests.py JOB.json` runs with that vLLM's Python, and imports nothing of this project.
-The two `adapt_` functions have all that is not vLLM's own.
+`adapt_to_interpreter` has all that is not vLLM's own.
 """
 
 import json
@@ -14,41 +14,14 @@ from vllm import LLM, SamplingParams
 from vllm.platforms import current_platform
 
 
-def keys_of_prompt(q, own, shared, latent, cache, slots, *rotary, **unused):
-    shared = shared.flatten(1)
-    cache[slots // cache.shape[1], slots % cache.shape[1]] = torch.cat([latent, shared], dim=-1)
-    return torch.cat([own, shared[:, None].expand(-1, own.shape[1], -1)], dim=-1)
-
-
-def queries_of_step(own, shared_query, latent, shared, cache, slots, **unused):
-    cache[slots // cache.shape[1], slots % cache.shape[1]] = torch.cat([latent, shared.flatten(1)], dim=-1)
-    return torch.cat([own, shared_query], dim=-1)
-
-
-def adapt_to_cpu():
-    """vLLM's KDA and its Kimi class are written for GPUs."""
-    import vllm.v1.worker.cpu_worker  # noqa: F401  it replaces CUDA's streams, which the next import asks for
-    from vllm.models.kimi_k3.nvidia import mla
-
-    os.environ["VLLM_KIMI_K3_GEMM_AR"] = "0"  # which would import CUTLASS
-    # These two only join tensors and fill the cache, and exist only for CUDA.
-    mla.fused_mla_key_concat_kv_cache_insert = keys_of_prompt
-    mla.fused_mla_decode_q_concat_kv_cache_insert = queries_of_step
-    build = mla.MultiHeadLatentAttention.__init__
-
-    def build_unpacked(self, *arguments, **options):
-        build(self, *arguments, **options)
-        self.kv_b_proj._cpu_skip_gemm_dispatch = True  # it reads this weight, which packing would drop
-
-    mla.MultiHeadLatentAttention.__init__ = build_unpacked
-
-
 class Index(int):
     def to(self, dtype):
         return self
 
 
 def adapt_to_interpreter():
+    """Lets Triton's interpreter run vLLM's kernels for KDA."""
+    import vllm.v1.worker.cpu_worker  # isort: skip  # it replaces CUDA's streams, which the next import asks for
     import vllm.models.kimi_k3.nvidia.ops.third_party.kda  # noqa: F401
     from triton import language
     from triton.runtime.autotuner import Autotuner
@@ -95,9 +68,7 @@ def run(job):
 
 
 if __name__ == "__main__":
-    if current_platform.is_cpu():
-        adapt_to_cpu()
-        if os.environ.get("TRITON_INTERPRET"):
-            adapt_to_interpreter()
+    if current_platform.is_cpu() and os.environ.get("TRITON_INTERPRET"):
+        adapt_to_interpreter()
     job = json.loads(Path(sys.argv[1]).read_text())
     torch.save(run(job), job["out"])

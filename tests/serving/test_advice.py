@@ -125,3 +125,9 @@ def test_a_model_with_your_own_classes_has_no_engine(monkeypatch):
     refusals = engine_refusals(load_config(name=str(examples / "mine.yaml")))
     assert all("no code for your own" in reason for reason in refusals.values())
     assert describe_engines(refusals).startswith("Engines: none can serve it, since an export has no code")
+
+
+def test_vllms_command_listens_only_on_this_machine(served, tmp_path, capsys):
+    assert export(served("default", "transformers").run, tmp_path / "out", "--for", "vllm") == 0
+    words = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    assert words == ["vllm", "serve", str(tmp_path / "out"), "--host", "127.0.0.1", "--trust-remote-code"]

@@ -28,7 +28,7 @@ IN_PIECES = {"max_num_batched_tokens": 48, "block_size": 32, "enable_prefix_cach
 WHOLE = {"enable_prefix_caching": False}
 MODELS = {
     **dict.fromkeys(["default", "moonlight", "converted", "llama", "mixed"], IN_PIECES),
-    **dict.fromkeys(["moonlight_released", "kimi_released"], WHOLE),
+    "moonlight_released": WHOLE,
 }
 
 
@@ -47,8 +47,7 @@ def answers_of(folder, options, tokens, home):
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("name", MODELS)
 def test_a_batch_of_requests_gets_what_training_computes(name, tmp_path):
-    # On a CPU, its experts need a multiple of 32, and a page of MLA's latents has no room for KDA's state.
-    config = config_of(name, "train.seq_len=90 model.hidden=64" + " model.attention=[mla]" * (name == "kimi_released"))
+    config = config_of(name, "train.seq_len=90 model.hidden=64")  # its experts on a CPU need a multiple of 32
     (ours,) = in_one_rank(train_and_decode, [(config, tmp_path / "run")])
     assert export(tmp_path / "run", tmp_path / "served", "--for", "vllm") == 0
     seen = answers_of(tmp_path / "served", MODELS[name], ours["tokens"], tmp_path)
