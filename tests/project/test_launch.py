@@ -96,7 +96,9 @@ def test_a_killed_worker_is_restarted_and_sigterm_waits_for_a_slow_save(launch, 
     status = status_of(tmp_path / name)
     assert (status["state"], status["reason"]) == ("stopped", "SIGTERM")
     assert log.read_text().count("Starting a new run") == 1
-    assert len(list((tmp_path / name / "logs").glob("*/*/attempt_*/*/stderr.log"))) == 4  # two ranks, started twice
+    # A restart takes one more attempt if another program has taken the port that torchrun chose.
+    logged = {path.parts[-3:-1] for path in (tmp_path / name / "logs").glob("*/*/attempt_*/*/stderr.log")}
+    assert logged == {(f"attempt_{n}", rank) for n in range(2 + log.read_text().count("EADDRINUSE")) for rank in "01"}
     newest = max(checkpoints.iterdir())
     assert newest.name == f"step_{status['step']:08}"
     assert json.loads((newest / "manifest.json").read_text())["progress"]["step"] == status["step"]
