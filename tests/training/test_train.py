@@ -200,7 +200,11 @@ def test_each_source_is_validated(train, tmp_path, corpus):
 def test_check_joins_no_job_and_prints_the_folder(train_words, tmp_path):
     outcomes = run_command(2, *train_words("parallel.pp=2 --check"))
     assert [outcome[:2] for outcome in outcomes] == [(0, f"{tmp_path / 'run'}\n")] * 2
-    assert outcomes[0].stderr.startswith("Data: ") and outcomes[0].stderr.count("\n") == 1
+    assert [line.partition(":")[0] for line in outcomes[0].stderr.splitlines()] == [
+        "Data",
+        "Engines",
+        "  llama.cpp cannot",
+    ]
     assert run_command(1, *train_words("model.vocab_size=100 --check"))[0].code == 2
     assert not (tmp_path / "run").exists()
 
