@@ -74,7 +74,7 @@ def conclude(study: Study, agenda: Agenda) -> str:
     advice = f"{winner.ours.scheme} wins" if winner else f"no scheme is shown to beat {BASELINE}"
     lines.append(f"\nAt the largest size, {advice}. The keys for the large run, as tuned on seed {TUNING_SEED}:")
     lines += [f"  {' '.join(advised_keys(study, best))}" for best in agenda.best.values()]
-    lines.append("The rates carry over to its width. A much larger batch or a much longer run can move them.")
+    lines.append("The rates carry over to its width. A larger batch or a longer run can move them.")
     return "\n".join([*lines, f"Wrote {page}"])
 
 

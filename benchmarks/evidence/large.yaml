@@ -8,6 +8,7 @@ model:
   heads: 16
   mlp_hidden: 512
 optim:
+  mup_width: 56 # the same under every budget, so that their rates compare
   lr: 0.016
 train:
   steps: 26000

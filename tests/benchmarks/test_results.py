@@ -16,6 +16,20 @@ def test_the_default_query_rates_differences_are_those_of_the_record():
         assert f"| {size} | {found['best']['lr']} | {' | '.join(cells)} |" in PAGE
 
 
+def test_the_studys_verdicts_and_multiplier_are_those_of_its_reports():
+    readme = (ROOT / "README.md").read_text()
+    study, other = (json.loads((RESULTS / f"{name}.json").read_text()) for name in ("study", "study-longer-tuning"))
+    for report in (study, other):
+        for verdict in report["verdicts"]:
+            difference, (low, high) = verdict["difference"], verdict["interval"]
+            loss = report["experiments"][verdict["baseline_experiment"] - 1]["val_loss"]["mean"]
+            assert f"| {loss:.3f} | {difference:.3f} ({low:.3f} to {high:.3f}) |" in PAGE
+        assert f" {-difference:.3f} " in readme and f"{-high:.3f} to {-low:.3f})" in readme  # of the largest size
+    middle = study["multipliers"][1]
+    multiplier = "{:.2f} ({:.2f} to {:.2f})".format(middle["multiplier"], *middle["interval"])
+    assert multiplier in PAGE and multiplier in readme
+
+
 def test_the_speeds_on_a_cpu_are_those_of_the_record():
     page = (ROOT / "docs" / "performance.md").read_text()
     results = json.loads((RESULTS / "throughput-cpu.json").read_text())["results"]
