@@ -14,9 +14,11 @@ import subprocess
 import sys
 import time
 import traceback
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
@@ -27,6 +29,7 @@ _context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else
 _context.set_forkserver_preload(["precompose", "preload"])
 # Python 3.11 does not hand `sys.path` to the server.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+_FIRST_ENVIRONMENT = dict(os.environ)
 
 
 class Outcome(NamedTuple):
@@ -73,6 +76,10 @@ def has_ended(process):
 
 @contextlib.contextmanager
 def started_ranks(world, function, *args):
+    if _context.get_start_method() == "forkserver":
+        # The server outlives this test, so it must not keep a variable that the test has changed.
+        with mock.patch.dict(os.environ, _FIRST_ENVIRONMENT, clear=True):
+            forkserver.ensure_running()
     processes = []
     with reserved_ports(1) as (port,):
         try:
