@@ -11,6 +11,7 @@ T = TypeVar("T")
 
 FEWEST_TOKENS = 16  # that an expert can expect in a step, for its idleness to be more than chance
 DOMINANT_WEIGHT = 3 / 4  # between the Block runs with and without a gain that chose the queries' default rate
+FEWEST_SOURCES = 3  # of a read. With fewer, one may well dominate
 FEWEST_READS = 4  # in a shallower model, one source dominates even in runs that beat PreNorm
 SATURATED_ENTROPY = 0.3  # nats, as of weights of 0.91 and 0.09. Our runs that beat PreNorm had 0.89 or more
 NEARLY_AN_EPOCH = 0.9
@@ -61,10 +62,12 @@ class Alerts:
             )
 
     def check_depth(self, step: int, weights: Sequence[Sequence[float]], config: Config) -> None:
-        """`weights` has each read's mean weight of each source. With under three sources, one may well dominate."""
+        """`weights` has each read's mean weight of each source."""
         for first, kind in enumerate(("attention", "MLP")):
             reads = {
-                layer: read_weights for layer, read_weights in enumerate(weights[first:-1:2]) if len(read_weights) >= 3
+                layer: read_weights
+                for layer, read_weights in enumerate(weights[first:-1:2])
+                if len(read_weights) >= FEWEST_SOURCES
             }
             shares = {
                 layer: max(read_weights) / sum(read_weights)
@@ -76,24 +79,31 @@ class Alerts:
             if has_collapsed and self._new("depth", [first], step):
                 worst = max(narrow, key=shares.__getitem__)
                 source = max(range(len(reads[worst])), key=reads[worst].__getitem__)
-                self._warn(
-                    "Depth weights have collapsed",
-                    f"At step {step} the depth weights have collapsed onto one source in the {kind} of layer(s) "
-                    f"{', '.join(map(str, narrow))}: layer {worst} gives {shares[worst]:.0%} to "
-                    f"{f'its source {source}' if source else 'the embedding'}. Such a model may gain nothing over "
-                    f"PreNorm. Try residual.query_lr_multiplier={config.query_lr_multiplier / 5:.3g}.",
+                how = (
+                    f"in the {kind} of layer(s) {', '.join(map(str, narrow))}: layer {worst} gives "
+                    f"{shares[worst]:.0%} to {f'its source {source}' if source else 'the embedding'}. Such a model "
+                    "may gain nothing over PreNorm"
                 )
+                self._warn_of_depth(step, how, config)
 
-    def check_saturation(self, step: int, entropies: Sequence[float], config: Config) -> None:
-        """Of the reads with three sources or more. Mean weights look even if each token takes another source."""
-        is_saturated = len(entropies) >= 2 * FEWEST_READS and statistics.fmean(entropies) < SATURATED_ENTROPY
-        if is_saturated and self._new("saturation", [0], step):
-            self._warn(
-                "Depth weights have collapsed",
-                f"At step {step} the depth weights have collapsed onto one source for each token: their entropy is "
-                f"{statistics.fmean(entropies):.2f} nats, which leaves the queries little gradient. "
-                f"Try residual.query_lr_multiplier={config.query_lr_multiplier / 5:.3g}.",
-            )
+    def check_saturation(
+        self, step: int, weights: Sequence[Sequence[float]], entropies: Sequence[float], config: Config
+    ) -> None:
+        """Mean weights look even if each token takes another source, so this goes by each read's entropy."""
+        counted = [entropies[read] for read, sources in enumerate(weights) if len(sources) >= FEWEST_SOURCES]
+        if len(counted) < 2 * FEWEST_READS:
+            return
+        entropy = statistics.fmean(counted)
+        if entropy < SATURATED_ENTROPY and self._new("saturation", [0], step):
+            how = f"for each token: their entropy is {entropy:.2f} nats, which leaves the queries little gradient"
+            self._warn_of_depth(step, how, config)
+
+    def _warn_of_depth(self, step: int, how: str, config: Config) -> None:
+        self._warn(
+            "Depth weights have collapsed",
+            f"At step {step} the depth weights have collapsed onto one source {how}. "
+            f"Try residual.query_lr_multiplier={config.query_lr_multiplier / 5:.3g}.",
+        )
 
     def check_source(self, step: int, name: str, epochs: float, planned: float) -> None:
         if NEARLY_AN_EPOCH <= epochs < planned and planned > 1 and name not in self._repeating:

@@ -65,8 +65,7 @@ class Monitor:
         self._depth = without_nan(row)  # for the step's row, which follows
         weights = row.get("depth_weights") or []
         self.alerts.check_depth(row["step"], weights, self._config)
-        entropies = [row["entropy"][read] for read, sources in enumerate(weights) if len(sources) >= 3]
-        self.alerts.check_saturation(row["step"], entropies, self._config)
+        self.alerts.check_saturation(row["step"], weights, row.get("entropy") or [], self._config)
 
     def lacks_scores_of(self, step: int) -> bool:
         """Only of the run's newest checkpoint, which a fork does not have at first."""
