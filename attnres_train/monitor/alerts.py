@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from attnres_train.model.moe.config import IDLE_LOAD
+from attnres_train.query_rate import default_query_multiplier
 from attnres_train.schema.config import Config
 
 T = TypeVar("T")
 
 FEWEST_TOKENS = 16  # that an expert can expect in a step, for its idleness to be more than chance
-DOMINANT_WEIGHT = 3 / 4  # between the Block runs with and without a gain that chose the queries' default rate
+DOMINANT_WEIGHT = 0.9  # at the queries' default rate, our runs that beat PreNorm reach 0.77
+DOMINANT_WEIGHT_OF_FAST_QUERIES = 0.75  # above that rate, those that gained nothing had 0.8 or more
 FEWEST_SOURCES = 3  # of a read. With fewer, one may well dominate
 FEWEST_READS = 4  # in a shallower model, one source dominates even in runs that beat PreNorm
 SATURATED_ENTROPY = 0.3  # nats, as of weights of 0.91 and 0.09. Our runs that beat PreNorm had 0.89 or more
@@ -63,6 +65,8 @@ class Alerts:
 
     def check_depth(self, step: int, weights: Sequence[Sequence[float]], config: Config) -> None:
         """`weights` has each read's mean weight of each source."""
+        are_fast = config.query_lr_multiplier > default_query_multiplier(config.optim.lr)
+        dominant = DOMINANT_WEIGHT_OF_FAST_QUERIES if are_fast else DOMINANT_WEIGHT
         for first, kind in enumerate(("attention", "MLP")):
             reads = {
                 layer: read_weights
@@ -74,8 +78,8 @@ class Alerts:
                 for layer, read_weights in reads.items()
                 if sum(read_weights) > 0
             }
-            narrow = [layer for layer, share in shares.items() if share >= DOMINANT_WEIGHT]
-            has_collapsed = len(shares) >= FEWEST_READS and statistics.fmean(shares.values()) >= DOMINANT_WEIGHT
+            narrow = [layer for layer, share in shares.items() if share >= dominant]
+            has_collapsed = len(shares) >= FEWEST_READS and statistics.fmean(shares.values()) >= dominant
             if has_collapsed and self._new("depth", [first], step):
                 worst = max(narrow, key=shares.__getitem__)
                 source = max(range(len(reads[worst])), key=reads[worst].__getitem__)

@@ -153,12 +153,18 @@ def warnings_of(check):
     return texts
 
 
-def test_the_depth_warning_spares_runs_that_beat_prenorm():
-    """They have other text and other seeds than the runs that chose the threshold."""
+def test_the_depth_warning_tells_recorded_runs_that_beat_prenorm_from_one_that_lost():
+    def warnings(weights, keys=""):
+        config = small_config(f"optim.lr=0.008 {keys}")
+        return warnings_of(partial(Alerts.check_depth, step=1, weights=weights, config=config))
+
     runs = json.loads((Path(__file__).parents[1] / "fixtures" / "depth_weights.json").read_text())
+    (text,) = warnings(runs.pop("fast-queries"), "residual.query_lr_multiplier=1")
+    assert "to the embedding" in text and "Try residual.query_lr_multiplier=0.2." in text
+    assert len(runs) == 9
     for name, weights in runs.items():
-        assert not warnings_of(partial(Alerts.check_depth, step=1, weights=weights, config=small_config())), name
-    assert len(runs) == 6
+        assert not warnings(weights) and not warnings(weights, "residual.query_lr_multiplier=0.25"), name
+    assert len(warnings([[0.94, 0.03, 0.03]] * 9)) == 2  # the default rate is no guarantee
 
 
 def test_queries_that_learn_far_too_fast_raise_the_depth_warning(train):
