@@ -84,9 +84,7 @@ class Monitor:
     def end(self, step: int, stop_reason: str | None) -> None:
         if step == self._train.steps:
             write_status(self._folder.path, "finished", step)
-            last_words = (
-                f"Finished at step {step}. To train on, raise train.{'tokens' if self._train.tokens else 'steps'}."
-            )
+            last_words = f"Finished at step {step}."
         elif stop_reason:
             write_status(self._folder.path, "stopped", step, stop_reason)
             last_words = f"Stopped at step {step} ({stop_reason}). The same command goes on."

@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Callable
+from pathlib import Path
 
+from attnres_train.monitor.run_folder import read_status
 from attnres_train.schema.config import Config
 from attnres_train.schema.recipe import Recipe
 from attnres_train.serving.advice import describe_engines, engine_refusals
@@ -37,6 +39,8 @@ def train_runs(
             run_sweep(job, configs, stops, make_scorer(job))
         else:
             outcome = start_and_train(job, configs[0], stops, make_scorer(job))
+            if job.control.rank == 0 and read_status(Path(configs[0].run.dir)).get("state") == "finished":
+                log.info(f"To train on, raise train.{'tokens' if configs[0].train.tokens else 'steps'}.")
         then()
     return outcome
 

@@ -124,7 +124,7 @@ def test_every_value_returns_to_its_place_in_any_layout(tmp_path):
 def test_a_finished_run_is_left_alone_until_it_is_lengthened(train, tmp_path):
     train(1, "checkpoint.every=2 checkpoint.keep=2")
     assert names_in(tmp_path / "run") == ["step_00000004", "step_00000006"]
-    assert "Finished at step 6" in train(1).stdout
+    assert "Finished at step 6.\nTo train on, raise train.steps." in train(1).stdout
     assert len(metrics_of(tmp_path / "run")) == 6
 
     output = train(1, "train.steps=7 optim.lr=0.0015 optim.min_lr_ratio=1").stdout

@@ -117,6 +117,7 @@ def test_two_jobs_share_a_study_that_was_stopped_and_it_ends_with_keys(study_wor
     begun = re.findall(r"Starting a new run in (.*)", "".join([first_log, *logs]))
     assert all("Starting a new run" in log for log in logs) and len(set(begun)) == len(begun)
     assert [status_of(run)["state"] for run in folder.glob("ladder/*")] == ["finished"] * 4
+    assert "Finished at" in logs[0] and "To train on" not in logs[0]  # a longer run would spoil its pair
     assert not (tmp_path / "large").exists()
 
     (verdict,) = json.loads((folder / "report" / "report.json").read_text())["verdicts"]
