@@ -21,7 +21,7 @@ _KEYS_THAT_DEFINE_THE_LOSS = ("data.", "eval.", "train.seq_len", "model.vocab_si
 
 @dataclass(frozen=True)
 class Gap(Difference):
-    """An experiment's final loss less its PreNorm twin's."""
+    """An experiment's final loss less that of its PreNorm twin, or else of the PreNorm in its verdict."""
 
     baseline: int
 
@@ -48,13 +48,15 @@ def compare(runs: Sequence[Run], flops: Sequence[float] = ()) -> Comparison:
         if all("val_loss" in run.metrics or run.has_other_validation for run in runs if run.finished)
         else "loss"
     )
+    notes += [*_run_notes(runs, metric), *_experiment_notes(experiments)]
+    verdicts = find_verdicts(experiments, metric, LOSSES[metric])
+    # A scheme that is tuned to another rate has no twin.
+    rivals = {verdict.ours: verdict.baseline for verdict in verdicts if verdict.baseline.is_prenorm}
     gaps = {
         experiment: gap
         for experiment in experiments
-        if (gap := _gap(experiment, prenorm_twin(experiment, experiments), metric))
+        if (gap := _gap(experiment, prenorm_twin(experiment, experiments) or rivals.get(experiment), metric))
     }
-    notes += [*_run_notes(runs, metric), *_experiment_notes(experiments)]
-    verdicts = find_verdicts(experiments, metric, LOSSES[metric])
     judged = {verdict.ours.scheme for verdict in verdicts} | {verdict.baseline.scheme for verdict in verdicts}
     schemes = dict.fromkeys(experiment.scheme for experiment in experiments)
     if len(schemes) > 1 and (lacking := [scheme for scheme in schemes if scheme not in judged]):
@@ -101,6 +103,7 @@ def _verdict_json(verdict: Verdict) -> dict[str, Any]:
         "baseline_experiment": verdict.baseline.number,
         **asdict(verdict.found),
         "seeds_to_settle": None if verdict.found.is_shown else verdict.found.seeds_to_settle,
+        "time_ratio": verdict.time_ratio,
         "sentence": verdict.sentence,
     }
 

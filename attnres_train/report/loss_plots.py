@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, StrMethodFormatter
@@ -13,11 +14,12 @@ from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, StrMethod
 from attnres_train.monitor.drawing import Floats, add_legend, colour, literal, wrapped
 from attnres_train.report.comparison import LOSSES, Comparison
 from attnres_train.report.estimates import difference_of
-from attnres_train.report.experiments import Experiment, grouped, prenorm_twin
+from attnres_train.report.experiments import Experiment, grouped, size_labels
 from attnres_train.report.runs import Run
 
 _AXES = {"tokens": "tokens", "flops": "training FLOPs", "seconds": "training time, seconds"}
 _MOST_MARKS = 12
+_PALEST = 0.6  # the share of white in the smallest size's colour
 _EARLY_SHARE = 0.15  # of a curve. Its first fall may leave the plot, or the gaps at the end would be too small to see.
 
 
@@ -35,22 +37,25 @@ class Curve:
 
     x: Floats
     mean: Floats
-    std: Floats
+    margin: Floats  # of its band, to each side
     runs: int
 
 
 def styles_of(experiments: Sequence[Experiment]) -> dict[Experiment, Style]:
-    """On a ladder of sizes, a scheme keeps one colour and one entry in the legend."""
-    is_ladder = len({experiment.size for experiment in experiments}) > 1
+    """On a ladder of sizes, a scheme keeps one colour, which is paler for the smaller sizes."""
+    sizes = size_labels(experiments)
     rivals = grouped(experiments, lambda experiment: (experiment.scheme, experiment.size))
-    labels = {
-        experiment: experiment.scheme
-        if is_ladder and len(rivals[experiment.scheme, experiment.size]) == 1
-        else experiment.title
-        for experiment in experiments
-    }
-    order = list(dict.fromkeys(labels.values()))
-    return {experiment: Style(label, colour(order.index(label))) for experiment, label in labels.items()}
+    hues: dict[str, int] = {}
+    styles = {}
+    for experiment in experiments:
+        if len(sizes) > 1 and len(rivals[experiment.scheme, experiment.size]) == 1:
+            hue, label = experiment.scheme, f"{experiment.scheme}, {sizes[experiment.size]}"
+            white = _PALEST * (1 - list(sizes).index(experiment.size) / (len(sizes) - 1))
+        else:
+            hue, label, white = experiment.title, experiment.title, 0
+        red, green, blue = (part + white * (1 - part) for part in to_rgb(colour(hues.setdefault(hue, len(hues)))))
+        styles[experiment] = Style(label, to_hex((red, green, blue)))
+    return styles
 
 
 def loss_curves(styles: dict[Experiment, Style], metric: str) -> Figure | None:
@@ -92,9 +97,15 @@ def curves_of(experiment: Experiment, name: str, metric: str) -> list[tuple[Curv
     return [(curve, dashes) for seeds, dashes in bundles if (curve := _curve(seeds, name, metric))]
 
 
-def gap_curves(styles: dict[Experiment, Style], metric: str) -> Figure | None:
+def gap_curves(comparison: Comparison, styles: dict[Experiment, Style]) -> Figure | None:
     """Schemes differ by hundredths of a nat, which the curves themselves barely show."""
-    gaps = {style: gap for style in styles if (gap := _gap(style, prenorm_twin(style, list(styles)), metric))}
+    metric = comparison.metric
+    by_number = {experiment.number: experiment for experiment in comparison.experiments}
+    gaps = {
+        experiment: curve
+        for experiment, final in comparison.gaps.items()
+        if (curve := _gap(experiment, by_number[final.baseline], metric))
+    }
     if not gaps:
         return None
     figure = Figure(figsize=(9, 4), layout="constrained")
@@ -111,23 +122,22 @@ def gap_curves(styles: dict[Experiment, Style], metric: str) -> Figure | None:
     return figure
 
 
-def _gap(experiment: Experiment, twin: Experiment | None, metric: str) -> Curve | None:
-    """Its `std` is the standard error. It has only the tokens that all runs logged, since the gap is so small."""
-    if not twin:
-        return None
+def _gap(experiment: Experiment, twin: Experiment, metric: str) -> Curve | None:
+    """Its band is the 95% interval. It has only the tokens that all runs logged, since the gap is so small."""
     sides = [{run.seed: _by_tokens(run, metric) for run in arm.finished} for arm in (experiment, twin)]
     sides = [{seed: losses for seed, losses in side.items() if losses} for side in sides]
     if not all(sides):
         return None
     tokens = sorted(set.intersection(*(set(losses) for side in sides for losses in side.values())))
     found = [difference_of(*({seed: side[seed][count] for seed in side} for side in sides)) for count in tokens]
-    means, errors = [gap.difference for gap in found], [gap.standard_error or 0 for gap in found]
-    return Curve(np.array(tokens), np.array(means), np.array(errors), len(sides[0])) if tokens else None
+    means = [gap.difference for gap in found]
+    margins = [gap.interval[1] - gap.difference if gap.interval else 0 for gap in found]
+    return Curve(np.array(tokens), np.array(means), np.array(margins), len(sides[0])) if tokens else None
 
 
 def _by_tokens(run: Run, metric: str) -> dict[float, float]:
     tokens = run.metrics.get("tokens", {})
-    losses = run.metrics.get(metric, {})
+    losses = run.series(metric)
     return {tokens[step]: loss for step, loss in losses.items() if step in tokens and np.isfinite(loss)}
 
 
@@ -149,13 +159,12 @@ def _curve(runs: Sequence[Run], name: str, metric: str) -> Curve | None:
     runs = [run for run in runs if name in run.metrics and np.isfinite([*run.metrics.get(metric, {}).values()]).any()]
     if not runs:
         return None
-    logs = [run.metrics[key] for run in runs for key in (name, metric)]
-    first = max(map(min, logs))
-    last = min(map(max, logs))
-    steps = sorted({step for run in runs for step in run.metrics[metric] if first <= step <= last})
+    places, values = ([run.series(key) for run in runs] for key in (name, metric))
+    first = max(map(min, places + values))
+    last = min(map(max, places + values))
+    steps = sorted({step for log in values for step in log if first <= step <= last})
     x, losses = (
-        np.array([np.interp(steps, list(run.metrics[key]), list(run.metrics[key].values())) for run in runs])
-        for key in (name, metric)
+        np.array([np.interp(steps, list(log), list(log.values())) for log in logs]) for logs in (places, values)
     )
     return Curve(x.mean(0), losses.mean(0), losses.std(0, ddof=min(1, len(runs) - 1)), len(runs)) if steps else None
 
@@ -163,7 +172,8 @@ def _curve(runs: Sequence[Run], name: str, metric: str) -> Curve | None:
 def draw_curve(axes: Axes, curve: Curve, colour: str, dashes: str) -> None:
     marker = "." if len(curve.x) <= 8 else ""  # a single validation would otherwise be invisible
     axes.plot(curve.x, curve.mean, color=colour, linestyle=dashes, linewidth=1.2, marker=marker)
-    axes.fill_between(curve.x, curve.mean - curve.std, curve.mean + curve.std, color=colour, alpha=0.2, linewidth=0)
+    low, high = curve.mean - curve.margin, curve.mean + curve.margin
+    axes.fill_between(curve.x, low, high, color=colour, alpha=0.2, linewidth=0)
 
 
 def _zoom_to_late_losses(axes: Axes, curves: Sequence[tuple[Curve, bool]]) -> None:
@@ -202,10 +212,9 @@ def scaling_fits(comparison: Comparison, styles: dict[Experiment, Style]) -> Fig
         return None
     figure = Figure(figsize=(8, 5), layout="constrained")
     axes = figure.subplots()
-    by_label = {style.label: style.colour for style in styles.values()}
     legend = []
-    for index, fit in enumerate(comparison.scaling.fits):
-        shade = by_label.get(fit.scheme, colour(len(by_label) + index))
+    for fit in comparison.scaling.fits:
+        shade = styles[fit.points[-1].experiment].colour
         compute, losses = [point.compute for point in fit.points], [point.loss for point in fit.points]
         means = [loss.mean for loss in losses]
         stds = [loss.std or 0 for loss in losses]

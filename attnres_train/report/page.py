@@ -9,6 +9,7 @@ from attnres_train.report.comparison import LOSSES, TAIL, Comparison, Gap
 from attnres_train.report.experiments import Experiment
 from attnres_train.report.pictures import Pictures
 from attnres_train.report.runs import Run
+from attnres_train.report.scaling import PFLOPS_DAY
 
 
 def render_page(comparison: Comparison, pictures: Pictures) -> str:
@@ -18,6 +19,7 @@ def render_page(comparison: Comparison, pictures: Pictures) -> str:
         pictures=pictures,
         loss_name=LOSSES[comparison.metric],
         tail=TAIL,
+        pflops_day=PFLOPS_DAY,
         undiagnosed=[
             experiment.title
             for experiment in comparison.experiments
@@ -40,7 +42,7 @@ def mean_loss(experiment: Experiment, metric: str) -> str | None:
 def difference(gap: Gap | None) -> str | None:
     if not gap:
         return None
-    return f"{gap.difference:+.4f}" + ("" if gap.standard_error is None else f" ± {gap.standard_error:.4f}")
+    return f"{gap.difference:+.4f}" + (" ({:+.4f} to {:+.4f})".format(*gap.interval) if gap.interval else "")
 
 
 def cost(experiment: Experiment, metric: str, form: str) -> str | None:

@@ -17,8 +17,8 @@ _SEEDS = "the mean over finished seeds, with one standard deviation to each side
 _CAPTIONS = {
     "final_loss": f"Final loss: a dot for each run, and {_SEEDS}.",
     "validation_loss": f"Validation loss: {_SEEDS}. The first fall is cut off.",
-    "training_loss": f"Training loss of the logged steps, not smoothed: {_SEEDS}. The first fall is cut off.",
-    "against_prenorm": "The mean loss less that of PreNorm with the same other settings, ± one standard error.",
+    "training_loss": f"Training loss between logged steps: {_SEEDS}. The first fall is cut off.",
+    "against_prenorm": "The mean loss less that of the PreNorm in the table above, with its 95% interval.",
     "sweep": f"Final loss against the swept key: {_SEEDS}. A star marks each arm's best.",
     "loss_by_source": f"Training and validation loss by source: {_SEEDS}.",
     "gradient_norm": f"The gradient norm before clipping: {_SEEDS}.",
@@ -26,7 +26,7 @@ _CAPTIONS = {
     "task_scores": f"Task scores from training and from `attnres eval`: {_SEEDS}.",
     "scaling": f"The fits, on logarithmic axes. A point is {_SEEDS}.",
     "profiles": "Magnitudes and entropy by depth. For reads, the upper row ends with the output's read.",
-    "depth_weights": "Depth weights. A row's sources are the embedding, the finished blocks, then any partial sum.",
+    "depth_weights": "Depth weights on a root scale. A row has the embedding, the blocks, then any partial sum.",
     "mixing": "The mixing matrix: the weight of each earlier output in each read. Each map has its own scale.",
 }
 
@@ -73,7 +73,7 @@ def draw(comparison: Comparison) -> Pictures:
         final=_picture("final_loss", final_losses(comparison, styles)),
         curves=_picture("validation_loss", loss_curves(styles, "val_loss"))
         + _picture("training_loss", loss_curves(styles, "loss"))
-        + _picture("against_prenorm", gap_curves(styles, comparison.metric)),
+        + _picture("against_prenorm", gap_curves(comparison, styles)),
         sweeps=[
             _picture("sweep", sweep_plot(sweep, comparison.metric), f"_{number}")
             for number, sweep in enumerate(comparison.sweeps, 1)

@@ -80,6 +80,23 @@ class Run:
         keys = ["eval.tokens"] if self.config.get("eval.tokens") else ["eval.batches", "train.global_batch"]
         return tuple(self.config.get(key) for key in [*keys, "train.seq_len"])
 
+    def series(self, name: str) -> dict[int, float]:
+        """Returns a metric as it is drawn.
+
+        A validation adds a row, so the next one's training loss may be of a step or two, and would look like a spike.
+        Such a row joins its neighbour.
+        """
+        values = self.metrics.get(name, {})
+        if name != "loss" or not self.logs_means:
+            return values
+        rows: list[tuple[int, int, float]] = []  # the last step, the number of steps, and their mean
+        for (step, loss), span in zip(values.items(), np.diff(list(values), prepend=0), strict=True):
+            if rows and 2 * min(span, rows[-1][1]) < self.config.get("log.every", 1) and rows[-1][0] > 1:
+                _, earlier_span, earlier_loss = rows.pop()
+                loss, span = statistics.fmean([earlier_loss, loss], [earlier_span, span]), earlier_span + span
+            rows.append((step, span, loss))
+        return {step: loss for step, _, loss in rows}
+
     def final(self, name: str) -> float | None:
         """None if it was never logged. NaN if it ended as null: an earlier value would hide a run that diverged."""
         values = self.metrics.get(name)

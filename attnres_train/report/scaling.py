@@ -104,6 +104,9 @@ def fit_scaling(experiments: Sequence[Experiment], metric: str, flops: Sequence[
             notes.append(f"No fit for {scheme}: its models all used about the same compute.")
         else:
             fits.append(_fit(scheme, scheme_points))
+            alone = [point.experiment.title for point in scheme_points if len(point.by_seed) == 1]
+            if 0 < len(alone) < len(scheme_points):
+                notes.append(f"These have one seed, so no error bar, and still count in full: {'; '.join(alone)}.")
 
     baseline = min(fits, key=lambda fit: not fit.points[0].experiment.is_prenorm, default=None)
     multipliers: list[Multiplier] = []

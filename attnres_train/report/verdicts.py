@@ -15,6 +15,7 @@ class Verdict:
     ours: Experiment
     baseline: Experiment
     found: Difference
+    time_ratio: float | None  # the scheme's seconds of training over the baseline's
     sentence: str
 
 
@@ -41,11 +42,19 @@ def _verdict(size: str, rivals: list[Experiment], baselines: list[Experiment], m
     ours, baseline = best_of(rivals, metric), best_of(baselines, metric)
     found = difference_of(ours.by_seed(metric), baseline.by_seed(metric))
     sentences = [_finding(found, _name(ours, rivals), _name(baseline, baselines), loss_name), *_advice(found)]
+    if len(rivals) == len(baselines) == 1:  # otherwise the names give the settings
+        sentences += _other_differences(ours, baseline)
+    seconds, baseline_seconds = ours.final("seconds"), baseline.final("seconds")
+    time_ratio = (
+        seconds.mean / baseline_seconds.mean if seconds and baseline_seconds and baseline_seconds.mean else None
+    )
+    if time_ratio:
+        sentences.append(f"For the same tokens, {ours.scheme} took {time_ratio:.2f} times as long.")
     for experiment in (ours, baseline):
         if failures := experiment.failures(metric):
             sentences.append(f"That leaves out {failures} diverged run(s) of {experiment.scheme}, which flatters it.")
     text = " ".join(sentences)
-    return Verdict(size, ours, baseline, found, f"At {size}: {text}" if size else text)
+    return Verdict(size, ours, baseline, found, time_ratio, f"At {size}: {text}" if size else text)
 
 
 def _name(best: Experiment, rivals: Sequence[Experiment]) -> str:
@@ -54,6 +63,16 @@ def _name(best: Experiment, rivals: Sequence[Experiment]) -> str:
     shared = set.intersection(*(set(rival.settings) for rival in rivals))
     labels = labels_of([tuple(item for item in rival.settings if item not in shared) for rival in rivals])
     return f"{best.scheme} (best of {len(rivals)}: {list(labels.values())[rivals.index(best)]})"
+
+
+def _other_differences(ours: Experiment, baseline: Experiment) -> list[str]:
+    theirs = dict(baseline.settings)
+    differing = [
+        f"{key} ({value} against {theirs[key]})"
+        for key, value in ours.settings
+        if theirs.get(key, value) != value and not key.startswith("residual.")
+    ]
+    return [f"They also differ in {', '.join(differing)}."] if differing else []
 
 
 def _finding(found: Difference, ours: str, baseline: str, loss_name: str) -> str:

@@ -115,11 +115,28 @@ def test_seeds_are_grouped_across_layouts_and_releases(make_run, summary, tmp_pa
     assert {key: block["against_prenorm"][key] for key in expected} == pytest.approx(expected)
 
     runs = load_runs([tmp_path / "runs", tmp_path / "runs" / "a"])
-    styles = styles_of(compare(runs).experiments)
+    comparison = compare(runs)
+    styles = styles_of(comparison.experiments)
     assert len(runs) == 4
     curve = loss_curves(styles, "val_loss").axes[0].lines[1]
     np.testing.assert_allclose(curve.get_xydata(), [[5000, 4], [10000, 2.1]])
-    np.testing.assert_allclose(gap_curves(styles, "val_loss").axes[0].lines[0].get_ydata(), [0, -0.5])
+    np.testing.assert_allclose(gap_curves(comparison, styles).axes[0].lines[0].get_ydata(), [0, -0.5])
+
+
+def test_the_curves_of_a_ladder_tell_its_sizes_apart(ladder, tmp_path):
+    for scheme in ("prenorm", "block"):
+        ladder(scheme, PAPER_FITS[scheme])
+    styles = styles_of(compare(load_runs([tmp_path / "runs"])).experiments).values()
+    assert len({style.label for style in styles}) == len({style.colour for style in styles}) == len(styles) > 4
+
+
+def test_a_row_of_few_steps_draws_no_spike(make_run):
+    means = {1: 9, 50: 3, 98: 2, 100: 7, 102: 7, 150: 2, 200: 2, 201: 7}
+    rows = [row(step, 0, **{"train/mean_loss": mean}) for step, mean in means.items()]
+    runs = load_runs([make_run("a", "log.every=50", rows=rows, status=("finished", 201))])
+    curve = loss_curves(styles_of(compare(runs).experiments), "loss").axes[0].lines[0]
+    expected = [[100, 9], [5000, 3], [10200, (48 * 2 + 4 * 7) / 52], [15000, 2], [20100, (50 * 2 + 7) / 51]]
+    np.testing.assert_allclose(curve.get_xydata(), expected)
 
 
 def test_runs_from_other_weights_are_no_seeds_of_each_other(make_run, summary):

@@ -9,7 +9,7 @@ from scipy import stats
 
 from attnres_train.commands.main import main
 from attnres_train.report.comparison import compare
-from attnres_train.report.loss_plots import loss_curves, styles_of
+from attnres_train.report.loss_plots import gap_curves, loss_curves, styles_of
 from attnres_train.report.runs import Run, load_runs
 from made_up_runs import PFLOPS_DAY, row
 
@@ -53,6 +53,28 @@ def test_where_no_difference_is_shown_it_says_how_many_seeds_would_settle_it(mak
     assert "no difference shown" in verdict["sentence"] and f"About {seeds} paired seeds" in verdict["sentence"]
     power = [stats.nct.cdf(-stats.t.ppf(0.975, n - 1), n - 1, -math.sqrt(n)) for n in (seeds - 1, seeds)]
     assert power[0] < 0.8 <= power[1]
+
+
+def test_a_verdict_names_another_rate_and_the_time_and_the_page_draws_its_pairs(make_run, summary, tmp_path):
+    arms = {"residual.name=prenorm": ([2.0, 2.3, 2.6], 50), "optim.lr=0.2": ([1.98, 2.27, 2.575], 60)}
+    for keys, (losses, seconds) in arms.items():
+        for seed, loss in enumerate(losses):
+            make_run(f"{keys}{seed}", f"{keys} run.seed={seed}", rows=[row(100, 3, val_loss=loss, seconds=seconds)])
+    report = summary()
+    (verdict,) = report["verdicts"]
+    assert verdict["time_ratio"] == pytest.approx(1.2) and "block took 1.20 times as long" in verdict["sentence"]
+    assert "They also differ in optim.lr (0.2 against 0.1)." in verdict["sentence"]
+    assert report["experiments"][1]["against_prenorm"]["interval"] == verdict["interval"]
+    comparison = compare(load_runs([tmp_path / "runs"]))
+    band = gap_curves(comparison, styles_of(comparison.experiments)).axes[0].collections[0].get_paths()[0].vertices
+    assert (band[:, 1].min(), band[:, 1].max()) == pytest.approx(verdict["interval"])
+
+
+def test_a_fit_names_the_size_that_has_only_one_seed(make_run, summary):
+    for layers, seed in [(1, 0), (1, 1), (2, 0), (2, 1), (3, 0)]:
+        make_run(f"{layers}-{seed}", f"model.layers={layers} run.seed={seed}", 3 - layers / 2 + seed / 9, 4**layers)
+    (note,) = summary()["notes"]
+    assert "one seed" in note and note.endswith("#3 block, model.layers=3.")
 
 
 def test_without_pairs(make_seeds, summary):
