@@ -1,6 +1,7 @@
 """Which runs a study needs next. It follows from the results so far, so every job that works on the study agrees."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from attnres_train.query_rate import MAX_QUERY_LR
@@ -27,6 +28,19 @@ class StudyRun(NamedTuple):
             return None
         return float(f"{(self.query_lr or 0) / self.lr:.6g}")
 
+    def lengthened(self, times: float) -> "StudyRun":
+        """Returns the rates for a run of `times` as many steps, which fall with its root.
+
+        At the short run's rate PreNorm suffers more than AttnRes, which would then seem to gain more than it does.
+        """
+        if times <= 1:
+            return self
+        lr = float(f"{self.lr / math.sqrt(times):.3g}")
+        if self.query_lr is None:
+            return self._replace(lr=lr)
+        factor = self.query_lr_multiplier
+        return self._replace(lr=lr, query_lr=min(lr, MAX_QUERY_LR) if factor is None else float(f"{lr * factor:.6g}"))
+
     @property
     def folder(self) -> str:
         queries = "" if self.query_lr is None else f"-queries{self.query_lr:g}"
@@ -42,14 +56,15 @@ class Agenda:
     """Tunes the baseline's rate, then each other scheme's queries and rate, and then climbs the ladder."""
 
     def __init__(
-        self, widths: Sequence[int], schemes: Mapping[str, bool], seeds: int, first_lr: float, loss_of: LossOf
+        self, steps: Mapping[int, int], schemes: Mapping[str, bool], seeds: int, first_lr: float, loss_of: LossOf
     ) -> None:
-        """`schemes` says of each scheme but the baseline whether to tune its queries' rate."""
+        """`steps` are by width. `schemes` says of each scheme but the baseline whether to tune its queries' rate."""
+        smallest = min(steps)
         self._loss_of = loss_of
         self.pending: list[StudyRun] = []
         self.notes: list[str] = []
         self.best: dict[str, StudyRun] = {}  # by scheme, once it is tuned
-        baseline = self._best_on_grid(StudyRun(widths[0], BASELINE, first_lr, None, TUNING_SEED), "lr", _LR_FACTOR)
+        baseline = self._best_on_grid(StudyRun(smallest, BASELINE, first_lr, None, TUNING_SEED), "lr", _LR_FACTOR)
         if not baseline:
             return
         self.best[BASELINE] = baseline
@@ -61,8 +76,8 @@ class Agenda:
                 self.best[scheme] = run
         # Pairs finish together, and small sizes first, so that an unfinished study already says something.
         ladder = [
-            best._replace(width=width, seed=seed)
-            for width in widths
+            best.lengthened(steps[width] / steps[smallest])._replace(width=width, seed=seed)
+            for width in sorted(steps)
             for seed in range(seeds)
             for best in self.best.values()
         ]

@@ -35,13 +35,17 @@ class Rung:
 
 @dataclass(frozen=True)
 class Ladder:
-    """All sizes share the batch, so that one learning rate suits them."""
+    """All sizes share the batch, so that their learning rates differ only by their length."""
 
     rungs: tuple[Rung, ...]  # from the smallest
     batch: int
 
     def cost(self, runs_a_size: int, tuning_runs: int) -> float:
         return tuning_runs * self.rungs[0].flops + runs_a_size * sum(rung.flops for rung in self.rungs)
+
+    def validation_tokens(self, length: int) -> int:
+        """All sizes are judged on the same ones."""
+        return round(min(_VALIDATION_SHARE * self.rungs[0].steps * self.batch * length, _MOST_VALIDATION_TOKENS))
 
 
 def plan_ladder(target: Config, budget: float, sizes: int, runs_a_size: int, tuning_runs: int, ranks: int) -> Ladder:
@@ -79,7 +83,6 @@ def small_run(target: Config, ladder: Ladder, rung: Rung, ranks: int) -> Config:
     narrow = narrowed(target, rung.width)
     length, rows = narrow.train.seq_len, ladder.batch // ranks
     most_rows = max(1, narrow.train.micro_batch * target.model.hidden // rung.width)
-    validation_tokens = _VALIDATION_SHARE * ladder.rungs[0].steps * ladder.batch * length
     unset: dict[str, Any] = dict.fromkeys(("tokens", "stop_at", "start_batch", "batch_increment", "ramp_tokens"))
     keys = {
         "train": unset
@@ -92,7 +95,7 @@ def small_run(target: Config, ladder: Ladder, rung: Rung, ranks: int) -> Config:
         },
         "optim": dict.fromkeys(("warmup_tokens", "decay_steps", "decay_tokens"))
         | {"warmup_steps": math.ceil(_WARMUP_SHARE * rung.steps), "mup_width": mup_width(target, ladder)},
-        "eval": {"every": math.ceil(rung.steps / 4), "tokens": round(min(validation_tokens, _MOST_VALIDATION_TOKENS))},
+        "eval": {"every": math.ceil(rung.steps / 4), "tokens": ladder.validation_tokens(length)},
         "diagnostics": {"every": rung.steps},
         "checkpoint": dict.fromkeys(("init_from", "fork_from", "dir")) | {"keep": 1, "keep_every": 0},
         "wandb": {"name": None},

@@ -79,8 +79,8 @@ class Study:
             yield try_to_lock(lock)
 
     def agenda(self) -> Agenda:
-        widths = [rung.width for rung in self.ladder.rungs]
-        return Agenda(widths, self.schemes, self.request.seeds, self.target.optim.lr, self.loss_of)
+        steps = {rung.width: rung.steps for rung in self.ladder.rungs}
+        return Agenda(steps, self.schemes, self.request.seeds, self.target.optim.lr, self.loss_of)
 
     def config_of(self, run: StudyRun) -> Config:
         (rung,) = (rung for rung in self.ladder.rungs if rung.width == run.width)

@@ -1,6 +1,8 @@
 """What a study prints at its start and at its end."""
 
 import json
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tabulate import tabulate
@@ -12,9 +14,10 @@ from attnres_train.report.experiments import PEAK_QUERY_RATE
 from attnres_train.report.output import write_report
 from attnres_train.report.runs import Run, load_runs
 from attnres_train.report.scaling import PFLOPS_DAY
+from attnres_train.report.verdicts import Verdict
 from attnres_train.schema.cost import training_flops_per_token
 from attnres_train.schema.recipe import Recipe
-from attnres_train.study.agenda import BASELINE, TUNING_SEED, Agenda, StudyRun, most_tuning_runs
+from attnres_train.study.agenda import BASELINE, TUNING_SEED, Agenda, LossOf, StudyRun, most_tuning_runs
 from attnres_train.study.study import Study
 
 
@@ -39,11 +42,15 @@ def plan_as_text(study: Study) -> str:
     table = tabulate(
         rows, ["width", "active parameters", "steps", "tokens", "runs", "FLOPs"], "plain", disable_numparse=True
     )
+    seed_cost = ladder.cost(1 + len(study.schemes), 0)
+    spare_seeds = int((request.budget - study.cost) / seed_cost)
     return (
         f"A study of {', '.join(study.schemes)} against {BASELINE}, on {request.seeds} paired seeds. Every run has "
-        f"{study.target.model.layers} layers, and batches of {ladder.batch} x {length} tokens.\n\n{table}\n\n"
+        f"{study.target.model.layers} layers and batches of {ladder.batch} x {length} tokens, and is judged on "
+        f"{ladder.validation_tokens(length):,} held-out tokens.\n\n{table}\n\n"
         f"It costs at most {study.cost:.3g} FLOPs, which is {study.cost / _target_flops(study):.2g} times the large "
-        f"run. The budget is {request.budget:.3g}."
+        f"run. The budget is {request.budget:.3g}"
+        f"{f', which would pay for --seeds {request.seeds + spare_seeds}' if spare_seeds else ''}."
     )
 
 
@@ -58,24 +65,47 @@ def conclude(study: Study, agenda: Agenda) -> str:
         interval = " (95% interval {:.2f} to {:.2f})".format(*found.interval) if found.interval else ""
         lines.append(
             f"At {found.compute * PFLOPS_DAY:.2g} FLOPs, {found.baseline} needs {found.multiplier:.2f} times the "
-            f"compute of {found.scheme}{interval}."
+            f"FLOPs of {found.scheme}{interval}."
         )
-    lines += [f"Note: {note}" for note in agenda.notes]
+    lines += [f"Note: {note}" for note in [*agenda.notes, *rate_notes(agenda.best, study.loss_of)]]
 
-    largest = study.ladder.rungs[-1].width
-    winners = [
-        verdict
-        for verdict in comparison.verdicts
-        if verdict.ours.runs[0].config["model.hidden"] == largest
-        and verdict.found.is_shown
-        and verdict.found.difference < 0
-    ]
-    winner = min(winners, key=lambda verdict: verdict.found.difference, default=None)
-    advice = f"{winner.ours.scheme} wins" if winner else f"no scheme is shown to beat {BASELINE}"
-    lines.append(f"\nAt the largest size, {advice}. The keys for the large run, as tuned on seed {TUNING_SEED}:")
-    lines += [f"  {' '.join(advised_keys(study, best))}" for best in agenda.best.values()]
-    lines.append("The rates carry over to its width. A larger batch or a longer run can move them.")
+    smallest, largest = study.ladder.rungs[0], study.ladder.rungs[-1]
+    at_largest = [v for v in comparison.verdicts if v.ours.runs[0].config["model.hidden"] == largest.width]
+    lines.append(f"\n{advice(at_largest)} Each line has one scheme's keys for the large run:")
+    steps = sum(part.steps for part in Recipe(study.target).step_ranges)
+    for best in agenda.best.values():
+        lines.append(f"  {' '.join(advised_keys(study, best.lengthened(steps / smallest.steps)))}")
+    lines.append(
+        f"The rates were tuned in {smallest.steps:,} steps on seed {TUNING_SEED}, and are extrapolated to the large "
+        f"run's width and its {steps:,} steps."
+    )
     return "\n".join([*lines, f"Wrote {page}"])
+
+
+def advice(verdicts: Sequence[Verdict]) -> str:
+    """Says what follows from the verdicts of the largest size."""
+    ahead = [verdict for verdict in verdicts if verdict.found.difference < 0]
+    if winners := [verdict for verdict in ahead if verdict.found.is_shown]:
+        winner = min(winners, key=lambda verdict: verdict.found.difference)
+        return f"At the largest size, {winner.ours.scheme} wins at equal tokens."
+    seeds = min(filter(None, (verdict.found.seeds_to_settle for verdict in ahead)), default=None)
+    otherwise = f", or try --seeds {seeds}, which is a rough guess at what would settle it" if seeds else ""
+    return f"At the largest size, no scheme is shown to beat {BASELINE}. Stay with it{otherwise}."
+
+
+def rate_notes(best: Mapping[str, StudyRun], loss_of: LossOf) -> list[str]:
+    """One seed may choose a scheme's rate by chance, and every verdict on that scheme then rests on it."""
+    notes = []
+    for scheme, run in best.items():
+        rate = best[BASELINE].lr
+        own, shared = loss_of(run), loss_of(run._replace(lr=rate))
+        if run.lr != rate and own is not None and shared is not None and math.isfinite(shared):
+            notes.append(
+                f"{scheme} was tuned to optim.lr={run.lr:g}, which beat {BASELINE}'s rate of {rate:g} by "
+                f"{shared - own:.3f} nats on one seed of the smallest size. If that is within the seeds' spread, the "
+                "rate may be to blame for its verdicts."
+            )
+    return notes
 
 
 def advised_keys(study: Study, best: StudyRun) -> list[str]:

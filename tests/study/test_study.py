@@ -4,6 +4,7 @@ import json
 import math
 import re
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,12 +12,13 @@ from attnres_parallel.runtime.errors import InputError
 from attnres_train.commands.main import main
 from attnres_train.loading import load_config
 from attnres_train.report import pictures
+from attnres_train.report.estimates import difference_of
 from attnres_train.schema.cost import training_flops_per_token
 from attnres_train.study import job
 from attnres_train.study.agenda import TUNING_SEED, Agenda, StudyRun, most_tuning_runs
 from attnres_train.study.ladder import plan_ladder, small_run
 from attnres_train.study.study import Request, Study
-from attnres_train.study.summary import advised_keys
+from attnres_train.study.summary import advice, advised_keys, plan_as_text, rate_notes
 from ranks import exit_codes, run_command, started_command, wait_until
 from small import status_of
 
@@ -43,7 +45,7 @@ def test_the_ladder_copies_the_model_and_stays_within_the_budget(keys, budget, r
 def played(loss):
     """Trains whatever is pending, on a formula, until nothing is."""
     trained, schemes = {}, {"block": True, "rezero": False}
-    while (agenda := Agenda([8, 16], schemes, 2, 0.001, trained.get)).pending:
+    while (agenda := Agenda({8: 100, 16: 400}, schemes, 2, 0.001, trained.get)).pending:
         assert not trained.keys() & set(agenda.pending) and len(set(agenda.pending)) == len(agenda.pending)
         trained |= {run: loss(run) for run in agenda.pending}
     assert len({run.folder for run in trained}) == len(trained)
@@ -60,10 +62,47 @@ def test_grids_grow_past_their_edges_and_the_ladder_takes_the_best_rates():
     agenda, trained = played(loss)
     best = {("prenorm", 0.008, None), ("block", 0.016, 0.000125), ("rezero", 0.002, None)}
     ladder = {run for run in trained if run.seed != TUNING_SEED}
-    assert ladder == {(width, *rates, seed) for width in (8, 16) for rates in best for seed in (0, 1)}
+    halved = {("prenorm", 0.004, None), ("block", 0.008, 0.0000625), ("rezero", 0.001, None)}  # for 4 times the steps
+    assert ladder == {
+        (width, *arm, seed) for width, arms in {8: best, 16: halved}.items() for arm in arms for seed in (0, 1)
+    }
     assert agenda.best["block"].query_lr_multiplier == 1 / 128
     assert agenda.best["block"]._replace(query_lr=0.002).query_lr_multiplier is None
     assert not agenda.notes and {run.width for run in trained.keys() - ladder} == {8}
+    (note,) = rate_notes(agenda.best, trained.get)  # rezero had no choice, since it diverges at PreNorm's rate
+    assert f"block was tuned to optim.lr=0.016, which beat prenorm's rate of 0.008 by {math.log(2) ** 2:.3f}" in note
+
+
+@pytest.mark.parametrize(("times", "lr"), [(0.5, 0.004), (1, 0.004), (2, 0.00283), (16, 0.001)])
+def test_a_longer_run_gets_a_lower_rate_and_keeps_the_queries_default(times, lr):
+    run = StudyRun(8, "block", 0.004, 0.002, 0).lengthened(times)
+    assert (run.lr, run.query_lr_multiplier) == (lr, None)
+
+
+@pytest.mark.parametrize(
+    ("losses", "expected"),
+    [
+        ((1.9, 1.91, 1.92), "block wins at equal tokens."),
+        ((2.0, 1.99, 1.98), "Stay with it, or try --seeds 10, which is a rough guess at what would settle it."),
+        ((2.0, 2.01, 2.02), "no scheme is shown to beat prenorm. Stay with it."),
+    ],
+)
+def test_the_advice_follows_from_the_largest_size(losses, expected):
+    found = difference_of(dict(zip("abc", losses, strict=True)), dict.fromkeys("abc", 2.0))
+    assert advice([SimpleNamespace(ours=SimpleNamespace(scheme="block"), found=found)]).endswith(expected)
+
+
+def test_the_plan_names_the_held_out_tokens_and_the_seeds_that_a_spare_budget_pays_for(tmp_path):
+    def study(seeds):
+        return Study(load_config([]), Request(1e16, 3, seeds, ("block",)), tmp_path, 1)
+
+    first = study(3)
+    text = plan_as_text(first)
+    run = first.config_of(StudyRun(first.ladder.rungs[-1].width, "block", 0.01, None, 0))
+    assert f"judged on {run.eval.tokens:,} held-out tokens" in text
+    seeds = int(re.search(r"would pay for --seeds (\d+)", text)[1])
+    assert study(seeds).ladder == first.ladder != study(seeds + 1).ladder
+    assert "would pay for" not in plan_as_text(study(seeds))
 
 
 def test_a_grid_that_finds_no_bottom_ends_and_says_so():
@@ -124,7 +163,8 @@ def test_two_jobs_share_a_study_that_was_stopped_and_it_ends_with_keys(study_wor
     assert verdict["pairs"] == 2 and verdict["sentence"] in logs[0]
     advised = load_config(re.search(r"  (residual.name=block.*)", logs[0])[1].split())
     trained = load_config(name=str(next(folder.glob("ladder/*block*")) / "config.yaml"))
-    assert (advised.optim.lr, advised.optim.mup_width) == (trained.optim.lr, trained.optim.mup_width)
+    assert advised.optim.mup_width == trained.optim.mup_width
+    assert advised.optim.lr == float(f"{trained.optim.lr * math.sqrt(trained.train.steps / 30):.3g}") < trained.optim.lr
     assert advised.residual.query_lr_multiplier == trained.residual.query_lr_multiplier
     sweeps = json.loads((folder / "report" / "tuning" / "report.json").read_text())["sweeps"]
     for sweep, grids in zip(sorted(sweeps, key=lambda sweep: sweep["key"]), (2, 1), strict=True):  # optim.lr, queries
