@@ -11,7 +11,7 @@ from attnres_train.schema.config import Config
 T = TypeVar("T")
 
 FEWEST_TOKENS = 16  # that an expert can expect in a step, for its idleness to be more than chance
-DOMINANT_WEIGHT = 0.9  # at the queries' default rate, our runs that beat PreNorm reach 0.77
+DOMINANT_WEIGHT = 0.9  # at the queries' default rate, our runs that beat PreNorm reach 0.78
 DOMINANT_WEIGHT_OF_FAST_QUERIES = 0.75  # above that rate, those that gained nothing had 0.8 or more
 FEWEST_SOURCES = 3  # of a read. With fewer, one may well dominate
 FEWEST_READS = 4  # in a shallower model, one source dominates even in runs that beat PreNorm

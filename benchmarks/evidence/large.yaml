@@ -7,8 +7,7 @@ model:
   hidden: 256
   heads: 16
   mlp_hidden: 512
-optim:
-  mup_width: 56 # the same under every budget, so that their rates compare
-  lr: 0.016
 train:
-  steps: 26000
+  steps: 13000
+  global_batch: 16
+  micro_batch: 16

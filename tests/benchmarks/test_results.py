@@ -18,16 +18,22 @@ def test_the_default_query_rates_differences_are_those_of_the_record():
 
 def test_the_studys_verdicts_and_multiplier_are_those_of_its_reports():
     readme = (ROOT / "README.md").read_text()
-    study, other = (json.loads((RESULTS / f"{name}.json").read_text()) for name in ("study", "study-longer-tuning"))
-    for report in (study, other):
-        for verdict in report["verdicts"]:
-            difference, (low, high) = verdict["difference"], verdict["interval"]
-            loss = report["experiments"][verdict["baseline_experiment"] - 1]["val_loss"]["mean"]
-            assert f"| {loss:.3f} | {difference:.3f} ({low:.3f} to {high:.3f}) |" in PAGE
-        assert f" {-difference:.3f} " in readme and f"{-high:.3f} to {-low:.3f})" in readme  # of the largest size
-    middle = study["multipliers"][1]
-    multiplier = "{:.2f} ({:.2f} to {:.2f})".format(middle["multiplier"], *middle["interval"])
-    assert multiplier in PAGE and multiplier in readme
+    study, half = (json.loads((RESULTS / f"{name}.json").read_text()) for name in ("study", "study-half-rate"))
+
+    def figure(value, interval, digits):
+        return "{:.{n}f} ({:.{n}f} to {:.{n}f})".format(value, *interval, n=digits)
+
+    assert len(study["verdicts"]) == len(study["multipliers"]) == 3
+    for verdict in study["verdicts"]:
+        difference, (low, high) = verdict["difference"], verdict["interval"]
+        baseline = study["experiments"][verdict["baseline_experiment"] - 1]
+        cells = f"{baseline['settings']['optim.lr']} | {baseline['val_loss']['mean']:.3f}"
+        assert f"| {cells} | {figure(difference, (low, high), 3)} | {verdict['time_ratio']:.2f} |" in PAGE
+    assert f" {-difference:.3f} " in readme and f"{-high:.3f} to {-low:.3f})" in readme  # of the largest size
+    multipliers = [figure(found["multiplier"], found["interval"], 2) for found in study["multipliers"]]
+    assert all(text in PAGE for text in multipliers) and all(text in readme for text in multipliers[::2])
+    (verdict,) = half["verdicts"]
+    assert figure(verdict["difference"], verdict["interval"], 3) in PAGE
 
 
 def test_the_speeds_on_a_cpu_are_those_of_the_record():
