@@ -90,7 +90,8 @@ class Run:
         if name != "loss" or not self.logs_means:
             return values
         rows: list[tuple[int, int, float]] = []  # the last step, the number of steps, and their mean
-        for (step, loss), span in zip(values.items(), np.diff(list(values), prepend=0), strict=True):
+        for step, span in _spans(values).items():
+            loss = values[step]
             if rows and 2 * min(span, rows[-1][1]) < self.config.get("log.every", 1) and rows[-1][0] > 1:
                 _, earlier_span, earlier_loss = rows.pop()
                 loss, span = statistics.fmean([earlier_loss, loss], [earlier_span, span]), earlier_span + span
@@ -105,12 +106,16 @@ class Run:
         last = max(values)
         if name != "loss" or math.isnan(values[last]):
             return values[last]
-        # A row's loss is the mean since the row before it, so it weighs as many steps.
-        spans = dict(zip(values, np.diff(list(values), prepend=0), strict=True))
+        spans = _spans(values)
         tail = [step for step, value in values.items() if last - step <= TAIL_SHARE * last and not math.isnan(value)]
         return statistics.fmean(
             [values[step] for step in tail], [spans[step] if self.logs_means else 1 for step in tail]
         )
+
+
+def _spans(losses: dict[int, float]) -> dict[int, int]:
+    """A row's loss is the mean since the row before it, so it weighs as many steps."""
+    return dict(zip(losses, np.diff(list(losses), prepend=0), strict=True))
 
 
 def load_runs(paths: Sequence[Path]) -> list[Run]:

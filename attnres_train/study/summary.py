@@ -72,7 +72,7 @@ def conclude(study: Study, agenda: Agenda) -> str:
     smallest, largest = study.ladder.rungs[0], study.ladder.rungs[-1]
     at_largest = [v for v in comparison.verdicts if v.ours.runs[0].config["model.hidden"] == largest.width]
     lines.append(f"\n{advice(at_largest)} Each line has one scheme's keys for the large run:")
-    steps = sum(part.steps for part in Recipe(study.target).step_ranges)
+    steps = Recipe(study.target).step_ranges[-1].last
     for best in agenda.best.values():
         lines.append(f"  {' '.join(advised_keys(study, best.lengthened(steps / smallest.steps)))}")
     lines.append(
