@@ -16,24 +16,39 @@ def test_the_default_query_rates_differences_are_those_of_the_record():
         assert f"| {size} | {found['best']['lr']} | {' | '.join(cells)} |" in PAGE
 
 
-def test_the_studys_verdicts_and_multiplier_are_those_of_its_reports():
+def figure(value, interval, digits):
+    return "{:.{n}f} ({:.{n}f} to {:.{n}f})".format(value, *interval, n=digits)
+
+
+def test_the_studys_verdicts_and_multiplier_are_those_of_its_report():
     readme = (ROOT / "README.md").read_text()
-    study, half = (json.loads((RESULTS / f"{name}.json").read_text()) for name in ("study", "study-half-rate"))
-
-    def figure(value, interval, digits):
-        return "{:.{n}f} ({:.{n}f} to {:.{n}f})".format(value, *interval, n=digits)
-
+    study = json.loads((RESULTS / "study.json").read_text())
     assert len(study["verdicts"]) == len(study["multipliers"]) == 3
     for verdict in study["verdicts"]:
-        difference, (low, high) = verdict["difference"], verdict["interval"]
         baseline = study["experiments"][verdict["baseline_experiment"] - 1]
-        cells = f"{baseline['settings']['optim.lr']} | {baseline['val_loss']['mean']:.3f}"
-        assert f"| {cells} | {figure(difference, (low, high), 3)} | {verdict['time_ratio']:.2f} |" in PAGE
-    assert f" {-difference:.3f} " in readme and f"{-high:.3f} to {-low:.3f})" in readme  # of the largest size
+        tokens, rate = baseline["tokens"]["mean"], baseline["settings"]["optim.lr"]
+        cells = f"{tokens / 1e6:.1f}M | {rate} | {baseline['val_loss']['mean']:.3f}"
+        difference = figure(verdict["difference"], verdict["interval"], 3)
+        assert f"| {cells} | {difference} | {verdict['time_ratio']:.2f} |" in PAGE
+    gains = [-verdict["difference"] for verdict in study["verdicts"]]
+    low, high = study["verdicts"][-1]["interval"]
+    assert "gained {:.3f} and {:.3f} nats".format(*gains[:2]) in readme
+    assert f"gained {gains[-1]:.3f} (95% interval {-high:.3f} to {-low:.3f})" in readme
+    ratios = [verdict["time_ratio"] for verdict in study["verdicts"]]
+    assert f"{min(ratios):.2f} to {max(ratios):.2f} times as long" in readme
     multipliers = [figure(found["multiplier"], found["interval"], 2) for found in study["multipliers"]]
     assert all(text in PAGE for text in multipliers) and all(text in readme for text in multipliers[::2])
-    (verdict,) = half["verdicts"]
-    assert figure(verdict["difference"], verdict["interval"], 3) in PAGE
+
+
+def test_the_losses_at_the_rules_rate_and_the_tuned_one_are_those_of_their_report():
+    experiments = json.loads((RESULTS / "study-held-rate.json").read_text())["experiments"]
+    blocks = [experiment for experiment in experiments if experiment["scheme"] == "block"]
+    assert len(blocks) == 2
+    for block in blocks:
+        paired = block["against_prenorm"]
+        losses = [f"{found['val_loss']['mean']:.3f}" for found in (experiments[paired["baseline"] - 1], block)]
+        cells = [block["settings"]["optim.lr"], *losses, figure(paired["difference"], paired["interval"], 3)]
+        assert f"| {' | '.join(cells)} |" in PAGE
 
 
 def test_the_speeds_on_a_cpu_are_those_of_the_record():
