@@ -22,8 +22,9 @@ from pathlib import Path
 from attnres_parallel.runtime.errors import require
 from attnres_train.commands.config_flags import add_config_arguments, config_from
 from attnres_train.files.remote import is_url
+from attnres_train.study.agenda import MOST_SEEDS
 
-MOST_SIZES, MOST_SEEDS = 8, 100
+MOST_SIZES = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

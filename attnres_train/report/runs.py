@@ -146,6 +146,8 @@ def _run_folders(path: Path, seen: set[Path]) -> Iterator[Path]:
     if (path / "metrics.jsonl").exists() or all((path / name).exists() for name in ("config.yaml", "status.json")):
         yield path
         return
+    if (path / "study.json").exists() and (path / "ladder").is_dir():
+        path /= "ladder"  # the tuning seed chose the rates, so its luck must not count in a verdict
     for child in sorted(path.iterdir()):
         if child.is_dir() and not child.name.startswith("."):
             yield from _run_folders(child, seen)

@@ -8,8 +8,13 @@ from attnres_train.query_rate import MAX_QUERY_LR
 
 TUNING_SEED = 1000  # none of those that are compared, or a tuned arm's best luck would count
 BASELINE = "prenorm"
+MOST_SEEDS = 100
 _LR_FACTOR, _QUERY_FACTOR = 2, 4  # between neighbours on a grid
 _MOST_ON_A_GRID = 7
+
+
+def _default_query_lr(lr: float) -> float:
+    return min(lr, MAX_QUERY_LR)
 
 
 class StudyRun(NamedTuple):
@@ -24,7 +29,7 @@ class StudyRun(NamedTuple):
     @property
     def query_lr_multiplier(self) -> float | None:
         """None where the default gives the queries their rate."""
-        if self.query_lr in (None, min(self.lr, MAX_QUERY_LR)):
+        if self.query_lr in (None, _default_query_lr(self.lr)):
             return None
         return float(f"{(self.query_lr or 0) / self.lr:.6g}")
 
@@ -38,8 +43,11 @@ class StudyRun(NamedTuple):
         lr = float(f"{self.lr / math.sqrt(times):.3g}")
         if self.query_lr is None:
             return self._replace(lr=lr)
-        factor = self.query_lr_multiplier
-        return self._replace(lr=lr, query_lr=min(lr, MAX_QUERY_LR) if factor is None else float(f"{lr * factor:.6g}"))
+        factor, default = self.query_lr_multiplier, _default_query_lr(lr)
+        query_lr = default if factor is None else float(f"{lr * factor:.6g}")
+        if self.query_lr > _default_query_lr(self.lr):  # it beat the default, which falls more slowly
+            query_lr = max(query_lr, default)
+        return self._replace(lr=lr, query_lr=query_lr)
 
     @property
     def folder(self) -> str:
@@ -71,7 +79,7 @@ class Agenda:
         for scheme, tunes_queries in schemes.items():
             run: StudyRun | None = baseline._replace(scheme=scheme)
             if run and tunes_queries:
-                run = self._best_on_grid(run._replace(query_lr=min(run.lr, MAX_QUERY_LR)), "query_lr", _QUERY_FACTOR)
+                run = self._best_on_grid(run._replace(query_lr=_default_query_lr(run.lr)), "query_lr", _QUERY_FACTOR)
             if run and (run := self._best_on_grid(run, "lr", _LR_FACTOR)):
                 self.best[scheme] = run
         # Pairs finish together, and small sizes first, so that an unfinished study already says something.

@@ -8,6 +8,7 @@ from dataclasses import replace
 from tabulate import tabulate
 
 from attnres_train.config.typed import as_plain
+from attnres_train.files.disk import replace_text
 from attnres_train.query_rate import default_query_multiplier
 from attnres_train.report.comparison import compare
 from attnres_train.report.experiments import PEAK_QUERY_RATE
@@ -17,7 +18,7 @@ from attnres_train.report.scaling import PFLOPS_DAY
 from attnres_train.report.verdicts import Verdict
 from attnres_train.schema.cost import training_flops_per_token
 from attnres_train.schema.recipe import Recipe
-from attnres_train.study.agenda import BASELINE, TUNING_SEED, Agenda, LossOf, StudyRun, most_tuning_runs
+from attnres_train.study.agenda import BASELINE, MOST_SEEDS, TUNING_SEED, Agenda, LossOf, StudyRun, most_tuning_runs
 from attnres_train.study.study import Study
 
 
@@ -55,7 +56,7 @@ def plan_as_text(study: Study) -> str:
 
 
 def conclude(study: Study, agenda: Agenda) -> str:
-    """Writes the reports, and returns the verdicts and the keys for the large run."""
+    """Writes the reports, and saves and returns the verdicts and the keys for the large run."""
     tuning = [_on_its_grids(study, run) for run in load_runs([study.folder / "tuning"])]
     write_report(compare(tuning), study.folder / "report" / "tuning")
     comparison = compare(load_runs([study.folder / "ladder"]), [_target_flops(study)])
@@ -75,11 +76,10 @@ def conclude(study: Study, agenda: Agenda) -> str:
     steps = Recipe(study.target).step_ranges[-1].last
     for best in agenda.best.values():
         lines.append(f"  {' '.join(advised_keys(study, best.lengthened(steps / smallest.steps)))}")
-    lines.append(
-        f"The rates were tuned in {smallest.steps:,} steps on seed {TUNING_SEED}, and are extrapolated to the large "
-        f"run's width and its {steps:,} steps."
-    )
-    return "\n".join([*lines, f"Wrote {page}"])
+    lines.append(extrapolation_note(study, steps))
+    text, path = "\n".join(lines), study.folder / "conclusion.txt"
+    replace_text(path, text + "\n")
+    return f"{text}\nWrote {path} and {page}"
 
 
 def advice(verdicts: Sequence[Verdict]) -> str:
@@ -89,8 +89,20 @@ def advice(verdicts: Sequence[Verdict]) -> str:
         winner = min(winners, key=lambda verdict: verdict.found.difference)
         return f"At the largest size, {winner.ours.scheme} wins at equal tokens."
     seeds = min(filter(None, (verdict.found.seeds_to_settle for verdict in ahead)), default=None)
-    otherwise = f", or try --seeds {seeds}, which is a rough guess at what would settle it" if seeds else ""
+    can_settle = seeds is not None and seeds <= MOST_SEEDS
+    otherwise = f", or try --seeds {seeds}, which is a rough guess at what would settle it" if can_settle else ""
     return f"At the largest size, no scheme is shown to beat {BASELINE}. Stay with it{otherwise}."
+
+
+def extrapolation_note(study: Study, steps: int) -> str:
+    """Says how the runs that chose the rates differ from the large run, which has `steps`."""
+    note = (
+        f"The rates were tuned in {study.ladder.rungs[0].steps:,} steps on seed {TUNING_SEED}, and are extrapolated to "
+        f"the large run's width and its {steps:,} steps."
+    )
+    if (batch := study.target.train.global_batch) != study.ladder.batch:
+        note += f" They were tuned with batches of {study.ladder.batch:,}, and are not adjusted for its {batch:,}."
+    return note
 
 
 def rate_notes(best: Mapping[str, StudyRun], loss_of: LossOf) -> list[str]:

@@ -13,12 +13,13 @@ from attnres_train.commands.main import main
 from attnres_train.loading import load_config
 from attnres_train.report import pictures
 from attnres_train.report.estimates import difference_of
+from attnres_train.report.runs import load_runs
 from attnres_train.schema.cost import training_flops_per_token
 from attnres_train.study import job
 from attnres_train.study.agenda import TUNING_SEED, Agenda, StudyRun, most_tuning_runs
 from attnres_train.study.ladder import plan_ladder, small_run
 from attnres_train.study.study import Request, Study
-from attnres_train.study.summary import advice, advised_keys, plan_as_text, rate_notes
+from attnres_train.study.summary import advice, advised_keys, extrapolation_note, plan_as_text, rate_notes
 from ranks import exit_codes, run_command, started_command, wait_until
 from small import status_of
 
@@ -79,11 +80,21 @@ def test_a_longer_run_gets_a_lower_rate_and_keeps_the_queries_default(times, lr)
     assert (run.lr, run.query_lr_multiplier) == (lr, None)
 
 
+@pytest.mark.parametrize("times", [2, 16, 30, 1000])
+def test_a_longer_run_keeps_the_order_of_the_query_rates(times):
+    tuned = [StudyRun(8, "block", 0.016, rate, 0) for rate in (0.0005, 0.002, 0.008, 0.032)]
+    rates = [run.lengthened(times).query_lr for run in tuned]
+    assert rates == sorted(rates)
+    assert rates[0] == pytest.approx(0.0005 / math.sqrt(times), rel=0.01)
+    assert rates[-1] == pytest.approx(0.032 / math.sqrt(times), rel=0.01)
+
+
 @pytest.mark.parametrize(
     ("losses", "expected"),
     [
         ((1.9, 1.91, 1.92), "block wins at equal tokens."),
         ((2.0, 1.99, 1.98), "Stay with it, or try --seeds 10, which is a rough guess at what would settle it."),
+        ((2.009, 1.999, 1.989), "Stay with it."),  # it would take more seeds than --seeds allows
         ((2.0, 2.01, 2.02), "no scheme is shown to beat prenorm. Stay with it."),
     ],
 )
@@ -103,6 +114,11 @@ def test_the_plan_names_the_held_out_tokens_and_the_seeds_that_a_spare_budget_pa
     seeds = int(re.search(r"would pay for --seeds (\d+)", text)[1])
     assert study(seeds).ladder == first.ladder != study(seeds + 1).ladder
     assert "would pay for" not in plan_as_text(study(seeds))
+
+
+def test_the_advice_says_that_it_leaves_out_the_batch(tmp_path):
+    study = Study(load_config(["train.global_batch=4096"]), Request(1e13, 1, 2, ("block",)), tmp_path, 1)
+    assert f"batches of {study.ladder.batch:,}, and are not adjusted for its 4,096." in extrapolation_note(study, 100)
 
 
 def test_a_grid_that_finds_no_bottom_ends_and_says_so():
@@ -161,7 +177,10 @@ def test_two_jobs_share_a_study_that_was_stopped_and_it_ends_with_keys(study_wor
 
     (verdict,) = json.loads((folder / "report" / "report.json").read_text())["verdicts"]
     assert verdict["pairs"] == 2 and verdict["sentence"] in logs[0]
-    advised = load_config(re.search(r"  (residual.name=block.*)", logs[0])[1].split())
+    conclusion = (folder / "conclusion.txt").read_text()
+    assert conclusion in logs[0] and "not adjusted" not in conclusion  # the ladder has the large run's batch
+    assert {run.seed for run in load_runs([folder])} == {"0", "1"}
+    advised = load_config(re.search(r"  (residual.name=block.*)", conclusion)[1].split())
     trained = load_config(name=str(next(folder.glob("ladder/*block*")) / "config.yaml"))
     assert advised.optim.mup_width == trained.optim.mup_width
     assert advised.optim.lr == float(f"{trained.optim.lr * math.sqrt(trained.train.steps / 30):.3g}") < trained.optim.lr
