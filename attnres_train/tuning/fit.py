@@ -15,9 +15,11 @@ from attnres_train.planning.limits import unseen_keys
 from attnres_train.planning.measured import Measured, StepFit
 from attnres_train.planning.setup import Cluster, Setup
 from attnres_train.planning.speeds import Speeds
-from attnres_train.planning.stage_keys import with_flat_keys
+from attnres_train.planning.stage_keys import PlannedPeriod, with_flat_keys
 from attnres_train.planning.timing import step_seconds
 from attnres_train.schema.config import Config
+from attnres_train.tuning.setting import Setting
+from attnres_train.tuning.verdicts import Trial
 
 _SMALLEST = (
     "model.layers=4 model.hidden=32 model.head_dim=16 model.mlp_hidden=32 model.moe.expert_hidden=32 "
@@ -68,6 +70,33 @@ def fit_to(measured: Measured, fixed: StepFit, config: Config, passes: float, up
     if not fit.update_trips:
         fit = solved("update_seconds", 1, update, (0, fit.update_seconds))
     return fit
+
+
+class FittedSpeeds:
+    """The measured speeds, with a fit to one of the main stage's trials with compilation, and to one without."""
+
+    def __init__(self, measured: Measured, fixed: StepFit, trials: Sequence[Trial], main: PlannedPeriod) -> None:
+        """`trials` grows as the search goes on."""
+        self._measured = measured
+        self._fixed = fixed
+        self._trials = trials
+        self._main = main
+        self._fits: dict[int, StepFit] = {}  # by the trial's `id`
+
+    def under(self, setting: Setting) -> Measured:
+        """That setting's own trial goes before a faster one, whose lead the search has put down to noise."""
+        if self._main.config.parallel.engine != "megatron":  # the simulation is the default engine's
+            return self._measured
+        own = setting.keys_in(self._main.number)
+        good = [trial for trial in self._trials if trial.stage == self._main.name and trial.status == "ok"]
+        best_last = sorted(good, key=lambda trial: (trial.keys == own, -trial.seconds))
+        chosen = {trial.keys["train.compile"]: trial for trial in best_last}
+        for trial in chosen.values():
+            if id(trial) not in self._fits:
+                update = trial.update_seconds or 0
+                config = with_flat_keys(self._main.config, trial.keys)
+                self._fits[id(trial)] = fit_to(self._measured, self._fixed, config, trial.seconds - update, update)
+        return replace(self._measured, fits=tuple(self._fits[id(trial)] for trial in chosen.values()))
 
 
 def _simulate(config: Config, cluster: Cluster, fit: StepFit) -> tuple[float, float]:

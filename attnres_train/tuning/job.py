@@ -20,7 +20,6 @@ from attnres_train.config import targets
 from attnres_train.config.typed import as_plain, build
 from attnres_train.monitor.console import describe_model, start_logging
 from attnres_train.planning.measured import Measured, StepFit
-from attnres_train.planning.setup import Cluster
 from attnres_train.planning.stage_keys import PlannedPeriod, periods_of, with_flat_keys
 from attnres_train.schema.config import Config, to_yaml
 from attnres_train.schema.recipe import Recipe
@@ -28,7 +27,7 @@ from attnres_train.training.early_checks import next_step
 from attnres_train.training.sources import checked_against_data
 from attnres_train.training.stopping import StopRequests
 from attnres_train.tuning.bench import Bench, Clock, OutOfTimeError
-from attnres_train.tuning.fit import fit_to, fixed_costs, smallest_model
+from attnres_train.tuning.fit import FittedSpeeds, fixed_costs, smallest_model
 from attnres_train.tuning.folder import SearchFolder, claimed
 from attnres_train.tuning.search import Search
 from attnres_train.tuning.setting import Setting
@@ -78,7 +77,7 @@ def _lead(config: Config, checked: Config, options: Options, supervisor: Supervi
     periods = _periods_to_come(checked)
     given = Setting.given(checked, periods, measured.device)
     bench = Bench(checked, measured, supervisor, folder, options.clock)
-    speeds = _FittedSpeeds(measured, fixed, bench, max(periods, key=lambda period: period.flops))
+    speeds = FittedSpeeds(measured, fixed, bench.taken, max(periods, key=lambda period: period.flops))
     # The written file does not lie beside the user's modules, as theirs does.
     import_paths = tuple(dict.fromkeys([*config.run.import_paths, *targets.folders_of(as_plain(config))]))
     # A phase that brings in chats adds a stage.
@@ -86,11 +85,9 @@ def _lead(config: Config, checked: Config, options: Options, supervisor: Supervi
 
     def write(setting: Setting) -> None:
         folder.write("config.yaml", to_yaml(setting.applied_to(whole)))
-        folder.write("cluster.json", speeds.measured().as_json() + "\n")
+        folder.write("cluster.json", speeds.under(setting).as_json() + "\n")
 
-    search = Search(
-        bench, periods, given, options.kept, options.tries_fp8, lambda: Cluster.of(speeds.measured()), write
-    )
+    search = Search(bench, periods, given, options.kept, options.tries_fp8, speeds.under, write)
     search.start()
     is_complete = False
     with suppress(OutOfTimeError):
@@ -151,26 +148,3 @@ def _describe(measured: Measured) -> str:
         f"TFLOP/s, memory {measured.memory_speed / 1e9:,.0f} GB/s"
         + "".join(f", {speed / 1e9:.3g} GB/s {where}" for where, speed in links.items() if speed)
     )
-
-
-class _FittedSpeeds:
-    """The measured speeds, with a fit to the main stage's fastest trial with and without compilation."""
-
-    def __init__(self, measured: Measured, fixed: StepFit, bench: Bench, main: PlannedPeriod) -> None:
-        self._measured = measured
-        self._fixed = fixed
-        self._bench = bench
-        self._main = main
-        self._fits: dict[int, StepFit] = {}  # by the trial's `id`
-
-    def measured(self) -> Measured:
-        if self._main.config.parallel.engine != "megatron":  # the simulation is the default engine's
-            return self._measured
-        good = [trial for trial in self._bench.taken if trial.stage == self._main.name and trial.status == "ok"]
-        fastest = {trial.keys["train.compile"]: trial for trial in sorted(good, key=lambda trial: -trial.seconds)}
-        for trial in fastest.values():
-            if id(trial) not in self._fits:
-                update = trial.update_seconds or 0
-                config = with_flat_keys(self._main.config, trial.keys)
-                self._fits[id(trial)] = fit_to(self._measured, self._fixed, config, trial.seconds - update, update)
-        return replace(self._measured, fits=tuple(self._fits[id(trial)] for trial in fastest.values()))

@@ -8,6 +8,7 @@ from typing import Any, get_args
 from attnres_parallel.runtime.errors import RunError
 from attnres_train.kernels.fast_paths import FastPath
 from attnres_train.model.architecture import Recompute
+from attnres_train.planning.measured import Measured
 from attnres_train.planning.search import MOST_TOKENS, best_layouts, divisors
 from attnres_train.planning.setup import Cluster
 from attnres_train.planning.stage_keys import LAYOUT_KEYS, Keys, PlannedPeriod, as_overrides, values_of
@@ -32,16 +33,16 @@ class Search:
         given: Setting,
         kept: Sequence[str],
         tries_fp8: bool,
-        cluster: Callable[[], Cluster],
+        speeds: Callable[[Setting], Measured],
         on_better: Callable[[Setting], None],
     ) -> None:
-        """`kept` are keys that must not change. `cluster` has the speeds as the trials so far have shown them."""
+        """`kept` are keys that must not change. `speeds` are those that the trials so far have shown."""
         self._bench = bench
         self._periods = sorted(periods, key=lambda period: -period.flops)  # the stage that costs most comes first
         self._given = given
         self._kept = kept
         self._tries_fp8 = tries_fp8
-        self._cluster = cluster
+        self._speeds = speeds
         self._on_better = on_better
         self._failed: dict[int, list[Keys]] = {period.number: [] for period in periods}
         self._tried: list[tuple[int, Keys]] = []
@@ -231,6 +232,9 @@ class Search:
         for trial in trials.values():
             trial.won = True
         self._on_better(setting)
+
+    def _cluster(self) -> Cluster:
+        return Cluster.of(self._speeds(self.best))
 
     def _value(self, period: PlannedPeriod, key: str) -> Any:
         return self.best.keys_in(period.number)[key]

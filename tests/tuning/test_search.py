@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from attnres_train.planning.limits import not_modelled
 from attnres_train.planning.measured import GemmSpeeds, Measured, StepFit
 from attnres_train.planning.setup import Cluster, Setup
 from attnres_train.planning.speeds import Speeds
@@ -14,7 +15,7 @@ from attnres_train.planning.stage_keys import periods_of
 from attnres_train.planning.timing import step_seconds
 from attnres_train.schema.recipe import Recipe
 from attnres_train.tuning.bench import Bench
-from attnres_train.tuning.fit import fit_to
+from attnres_train.tuning.fit import FittedSpeeds, fit_to
 from attnres_train.tuning.search import Search
 from attnres_train.tuning.setting import Setting
 from attnres_train.tuning.verdicts import TOLERANCES, Trial, disagreement
@@ -45,7 +46,7 @@ def searched(keys, seconds, drift=0.0, seed=0, tries_fp8=False, kept=()):
     config = small_config(keys)
     periods = periods_of(Recipe(config))
     bench, given = SimulatedBench(config, seconds, drift, seed), Setting.given(config, periods, "cpu")
-    search = Search(bench, periods, given, kept, tries_fp8, lambda: Cluster.of(MACHINE), lambda _: None)
+    search = Search(bench, periods, given, kept, tries_fp8, lambda _: MACHINE, lambda _: None)
     search.start()
     search.improve()
     return search.best, given, bench.taken
@@ -126,3 +127,20 @@ def test_a_fit_to_one_width_gives_the_simulated_machines_step_at_another(truth):
     seconds, update = step(narrow, truth)
     fit = fit_to(MACHINE, StepFit((), 1e-4, 0, 1e-3, 1), narrow, seconds - update, update)
     assert step(wide, fit) == pytest.approx(step(wide, truth), rel=1e-3)
+
+
+@pytest.mark.parametrize("lucky", [{"train.fast_paths": []}, {"train.micro_batch": 1}])
+def test_the_speeds_are_fitted_to_the_chosen_setting_and_not_to_a_lucky_trial(lucky):
+    config = small_config("train.micro_batch=2")
+    (period,) = periods_of(Recipe(config))
+    chosen = Setting.given(config, [period], "cpu")
+    timings = [({}, 1.1), ({}, 1.0), (lucky, 0.9), ({"train.compile": True}, 1.6), ({"train.compile": True}, 1.4)]
+    trials = [
+        Trial(period.name, "", chosen.changed(0, keys).keys_in(0), step_seconds=seconds, update_seconds=0.01)
+        for keys, seconds in timings
+    ]
+    fixed = StepFit((), launch_seconds=1e-2, activation_trips=0, update_seconds=0.01, update_trips=1)
+    cluster = Cluster.of(FittedSpeeds(MACHINE, fixed, trials, period).under(chosen))
+    for compiles, seconds in {False: 1.0, True: 1.4}.items():
+        setup = Setup(chosen.changed(0, {"train.compile": compiles}).applied_to(config), cluster)
+        assert not_modelled(setup) == [] and step_seconds(setup) == pytest.approx(seconds, rel=0.01)

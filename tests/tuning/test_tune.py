@@ -96,7 +96,7 @@ def test_an_interrupted_search_goes_on_and_its_configuration_learns_the_same(tun
     losses = [[row["loss"] for row in metrics_of(tmp_path / name)] for name in ("run", "given")]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
-    # The fit gives back the step that it was made from.
+    # The speeds are fitted to the configuration that was written.
     assert main(["plan", "--json", "--cluster", str(out), "-cn", str(out / "config.yaml")]) == 0
     planned = json.loads(capsys.readouterr().out)
     assert planned["speeds"]["assumed"] == {"routing-spread": 0.2} and planned["not_modelled"] == []
